@@ -1,0 +1,1 @@
+"""Everything deterministic: capture, the compiler, verification, timing and the search."""

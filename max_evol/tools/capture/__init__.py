@@ -1,0 +1,1 @@
+"""Loads a source, runs it, and records its inputs and reference outputs."""

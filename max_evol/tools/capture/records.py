@@ -1,0 +1,74 @@
+"""What capture leaves behind. Standard library only: workers and the graph both read it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Source:
+    """A case file, or a function with one `--input` text per argument."""
+
+    location: str  # an absolute path, or an importable module's name
+    function: str | None = None
+    inputs: tuple[str, ...] = ()
+    bench_inputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Array:
+    key: str  # its name in the case's data file
+    shape: tuple[int, ...]
+    dtype: str  # as NumPy and ml_dtypes name it
+
+
+@dataclass(frozen=True)
+class Scalar:
+    value: bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Group:
+    kind: Literal["tuple", "list", "dict"]
+    items: tuple["Tree", ...]
+    keys: tuple[str, ...] = ()  # for a dict
+
+
+type Tree = Array | Scalar | Group
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of the source. The port's `forward(*args, **kwargs)` must return `outputs`."""
+
+    name: str  # short, unique in the capture, and safe in a file name
+    purpose: Literal["example", "seed", "size", "magnitude", "special", "given", "bench"]
+    seed: int
+    args: tuple[Tree, ...]
+    kwargs: dict[str, Tree]  # the model's parameters and buffers, with "." in a name as "_"
+    # What the source returned, then each argument written in place and not yet returned.
+    # None when the source was not run, as for benchmark sizes without a GPU.
+    outputs: Tree | None
+    # Absolute paths, in separate folders, because a candidate may see the first alone.
+    inputs_file: str | None
+    reference_file: str | None
+    # The narrowest float format that the source's arithmetic passes through, "tf32" included.
+    precision: str = "float32"
+
+
+@dataclass(frozen=True)
+class Capture:
+    source: Source
+    name: str  # an identifier: the port is NAME_pallas.py
+    digest: str  # of the source's text, to recognise the same kernel in a later run
+    launchers: tuple[str, ...]
+    kernels: tuple[str, ...]
+    cases: tuple[Case, ...]  # the example comes first
+    bench: Case  # the example again where the source gives no benchmark sizes
+    device: str  # "cpu" when Triton's IR was evaluated, otherwise the GPU's name
+    versions: dict[str, str]
+    # What the source's kernels compute, from Triton's IR: "dot", "exp", "reduce_max" and so on.
+    operations: tuple[str, ...] = ()
+    dropped: dict[str, str] = field(default_factory=dict)  # variations left out, and why
+    format_version: int = FORMAT_VERSION

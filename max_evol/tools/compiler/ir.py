@@ -1,0 +1,72 @@
+"""The tile IR: typed SSA over tiles whose sizes are static expressions. It names no target.
+
+docs/compiler.md lists the operations. Pointers do not appear: a memory operation names a
+kernel parameter and takes an integer offset.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from max_evol.tools.compiler.static import Expr
+
+type Shape = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Value:
+    id: int
+    dtype: str = field(compare=False)
+    shape: Shape = field(compare=False)
+
+
+@dataclass
+class Op:
+    kind: str
+    args: list[Value]
+    results: list[Value]
+    line: int = 0
+    attrs: dict[str, Any] = field(default_factory=dict)
+    exprs: tuple[Expr, ...] = ()  # static operands
+    blocks: list["Block"] = field(default_factory=list)
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+
+@dataclass
+class Block:
+    params: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+
+
+@dataclass
+class Kernel:
+    name: str
+    file: str
+    docstring: str | None
+    body: Block
+    names: list[tuple[int, str]]  # the user's name for a value, by its id
+    # Named static values, in order, over the scalar parameters and each other.
+    statics: list[tuple[str, Expr]]
+    # Conditions on the scalar parameters that the kernel was specialised on.
+    guards: list[Expr]
+    reads: list[str]
+    writes: list[str]
+
+
+MEMORY = ("load", "store", "atomic")
+EFFECTS = ("store", "atomic", "barrier")
+
+
+def walk(block: Block) -> Iterator[Op]:
+    for op in block.ops:
+        yield op
+        for inner in op.blocks:
+            yield from walk(inner)
+
+
+def has_effect(op: Op) -> bool:
+    return op.kind in EFFECTS or any(has_effect(o) for block in op.blocks for o in block.ops)

@@ -1,0 +1,28 @@
+"""A schedule is plain data that says how to run a program on one target."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from max_evol.tools.compiler.static import Number
+
+type Target = Literal["gpu", "tpu", "gpu-triton"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    # The fields of the port's Config. A knob that is left out takes its default.
+    values: dict[str, Number] = field(default_factory=dict)
+    # "blocks" recovers shaped refs and BlockSpecs; "flat" keeps the source's own offsets.
+    addressing: Literal["blocks", "flat"] = "blocks"
+    # Whether the source's int64 arithmetic must keep 64 bits even where it only forms indices.
+    wide_integers: bool = False
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A field of the port's Config."""
+
+    name: str
+    kind: Literal["tile", "warps", "stages", "option"]
+    default: Number
+    choices: tuple[Number, ...]  # ascending: the values that keep the source's meaning

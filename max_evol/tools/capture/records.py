@@ -21,6 +21,8 @@ class Array:
     key: str  # its name in the case's data file
     shape: tuple[int, ...]
     dtype: str  # as NumPy and ml_dtypes name it
+    # In elements, for an input that the source was given in another layout than row-major.
+    strides: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

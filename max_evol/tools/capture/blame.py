@@ -1,0 +1,56 @@
+"""Turns an exception in the user's code into a short failure at the user's line."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import triton
+from triton.compiler.errors import CompilationError
+
+from max_evol.tools.capture.spec import refusal
+from max_evol.tools.failure import FailureError
+
+_MACHINERY = (
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(triton.__file__).parent}/",
+    f"{Path(__file__).parents[2]}/",
+    f"{Path(contextlib.__file__).parent}/importlib/",
+    contextlib.__file__,
+    "<",
+)
+_MAX_MESSAGE = 400
+
+
+@contextlib.contextmanager
+def blamed(doing: str, file: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except FailureError:
+        raise
+    except SyntaxError as error:
+        raise refusal(
+            "source", f"syntax error: {error.msg}", error.filename, error.lineno
+        ) from None
+    except (MemoryError, torch.OutOfMemoryError):
+        raise refusal("memory", f"{doing} ran out of memory: use smaller sizes", file) from None
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(_MACHINERY)]
+        place = (own[-1].filename, own[-1].lineno) if own else (file, None)
+        message = f"{doing} failed: {describe(error, own[-1].line if own else None)}"
+        raise refusal("source", message, *place) from error
+
+
+def describe(error: BaseException, statement: str | None = None) -> str:
+    if isinstance(error, CompilationError):
+        if error.__cause__ is not None and not error.error_message:
+            return describe(error.__cause__)
+        return _shorten(error.error_message or "a static assertion failed")
+    return _shorten(f"{type(error).__name__}: {str(error).strip() or statement or ''}")
+
+
+def _shorten(text: str) -> str:
+    text = " ".join(text.split()).removesuffix(":")
+    return text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "..."

@@ -1,0 +1,9 @@
+"""Intercepts Triton launches."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def evaluating() -> Iterator[None]:
+    yield

@@ -1,0 +1,170 @@
+"""Imports a source and finds what to call."""
+
+import functools
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import keyword
+import linecache
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import triton
+from triton.runtime.jit import KernelInterface
+
+from max_evol.tools.capture.blame import blamed
+from max_evol.tools.capture.cuda_shim import has_gpu, on_device
+from max_evol.tools.capture.launch import evaluating
+from max_evol.tools.capture.records import Source
+from max_evol.tools.capture.spec import read_source, refusal, suggestion
+from max_evol.tools.failure import FailureError
+
+_INSTEAD = "FILE.py:FUNCTION with one --input for each argument, such as --input 'bf16[8,4096]'"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: ModuleType
+    call: Callable[..., Any]  # the Model instance, or the function
+    parameters: dict[str, torch.Tensor]  # and buffers, with "." in a name as "_"
+    name: str
+    file: str
+    digest: str
+
+
+def load(source: Source) -> Loaded:
+    """Imports the source once per process, and again only if its file changes."""
+    is_file = os.path.isabs(source.location)
+    text = read_source(Path(source.location)) if is_file else None
+    return _load(source.location, source.function, text)
+
+
+@functools.cache
+def _load(location: str, function: str | None, text: str | None) -> Loaded:
+    # With this set, `triton.jit` would make interpreted functions, which have no IR.
+    os.environ.pop("TRITON_INTERPRET", None)
+    triton.knobs.runtime.interpret = False
+    torch.manual_seed(0)  # every process must build the same weights
+    with on_device(), evaluating(), blamed("importing the source", location):
+        module = _import_module(location) if text is None else _import_file(Path(location), text)
+    file = getattr(module, "__file__", None) or location
+    if text is None:
+        text = "".join(linecache.getlines(file))
+    digest = hashlib.sha256(f"{text}\0{function or ''}".encode()).hexdigest()
+    if function is None:
+        call, name = _model(module, file), Path(file).stem
+    else:
+        call, name = _function(module, function, file), function.removesuffix(".apply")
+    return Loaded(module, call, _parameters(call), _identifier(name), file, digest)
+
+
+def _import_module(name: str) -> ModuleType:
+    _search(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            raise refusal("source", f"no module or file named {name}") from None
+        raise
+
+
+def _import_file(path: Path, text: str) -> ModuleType:
+    root, packages = path.parent, list[str]()
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, packages = root.parent, [root.name, *packages]
+    for folder in (Path.cwd(), root):
+        _search(folder)
+    if not packages:
+        sys.path.insert(0, str(path.parent))
+    _search(path.parent)
+    importlib.invalidate_caches()
+    # A private name, because a file called `select.py` or `jax.py` must not replace that module.
+    private = f"_source_{hashlib.sha256(str(path).encode()).hexdigest()[:8]}"
+    name = ".".join([*packages, private])
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    linecache.checkcache(str(path))  # Triton reads a kernel's text through this cache
+    try:
+        exec(compile(text, str(path), "exec", dont_inherit=True), module.__dict__)
+    finally:
+        # Left in front, the folder's files would shadow what PyTorch imports later.
+        if not packages and str(path.parent) in sys.path:
+            sys.path.remove(str(path.parent))
+        _search(path.parent)
+    return module
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _model(module: ModuleType, file: str) -> Callable[..., Any]:
+    missing = [name for name in ("Model", "get_inputs") if not hasattr(module, name)]
+    if missing:
+        raise _not_a_case_file(module, missing, file)
+    with on_device(), evaluating(), blamed("building the Model", file):
+        model = module.Model(*getattr(module, "get_init_inputs", list)())
+        if has_gpu() and isinstance(model, torch.nn.Module):
+            model.cuda()
+    return model
+
+
+def _not_a_case_file(module: ModuleType, missing: list[str], file: str) -> FailureError:
+    values = vars(module).values()
+    kernels = {name for name, value in vars(module).items() if isinstance(value, KernelInterface)}
+    launchers = [
+        value.__name__
+        for value in values
+        if inspect.isfunction(value) and kernels & set(value.__code__.co_names)
+    ]
+    instead = _INSTEAD.replace("FILE.py", Path(file).name)
+    if launchers:
+        instead = instead.replace("FUNCTION", launchers[0])
+    lacks = " or ".join(missing) if kernels else f"Triton kernel, and no {' or '.join(missing)}"
+    message = f"the file defines no {lacks}. Pass a case file, or name a launcher: {instead}"
+    return refusal("source", message, file)
+
+
+def _function(module: ModuleType, name: str, file: str) -> Callable[..., Any]:
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise refusal("source", f"no function named {name}{suggestion(part, dir(found))}", file)
+        found = getattr(found, part)
+    if isinstance(found, KernelInterface):
+        message = f"{name} is a kernel: name the Python function that launches it"
+        raise refusal("usage", message, file)
+    if inspect.isclass(found) and issubclass(found, torch.autograd.Function):
+        return found.apply
+    if inspect.isclass(found) or not callable(found):
+        raise refusal("usage", f"{name} is not a function. Pass a case file, or {_INSTEAD}", file)
+    return found
+
+
+def _parameters(call: object) -> dict[str, torch.Tensor]:
+    if not isinstance(call, torch.nn.Module):
+        return {}
+    named = [*call.named_parameters(), *call.named_buffers()]
+    found = {name.replace(".", "_"): tensor for name, tensor in named}
+    if len(found) < len(named):
+        raise refusal("unsupported", "two parameters' names differ only in '.' and '_': rename one")
+    return found
+
+
+def _identifier(text: str) -> str:
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    name = re.sub(r"\W+", "_", plain).strip("_") or "kernel"
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"kernel_{name}"

@@ -1,0 +1,1 @@
+"""Device timing beside the source, and the roofline."""

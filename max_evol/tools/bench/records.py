@@ -1,0 +1,45 @@
+"""What a benchmark reports. Standard library only: workers, kernel_db and the graph all read it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str
+    l2_bytes: int
+    shared_memory: int  # the most bytes that one program may have
+    driver: str  # the CUDA version that the driver supports
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Device time of one call, over several rounds."""
+
+    median_ms: float
+    spread: float  # half the interquartile range of the rounds, as a share of the median
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Roofline:
+    floor_ms: float  # the work at the card's measured ceilings
+    bound: Literal["memory", "compute"]
+    share: float  # the floor over the measured time
+    flops: int
+    bytes: int
+    exact: bool  # False where the work depends on data that the analysis could not follow
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A port and its source, timed in alternation."""
+
+    sha256: str  # of the bytes that were timed
+    device: str
+    port: Timing
+    source: Timing
+    speedup: float  # the source's time over the port's
+    roofline: Roofline | None = None  # None where the work is unknown
+    source_configs: dict[str, str] = field(default_factory=dict)  # Triton's choice, by kernel

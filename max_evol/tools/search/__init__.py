@@ -1,0 +1,1 @@
+"""The search over schedules, and kernel_db, which remembers it."""

@@ -1,0 +1,66 @@
+"""The rows of kernel_db."""
+
+import hashlib
+import json
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from max_evol.tools import wire
+from max_evol.tools.bench.records import Measurement
+from max_evol.tools.compiler.schedule import Schedule
+from max_evol.tools.failure import Failure
+
+type Verdict = Literal[
+    "pending",  # written, and not yet judged
+    "pruned",  # never run: it cannot fit on chip
+    "duplicate",  # never run: another schedule gave the same module
+    "failed",
+    "passed",  # right as far as it was checked, and not timed
+    "slow",  # timed, and too far behind to be worth checking
+    "ranked",  # right on the device at benchmark size, and timed
+]
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    source: str  # as the user named it
+    name: str = ""
+    digest: str = ""  # Capture.digest: the same kernel has the same digest in every run
+    target: str = ""
+    status: str = "running"
+    best: str | None = None  # the key of the candidate that was delivered
+    started: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The code is kept apart, under `sha256`, so that listing candidates never reads it."""
+
+    run_id: str
+    sha256: str  # empty where the schedule never became a module
+    schedule: Schedule | None  # None for a module that the compiler did not write
+    mutation: str  # what made it: "default", "repair", "seed", or a mutation class
+    parent: str | None = None  # a key in the same run
+    verdict: Verdict = "pending"
+    failure: Failure | None = None
+    measurement: Measurement | None = None
+    tile_volume: int | None = None
+    device: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0  # the search's time on it, which a resumed run counts as spent
+    created: float = field(default_factory=time.time)
+
+    @property
+    def key(self) -> str:
+        """Follows from the content, so that a step that runs again writes the same row."""
+        return sha256(self.sha256 + json.dumps(wire.encode(self.schedule), sort_keys=True))[:16]
+
+    @property
+    def latency_ms(self) -> float | None:
+        return self.measurement.port.median_ms if self.measurement else None
+
+
+def sha256(code: str) -> str:
+    return hashlib.sha256(code.encode()).hexdigest()

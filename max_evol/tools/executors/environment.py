@@ -1,0 +1,52 @@
+"""What each kind of worker inherits from the user's environment."""
+
+import os
+import re
+import site
+from pathlib import Path
+from typing import Literal
+
+import max_evol
+
+# "plain" is confined like a candidate, and imports nothing ahead of its first call.
+type Role = Literal["source", "candidate", "plain"]
+
+_SECRET = re.compile(
+    r"(^|_)(API_?KEY|KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|PASS|CREDENTIALS?|AUTH|COOKIE)(_|$)", re.I
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+_FOR_CANDIDATES = re.compile(
+    r"PATH|LD_LIBRARY_PATH|LANG|LC_\w+|TZ|PYTHONHOME|JAX_PLATFORMS|XLA_FLAGS"
+    r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|HOME|PATH|ROOT)|NVIDIA_\w+"
+)
+
+
+def environment(role: Role, scratch: Path) -> dict[str, str]:
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not _SECRET.search(name) and not _URL_WITH_PASSWORD.search(value)
+    }
+    if role != "source":
+        kept = {name: value for name, value in kept.items() if _FOR_CANDIDATES.fullmatch(name)}
+        kept |= {
+            "HOME": str(scratch),
+            "TMPDIR": str(scratch),
+            "PYTHONUSERBASE": site.getuserbase(),  # would otherwise move with HOME
+            "OPENBLAS_NUM_THREADS": "1",  # tiles are too small to gain from more
+        }
+    return kept | {
+        "PYTHONPATH": _python_path(),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
+def _python_path() -> str:
+    """The user's entries, which may be relative, then this package, which may be uninstalled."""
+    entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    home = Path(max_evol.__file__).resolve().parent.parent
+    if home.name not in ("site-packages", "dist-packages"):
+        entries.append(str(home))
+    return os.pathsep.join(os.path.abspath(entry) for entry in entries)

@@ -1,0 +1,95 @@
+"""The loop inside a worker: one JSON line in, one function called, one JSON line out."""
+
+import contextlib
+import importlib
+import inspect
+import json
+import os
+import re
+import socket
+import sys
+import traceback
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from max_evol.tools import wire
+from max_evol.tools.failure import Failure, FailureError, Kind, Step
+
+_WARM_UP = {
+    "source": ("max_evol.tools.capture.run",),
+    "candidate": ("jax", "jax.numpy", "jax.experimental.pallas", "jax.experimental.pallas.triton"),
+}
+# After these, every later call on the same CUDA context fails too.
+_POISONED = re.compile(r"CUDA[_ ]ERROR|cudaError|illegal (memory|address|instruction)", re.I)
+_EXHAUSTED = re.compile(r"out of memory|CUDA_ERROR_OUT_OF_MEMORY", re.I)
+_MESSAGE_LIMIT = 4000
+
+_retiring = False
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str
+    args: list[Any]
+    step: Step
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: Any = None
+    failure: Failure | None = None
+    retire: bool = False
+
+
+def retire() -> None:
+    """Has this worker replaced once the current call has been answered."""
+    global _retiring
+    _retiring = True
+
+
+def serve(role: str, calls_fd: int) -> None:
+    os.set_inheritable(calls_fd, False)
+    for name in _WARM_UP.get(role, ()):
+        # The call that needs a missing library reports it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    with socket.socket(fileno=calls_fd) as calls:
+        calls.sendall(b"ready\n")
+        for line in calls.makefile("rb"):
+            reply = _answer(wire.loads(Request, line))
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            calls.sendall(json.dumps(wire.encode(reply)).encode() + b"\n")
+
+
+def _answer(request: Request) -> Reply:
+    try:
+        return Reply(wire.encode(_call(request)), retire=_retiring)
+    except FailureError as error:
+        failure = error.failure
+    except BaseException as error:  # sys.exit in a user's file is an answer too
+        failure = _describe(error, request.step)
+    spoiled = failure.kind == "memory" or bool(_POISONED.search(failure.message))
+    return Reply(failure=failure, retire=_retiring or spoiled)
+
+
+def _call(request: Request) -> object:
+    module, name = request.target.split(":")
+    function = getattr(importlib.import_module(module), name)
+    hints = typing.get_type_hints(function)
+    names = list(inspect.signature(function).parameters)[: len(request.args)]
+    pairs = zip(names, request.args, strict=True)
+    return function(*(wire.decode(hints.get(name, Any), arg) for name, arg in pairs))
+
+
+def _describe(error: BaseException, step: Step) -> Failure:
+    kind: Kind = "exception"
+    if isinstance(error, MemoryError) or _EXHAUSTED.search(str(error)):
+        kind = "memory"
+    elif isinstance(error, ModuleNotFoundError) and error.name in ("jax", "torch", "triton"):
+        kind = "unavailable"
+    trace = "".join(traceback.format_exception(error))[-_MESSAGE_LIMIT:]
+    message = f"{type(error).__name__}: {error}"[:_MESSAGE_LIMIT]
+    return Failure(step, kind, message, evidence={"traceback": trace})

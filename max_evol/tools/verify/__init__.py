@@ -1,0 +1,1 @@
+"""The validation ladder: syntax, lint, compile, shapes, numerics."""

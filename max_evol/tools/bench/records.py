@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from max_evol.tools.capture.records import Case
+
+BANDWIDTH = "bandwidth"  # the one ceiling that is not named after a dtype
+
 
 @dataclass(frozen=True)
 class Card:
@@ -11,6 +15,23 @@ class Card:
     l2_bytes: int
     shared_memory: int  # the most bytes that one program may have
     driver: str  # the CUDA version that the driver supports
+
+
+@dataclass(frozen=True)
+class SourceFacts:
+    written: tuple[str, ...]  # the keys of the inputs that the source changes in place
+    configs: dict[str, str]  # the autotuner's choice, by kernel
+
+
+@dataclass(frozen=True)
+class PortJob:
+    """All that a worker needs to time a candidate, so that a replaced worker can carry on."""
+
+    path: str
+    sha256: str
+    names: tuple[str, ...]  # the first of these that the module defines is called
+    case: Case
+    written: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""Times several things in short alternating rounds, so that drift falls on all of them alike."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+from max_evol.tools.bench.records import Timing
+
+# Runs a round of that many calls, and gives each call's milliseconds. None: it has dropped out.
+type Side = Callable[[int], list[float] | None]
+
+# Every side keeps the card busy for about this long at a time: too short for the power limit to
+# act on one side and have relaxed for the next.
+_ROUND_MS = 6.0
+_MOST_CALLS = 24
+# A slow kernel gets fewer rounds, down to this many, so that a side takes about this long.
+_FEWEST_ROUNDS = 3
+_SIDE_MS = 1000.0
+# A gain smaller than this is never trusted, however steady the rounds were.
+_LEAST_NOISE = 0.005
+
+
+def alternate(sides: Sequence[Side], rounds: int) -> list[Timing | None]:
+    # This first pass also warms each side, and is not counted.
+    estimates = {index: min(times) for index, side in enumerate(sides) if (times := side(1))}
+    calls = {index: _calls(estimate) for index, estimate in estimates.items()}
+    longest = 2 * max(estimates.values(), default=0.0) + _ROUND_MS
+    medians: dict[int, list[float]] = {index: [] for index in estimates}
+    for turn in range(min(rounds, max(_FEWEST_ROUNDS, int(_SIDE_MS / longest)))):
+        for index in order(list(medians), turn):
+            if times := sides[index](calls[index]):
+                medians[index].append(statistics.median(times))
+            else:
+                del medians[index]
+    return [summarise(medians[index]) if index in medians else None for index in range(len(sides))]
+
+
+def order(sides: list[int], turn: int) -> list[int]:
+    """Forwards then backwards, which cancels a steady drift, then on from another start."""
+    start = turn // 2 % max(len(sides), 1)
+    rotated = sides[start:] + sides[:start]
+    return rotated[::-1] if turn % 2 else rotated
+
+
+def summarise(rounds: Sequence[float]) -> Timing:
+    low, median, high = statistics.quantiles(rounds, n=4, method="inclusive")
+    return Timing(median, (high - low) / 2 / median, len(rounds))
+
+
+def tied(first: Timing, second: Timing) -> bool:
+    """Whether the difference between the two is within the noise."""
+    noise = max(_LEAST_NOISE, math.hypot(first.spread, second.spread))
+    return abs(first.median_ms - second.median_ms) <= noise * min(first.median_ms, second.median_ms)
+
+
+def _calls(estimate_ms: float) -> int:
+    return max(1, min(_MOST_CALLS, round(_ROUND_MS / max(estimate_ms, 1e-6))))

@@ -1,0 +1,179 @@
+"""Times candidates beside their source. It runs in the orchestrator, and drives both workers."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from max_evol.tools.bench import lock, roofline
+from max_evol.tools.bench.alternation import alternate
+from max_evol.tools.bench.records import Card, Measurement, PortJob, SourceFacts, Timing
+from max_evol.tools.bench.roofline import CeilingCache, Ceilings, Work
+from max_evol.tools.capture.records import Capture
+from max_evol.tools.executors.worker import Worker
+from max_evol.tools.failure import Failure, FailureError
+
+MEASURE_ROUNDS = 8
+COMPARE_ROUNDS = 24
+
+_PACKAGE = "max_evol.tools.bench"
+_COMPILE_SECONDS = 120.0
+_ROUND_SECONDS = 60.0
+
+
+class HasWorker(Protocol):
+    @property
+    def worker(self) -> Worker: ...
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    sha256: str  # of the bytes that were verified: no others are timed
+    work: Work | None
+
+
+class Bench:
+    def __init__(
+        self, capture: Capture, ladder: HasWorker, source_worker: Worker, cache: Path
+    ) -> None:
+        self._capture = capture
+        self._ladder = ladder
+        self._source_worker = source_worker
+        self._cache = cache
+
+    @functools.cached_property
+    def card(self) -> Card:
+        return self._on_source("driver:card", Card)
+
+    def measure(
+        self, path: Path, work: Work | None, *, sha256: str, timeout: float | None = None
+    ) -> Measurement:
+        """Times one candidate, or raises FailureError. `timeout` bounds its compilation."""
+        entry = Entry(Path(path), sha256, work)
+        (result,) = self.compare([entry], rounds=MEASURE_ROUNDS, timeout=timeout)
+        if isinstance(result, Failure):
+            raise FailureError(result)
+        return result
+
+    def compare(
+        self,
+        entries: Sequence[Entry],
+        *,
+        rounds: int = COMPARE_ROUNDS,
+        timeout: float | None = None,
+    ) -> list[Measurement | Failure]:
+        """Times all in alternation with the source. Raises only if nothing can be timed here."""
+        facts = self._source_facts
+        names = ("forward", *self._capture.launchers)
+        ports = [
+            _Port(
+                self._ladder.worker,
+                PortJob(str(entry.path), entry.sha256, names, self._capture.bench, facts.written),
+            )
+            for entry in entries
+        ]
+        for port in ports:
+            port.call("prepare", None, timeout=timeout or _COMPILE_SECONDS)
+        with lock.exclusive(self.card):
+            ceilings = [self._ceilings(entry.work) for entry in entries]
+            self._on_source("source_side:autotune", SourceFacts, *self._source_job)
+            source, *timings = alternate(
+                [self._source_round, *(port.time_round for port in ports)], rounds
+            )
+        assert source is not None
+        return [
+            port.failure or self._measurement(entry, timing, source, rates)
+            for entry, port, timing, rates in zip(entries, ports, timings, ceilings, strict=True)
+        ]
+
+    @functools.cached_property
+    def _source_facts(self) -> SourceFacts:
+        if self._capture.bench.inputs_file is None:
+            message = "nothing can be timed: the source was captured without a GPU"
+            raise FailureError(Failure("benchmark", "unavailable", message))
+        self._on_source("source_side:prepare", None, *self._source_job)
+        with lock.exclusive(self.card):
+            return self._on_source("source_side:autotune", SourceFacts, *self._source_job)
+
+    @property
+    def _source_job(self) -> tuple[object, ...]:
+        return self._capture.source, self._capture.bench
+
+    @functools.cached_property
+    def _ceiling_cache(self) -> CeilingCache:
+        return CeilingCache(self._cache, self.card, self._capture.versions)
+
+    def _ceilings(self, work: Work | None) -> Ceilings:
+        measure = functools.partial(self._on_source, "ceilings:measure", float | None)
+        return self._ceiling_cache.get(work, measure) if work else {}
+
+    def _source_round(self, calls: int) -> list[float]:
+        return self._on_source("source_side:time_round", list[float], *self._source_job, calls)
+
+    def _on_source(self, function: str, result: Any, *args: object) -> Any:
+        try:
+            return self._source_worker.call(
+                f"{_PACKAGE}.{function}", result, *args, step="benchmark"
+            )
+        except FailureError as error:
+            failure = error.failure
+            if failure.kind != "unavailable":  # no repair of a candidate would mend it
+                message = f"the source could not be timed: {failure.message}"
+                failure = replace(failure, kind="unavailable", message=message)
+            raise FailureError(failure) from None
+
+    def _measurement(
+        self, entry: Entry, port: Timing | None, source: Timing, ceilings: Ceilings
+    ) -> Measurement | Failure:
+        assert port is not None
+        position = None
+        if entry.work:
+            least = roofline.least_possible_ms(entry.work, ceilings, self.card, source.median_ms)
+            position = roofline.position(entry.work, ceilings, port.median_ms)
+            if port.median_ms < least:
+                message = (
+                    f"timed at {port.median_ms:.4g} ms, but this card needs about"
+                    f" {position.floor_ms:.4g} ms for the source's work, so it cannot have done it"
+                )
+                evidence = {"flops": str(position.flops), "bytes": str(position.bytes)}
+                return Failure("benchmark", "too_fast", message, str(entry.path), None, evidence)
+        return Measurement(
+            sha256=entry.sha256,
+            device=self.card.name,
+            port=port,
+            source=source,
+            speedup=source.median_ms / port.median_ms,
+            roofline=position,
+            source_configs=self._source_facts.configs,
+        )
+
+
+@dataclass
+class _Port:
+    """One candidate's side of a comparison. After a failure it drops out, and the rest go on."""
+
+    worker: Worker
+    job: PortJob
+    failure: Failure | None = None
+
+    def time_round(self, calls: int) -> list[float] | None:
+        times = self.call("time_round", list[float], calls, timeout=_ROUND_SECONDS)
+        if not self.failure and not (times and all(0 < time < float("inf") for time in times)):
+            self.failure = Failure("benchmark", "too_fast", f"gave impossible times: {times[:4]}")
+        return None if self.failure else times
+
+    def call(self, function: str, result: Any, *args: object, timeout: float) -> Any:
+        if self.failure:
+            return None
+        target = f"{_PACKAGE}.port_side:{function}"
+        try:
+            return self.worker.call(
+                target, result, self.job, *args, step="benchmark", timeout=timeout
+            )
+        except FailureError as error:
+            if error.failure.kind == "unavailable":
+                raise
+            self.failure = error.failure
+            return None

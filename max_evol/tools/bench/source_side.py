@@ -1,0 +1,106 @@
+"""Times the source, in the source's worker."""
+
+import copy
+import gc
+from dataclasses import dataclass
+
+import torch
+from triton.runtime.autotuner import Autotuner
+
+from max_evol.tools.bench import rounds
+from max_evol.tools.bench.records import SourceFacts
+from max_evol.tools.bench.rounds import Arrays, Inputs, Subject
+from max_evol.tools.capture import data
+from max_evol.tools.capture.load import load
+from max_evol.tools.capture.records import Case, Source
+
+
+@dataclass
+class _Prepared:
+    subject: Subject
+    facts: SourceFacts | None = None
+
+
+_prepared: dict[str | None, _Prepared] = {}
+
+
+def prepare(source: Source, case: Case) -> None:
+    """Loads the inputs and compiles every autotune config, which needs no lock."""
+    _prepare(source, case)
+
+
+def autotune(source: Source, case: Case) -> SourceFacts:
+    """Has Triton choose its configs again, once, under the lock.
+
+    An earlier choice may have been made while another process was using the card. A bad one would
+    flatter every port.
+    """
+    prepared = _prepare(source, case)
+    if prepared.facts is None:
+        tuners = [found for found in gc.get_objects() if issubclass(type(found), Autotuner)]
+        for tuner in tuners:
+            tuner.cache.clear()
+            tuner.cache_results = False  # or the old choice would be read back from disk
+        subject = prepared.subject
+        subject.call(subject.inputs.for_round(1, subject.written, 1)[0])
+        configs = {
+            tuner.base_fn.__name__: " | ".join(sorted(set(map(_describe, tuner.cache.values()))))
+            for tuner in tuners
+            if tuner.cache
+        }
+        prepared.facts = SourceFacts(subject.written, configs)
+    return prepared.facts
+
+
+def time_round(source: Source, case: Case, calls: int) -> list[float]:
+    return rounds.time_round(_prepare(source, case).subject, calls)
+
+
+def _prepare(source: Source, case: Case) -> _Prepared:
+    if case.inputs_file not in _prepared:
+        _prepared.clear()
+        _prepared[case.inputs_file] = _Prepared(_subject(source, case))
+    return _prepared[case.inputs_file]
+
+
+def _subject(source: Source, case: Case) -> Subject:
+    loaded = load(source)
+    inputs = Inputs(_tensors(case), _copy)
+
+    def call(arrays: Arrays) -> object:
+        for name, tree in case.kwargs.items():
+            loaded.parameters[name].data = data.build(tree, arrays)
+        with torch.no_grad():
+            return loaded.call(*(data.build(tree, arrays) for tree in case.args))
+
+    # A kernel's stores leave no mark on a tensor, so the way to find them is to compare.
+    used = _copy(inputs.original)
+    call(used)
+    written = tuple(key for key in used if not _same_bits(used[key], inputs.original[key]))
+    return Subject(inputs, written, call, lambda _: torch.cuda.synchronize())
+
+
+def _tensors(case: Case) -> Arrays:
+    return {
+        key: torch.from_numpy(array.reshape(-1).view("uint8"))
+        .view(getattr(torch, array.dtype.name))
+        .reshape(array.shape)
+        .cuda()
+        for key, array in data.load(case.inputs_file).items()
+    }
+
+
+def _copy(arrays: Arrays) -> Arrays:
+    return copy.deepcopy(arrays)  # unlike clone, it keeps every stride and shared storage
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    bits = (tensor.contiguous().reshape(-1).view(torch.uint8) for tensor in (first, second))
+    return torch.equal(*bits)
+
+
+def _describe(config: object) -> str:
+    settings = vars(config)["kwargs"] | {
+        name: getattr(config, name) for name in ("num_warps", "num_stages")
+    }
+    return ", ".join(f"{name}={value}" for name, value in settings.items())

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from max_evol.tools.compiler.static import Expr
+from max_evol.tools.compiler.static import Expr, Sym
 
 type Shape = tuple[Expr, ...]
 
@@ -70,3 +70,15 @@ def walk(block: Block) -> Iterator[Op]:
 
 def has_effect(op: Op) -> bool:
     return op.kind in EFFECTS or any(has_effect(o) for block in op.blocks for o in block.ops)
+
+
+def grid_size(axis: int) -> Sym:
+    """The static name under which a kernel reads the size of its grid."""
+    return Sym(f"num_programs_{axis}")
+
+
+def mask_of(op: Op) -> Value | None:
+    """A load takes (offset, mask, other), and a store or an atomic (offset, value, mask)."""
+    if len(op.args) < 3:
+        return None
+    return op.args[1 if op.kind == "load" else 2]

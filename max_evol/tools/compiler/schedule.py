@@ -26,3 +26,5 @@ class Knob:
     kind: Literal["tile", "warps", "stages", "option"]
     default: Number
     choices: tuple[Number, ...]  # ascending: the values that keep the source's meaning
+    group: Literal["tiling", "pipelining", "layout", "sparsity"] = "tiling"  # its mutation class
+    structural: bool = False  # it changes how the kernel is built, and not only its sizes

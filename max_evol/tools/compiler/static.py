@@ -5,7 +5,7 @@ They are plain Python numbers by the time JAX traces a port, and so have Python'
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,6 +99,13 @@ def call(op: str, *args: Expr) -> Expr:
 
 
 _RIGHT_IDENTITIES = (("add", 0), ("sub", 0), ("mul", 1), ("cdiv", 1))
+
+
+def product(factors: Iterable[Expr]) -> Expr:
+    result: Expr = 1
+    for factor in factors:
+        result = call("mul", result, factor)
+    return result
 
 
 def substitute(expr: Expr, values: Mapping[str, Expr]) -> Expr:

@@ -1,0 +1,1 @@
+"""Recovers shapes, indices and bounds from the integer offsets in kernel IR."""

@@ -1,0 +1,109 @@
+"""Polynomials with integer coefficients, over atoms that are numbered."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+type Monomial = tuple[int, ...]  # atoms, ascending, repeated for powers
+
+
+@dataclass(frozen=True)
+class Poly:
+    terms: tuple[tuple[Monomial, int], ...] = ()
+
+    @staticmethod
+    def of(terms: Iterable[tuple[Monomial, int]]) -> "Poly":
+        total: dict[Monomial, int] = {}
+        for monomial, coefficient in terms:
+            total[monomial] = total.get(monomial, 0) + coefficient
+        return Poly(tuple(sorted(term for term in total.items() if term[1])))
+
+    @staticmethod
+    def number(value: int) -> "Poly":
+        return Poly.of([((), value)])
+
+    @staticmethod
+    def atom(atom: int) -> "Poly":
+        return Poly((((atom,), 1),))
+
+    def __bool__(self) -> bool:
+        return bool(self.terms)
+
+    def __add__(self, other: "Poly | int") -> "Poly":
+        return Poly.of(self.terms + _poly(other).terms)
+
+    def __neg__(self) -> "Poly":
+        return self * -1
+
+    def __sub__(self, other: "Poly | int") -> "Poly":
+        return self + -_poly(other)
+
+    def __mul__(self, other: "Poly | int") -> "Poly":
+        right = _poly(other).terms
+        return Poly.of((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in right)
+
+    @property
+    def constant(self) -> int | None:
+        return None if self.atoms else sum(coefficient for _, coefficient in self.terms)
+
+    @property
+    def atoms(self) -> set[int]:
+        return {atom for monomial, _ in self.terms for atom in monomial}
+
+    def each(self) -> list["Poly"]:
+        return [Poly((term,)) for term in self.terms]
+
+    def split(self, chosen: Callable[[int], bool]) -> tuple["Poly", "Poly"]:
+        """The terms that hold a chosen atom, and the rest."""
+        first = Poly(tuple(term for term in self.terms if any(map(chosen, term[0]))))
+        return first, self - first
+
+    def divmod(self, divisor: "Poly") -> tuple["Poly", "Poly"]:
+        """Divides the terms that a one-term `divisor` divides, and leaves the others."""
+        if len(divisor.terms) != 1:
+            return ZERO, self
+        factors, scale = Counter(divisor.terms[0][0]), divisor.terms[0][1]
+        quotient = Poly.of(
+            (tuple(sorted((Counter(monomial) - factors).elements())), coefficient // scale)
+            for monomial, coefficient in self.terms
+            if coefficient % scale == 0 and factors <= Counter(monomial)
+        )
+        return quotient, self - quotient * divisor
+
+    def exact(self, divisor: "Poly") -> "Poly | None":
+        if self == divisor:
+            return ONE
+        quotient, rest = self.divmod(divisor)
+        return None if rest else quotient
+
+    def substitute(self, values: Mapping[int, "Poly"]) -> "Poly":
+        terms: list[tuple[Monomial, int]] = []
+        for monomial, coefficient in self.terms:
+            factors = (values.get(atom, Poly.atom(atom)) for atom in monomial)
+            terms += product(factors, coefficient).terms
+        return Poly.of(terms)
+
+
+ZERO = Poly()
+ONE = Poly.number(1)
+
+
+def product(factors: Iterable[Poly], start: int = 1) -> Poly:
+    result = Poly.number(start)
+    for factor in factors:
+        result *= factor
+    return result
+
+
+def common_factor(*polys: Poly) -> Poly:
+    """The largest single term that divides every term."""
+    terms = [term for poly in polys for term in poly.terms]
+    shared = Counter(terms[0][0])
+    for monomial, _ in terms:
+        shared &= Counter(monomial)
+    return Poly(((tuple(sorted(shared.elements())), math.gcd(*(c for _, c in terms))),))
+
+
+def _poly(value: Poly | int) -> Poly:
+    return Poly.number(value) if isinstance(value, int) else value

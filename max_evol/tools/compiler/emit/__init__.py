@@ -1,0 +1,1 @@
+"""Prints a program as a Python module, with one emitter per target."""

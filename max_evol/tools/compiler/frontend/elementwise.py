@@ -1,0 +1,200 @@
+"""Rules for the elementwise functions of `triton.language` and libdevice."""
+
+import functools
+import math
+from typing import Any
+
+import triton.language as tl
+
+from max_evol.tools.compiler import dtypes, static
+from max_evol.tools.compiler.frontend import arithmetic
+from max_evol.tools.compiler.frontend.arithmetic import binary, cast, select, typed, unify
+from max_evol.tools.compiler.frontend.builder import Builder
+from max_evol.tools.compiler.frontend.registry import RULES, Rule, dtype_name, rule
+from max_evol.tools.compiler.frontend.values import (
+    Operand,
+    Pointer,
+    Static,
+    UnsupportedError,
+    shape_of,
+)
+
+
+def _function(kind: str, b: Builder, *args: Operand, **named: Operand) -> Operand:
+    operands = [typed(b, arg) for arg in (*args, *named.values())]
+    if len(operands) == 2:
+        operands = list(unify(b, *operands))
+    dtype = "bool" if kind in ("isnan", "isinf", "isfinite", "signbit") else b.dtype(operands[0])
+    return b.op(kind, operands, dtype, b.broadcast_shapes(*map(shape_of, operands)))
+
+
+def _functions(*names: str, **renamed: str) -> dict[str, Rule]:
+    kinds = {name: name for name in names} | renamed
+    return {name: functools.partial(_function, kind) for name, kind in kinds.items()}
+
+
+def _operator(op: str) -> Rule:
+    def build(b: Builder, x: Operand, y: Operand, *_: object, **__: object) -> Operand:
+        return binary(b, op, typed(b, x) if arithmetic.is_weak(b, y) else x, y)
+
+    return build
+
+
+RULES.update(
+    _functions(
+        *("exp", "exp2", "log", "log2", "sin", "cos", "sqrt", "rsqrt", "erf", "floor", "ceil"),
+        sqrt_rn="sqrt",
+    ),
+    add=_operator("add"),
+    sub=_operator("sub"),
+    mul=_operator("mul"),
+    fdiv=_operator("div"),
+    div_rn=_operator("div"),
+    to_tensor=typed,
+)
+
+
+@rule("umulhi")
+def _umulhi(b: Builder, x: Operand, y: Operand) -> Operand:
+    if max(dtypes.BITS[b.dtype(x)], dtypes.BITS[b.dtype(y)]) > 32:
+        raise UnsupportedError("`tl.umulhi` on 64-bit integers")
+    x, y = unify(b, typed(b, x), typed(b, y))
+    high = _function("umulhi", b, cast(b, x, "uint32"), cast(b, y, "uint32"))
+    return cast(b, high, b.dtype(x))
+
+
+@rule("abs")
+def _abs(b: Builder, x: Operand) -> Operand:
+    unsigned = b.dtype(x) == "bool" or b.dtype(x).startswith("uint")
+    return x if unsigned else _function("abs", b, x)
+
+
+@rule("fma")
+def _fma(b: Builder, x: Operand, y: Operand, z: Operand) -> Operand:
+    x, y = unify(b, typed(b, x), typed(b, y))
+    z, x = unify(b, typed(b, z), x)
+    dtype = b.dtype(z)
+    wide = "float32" if dtypes.BITS[dtype] < 32 else dtype  # the product is not rounded
+    product = binary(b, "mul", cast(b, x, wide), cast(b, y, wide))
+    return cast(b, binary(b, "add", product, cast(b, z, wide)), dtype)
+
+
+def _extreme(
+    op: str, b: Builder, x: Operand, y: Operand, propagate_nan: Any = tl.PropagateNan.NONE
+) -> Operand:
+    x, y = (cast(b, v, "float32") if b.dtype(v) == "bfloat16" else typed(b, v) for v in (x, y))
+    x, y = unify(b, x, y)
+    if propagate_nan == tl.PropagateNan.ALL and dtypes.is_float(b.dtype(x)):
+        return _function(f"{op}_or_nan", b, x, y)
+    return binary(b, op, x, y)
+
+
+maximum = RULES["maximum"] = functools.partial(_extreme, "max")
+minimum = RULES["minimum"] = functools.partial(_extreme, "min")
+
+
+@rule("clamp")
+def _clamp(
+    b: Builder, x: Operand, min: Operand, max: Operand, propagate_nan: Any = tl.PropagateNan.NONE
+) -> Operand:
+    return minimum(b, maximum(b, x, min, propagate_nan), max, propagate_nan)
+
+
+@rule("cdiv")
+def cdiv(b: Builder, x: Operand, div: Operand) -> Operand:
+    if isinstance(x, Static | int) and isinstance(div, Static | int):
+        top, bottom = b.static(x), b.static(div)
+        if b.is_nonnegative(top.expr) and b.is_nonnegative(bottom.expr):
+            dtype = b.dtype(unify(b, x, div)[0])
+            return Static(static.call("cdiv", top.expr, bottom.expr), dtype)
+    return typed(b, binary(b, "idiv", binary(b, "add", x, binary(b, "sub", div, 1)), div))
+
+
+@rule("where")
+def _where(b: Builder, condition: Operand, x: Any, y: Any) -> Any:
+    if isinstance(x, Pointer) and isinstance(y, Pointer):
+        if x.parameter != y.parameter:
+            raise UnsupportedError("choosing between pointers into different tensors at run time")
+        return Pointer(x.parameter, x.dtype, select(b, condition, x.offset, y.offset))
+    return select(b, condition, x, y)
+
+
+@rule("cast", "to")
+def _cast(
+    b: Builder,
+    input: Any,
+    dtype: Any,
+    fp_downcast_rounding: str | None = None,
+    bitcast: bool = False,
+) -> Any:
+    if isinstance(input, Pointer) or isinstance(dtype, tl.pointer_type):
+        same = isinstance(input, Pointer) and isinstance(dtype, tl.pointer_type)
+        if same and dtype_name(dtype.element_ty) == input.dtype:
+            return input
+        raise UnsupportedError("a cast to or from a pointer: Pallas refs have no addresses")
+    name = dtype_name(dtype)
+    if fp_downcast_rounding == "rtz":
+        raise UnsupportedError('fp_downcast_rounding="rtz": Pallas rounds to nearest only')
+    if bitcast and name != b.dtype(input):
+        return b.op("bitcast", [input], name, shape_of(input))
+    if name.startswith("float8") and dtypes.BITS[b.dtype(input)] > 8:
+        # Triton saturates where JAX overflows to NaN or infinity.
+        limit = 448.0 if name == "float8_e4m3fn" else 57344.0
+        input = _clamp(b, cast(b, input, "float32"), -limit, limit, tl.PropagateNan.ALL)
+    return cast(b, input, name)
+
+
+@rule("multiple_of", "max_contiguous", "max_constancy")
+def _hint(b: Builder, input: Any, values: object) -> Any:
+    return input
+
+
+def _scaled(kind: str, before: float = 1.0, after: float = 1.0) -> Rule:
+    def build(b: Builder, x: Operand) -> Operand:
+        y = _function(kind, b, x if before == 1 else binary(b, "mul", x, before))
+        return y if after == 1 else binary(b, "mul", y, after)
+
+    return build
+
+
+def _rounded_to(kind: str, dtype: str) -> Rule:
+    return lambda b, x: cast(b, _function(kind, b, x), dtype)
+
+
+_ROUNDINGS = {"rn": "rint", "rz": "trunc", "rd": "floor", "ru": "ceil"}
+
+LIBDEVICE: dict[str, Rule] = {
+    **_functions(
+        *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt", "pow"),
+        *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+        *("asinh", "acosh", "atanh", "erf", "erfinv", "floor", "ceil", "trunc", "rint", "round"),
+        *("isnan", "isinf", "signbit", "copysign", "nextafter", "popc", "clz", "abs", "hypot"),
+        **{f"fast_{name}f": name for name in ("exp", "log", "log2", "sin", "cos", "tan", "pow")},
+        fast_tanhf="tanh",
+        nearbyint="rint",
+        finitef="isfinite",
+        isfinited="isfinite",
+        sqrt_rn="sqrt",
+        rsqrt_rn="rsqrt",
+    ),
+    **{f"{op}_rn": _operator(op) for op in ("add", "sub", "mul", "div")},
+    **{f"float2int_{mode}": _rounded_to(kind, "int32") for mode, kind in _ROUNDINGS.items()},
+    **{name: _scaled("log", after=1 / math.log(10)) for name in ("log10", "fast_log10f")},
+    **dict.fromkeys(("exp10", "fast_exp10f"), lambda b, x: _function("pow", b, 10.0, x)),
+    "llrint": _rounded_to("rint", "int64"),
+    "llround": _rounded_to("round", "int64"),
+    "sinpi": _scaled("sin", before=math.pi),
+    "cospi": _scaled("cos", before=math.pi),
+    "fast_dividef": _operator("div"),
+    "fmod": _operator("rem"),
+    "fma": _fma,
+    "fma_rn": _fma,
+    "rcp_rn": lambda b, x: binary(b, "div", 1.0, x),
+    "saturatef": lambda b, x: _clamp(b, x, 0.0, 1.0),
+    "ldexp": lambda b, x, n: binary(b, "mul", x, _function("exp2", b, cast(b, n, b.dtype(x)))),
+    "float_as_int": lambda b, x: _cast(b, x, tl.int32, bitcast=True),
+    "float_as_uint": lambda b, x: _cast(b, x, tl.uint32, bitcast=True),
+    "int_as_float": lambda b, x: _cast(b, x, tl.float32, bitcast=True),
+    "uint_as_float": lambda b, x: _cast(b, x, tl.float32, bitcast=True),
+    "int2float_rn": lambda b, x: cast(b, x, "float32"),
+}

@@ -58,6 +58,7 @@ class Kernel:
 
 
 MEMORY = ("load", "store", "atomic")
+CONTROL = ("loop", "while", "if")
 EFFECTS = ("store", "atomic", "barrier")
 
 
@@ -82,3 +83,10 @@ def mask_of(op: Op) -> Value | None:
     if len(op.args) < 3:
         return None
     return op.args[1 if op.kind == "load" else 2]
+
+
+def sources(op: Op, index: int) -> list[Value]:
+    """The values that a result of a loop or a branch can take."""
+    if op.kind == "if":
+        return [block.yields[index] for block in op.blocks]
+    return [op.args[index - len(op.results)], op.blocks[-1].yields[index]]

@@ -2,12 +2,20 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from max_evol.tools.compiler import dtypes, static
 from max_evol.tools.compiler.analysis.atoms import Atoms
-from max_evol.tools.compiler.frontend.values import Operand, Static, UnsupportedError
+from max_evol.tools.compiler.frontend.values import (
+    BlockPointer,
+    Operand,
+    Pointer,
+    Static,
+    UnsupportedError,
+    leaves,
+)
 from max_evol.tools.compiler.ir import Block, Op, Shape, Value
 from max_evol.tools.compiler.static import Expr, Number, Sym
 
@@ -15,7 +23,7 @@ MAX_OPERATIONS = 50_000
 
 
 class TooLargeError(Exception):
-    """Unrolling and inlining went past MAX_OPERATIONS."""
+    """Unrolling, inlining or nesting went past a stated limit."""
 
 
 class Builder:
@@ -40,7 +48,7 @@ class Builder:
     def append(self, op: Op) -> None:
         self._size += 1
         if self._size > MAX_OPERATIONS:
-            raise TooLargeError
+            raise TooLargeError(f"it unrolls to more than {MAX_OPERATIONS:,} operations")
         op.line = self.line
         self.block.ops.append(op)
 
@@ -109,9 +117,18 @@ class Builder:
         self.require(static.call("eq", value.expr, number))
         return number
 
+    def name(self, name: str, held: Any) -> None:
+        """Gives the user's name to the values that `held` is made of, unless they have one."""
+        if isinstance(held, Pointer | BlockPointer):
+            name = re.sub(r"_?(block_)?(ptr|pointer)s?$", "", name, flags=re.IGNORECASE) or name
+            name += "_offset"
+        for leaf in leaves(held):
+            if isinstance(leaf, Value):
+                self.names.setdefault(leaf.id, name)
+
     def name_static(self, name: str, scalar: Static) -> Static:
         """Keeps the user's name for a static value. They are all computed ahead of the body."""
-        if self._path or isinstance(scalar.expr, Sym):
+        if self._path or not isinstance(scalar.expr, static.Call):
             return scalar
         candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
         known = dict(self.statics)
@@ -144,9 +161,11 @@ class Builder:
         finally:
             self.block, self._path = outer, path
 
-    def mark(self) -> tuple[int, int, int]:
-        return len(self.block.ops), len(self.guards), self._size
+    def mark(self) -> tuple[int, ...]:
+        return len(self.block.ops), len(self.guards), len(self.statics), self._size
 
-    def undo(self, mark: tuple[int, int, int]) -> None:
-        del self.block.ops[mark[0] :], self.guards[mark[1] :]
-        self._size = mark[2]
+    def undo(self, mark: tuple[int, ...]) -> None:
+        ops, guards, statics, self._size = mark
+        for name, _ in self.statics[statics:]:
+            del self._bindings[name]
+        del self.block.ops[ops:], self.guards[guards:], self.statics[statics:]

@@ -11,8 +11,6 @@ from max_evol.tools.compiler.static import Expr
 class UnsupportedError(Exception):
     """A construct that the compiler cannot translate. The evaluator adds the user's line."""
 
-    place: tuple[str, int] | None = None
-
 
 @dataclass(frozen=True)
 class Static:

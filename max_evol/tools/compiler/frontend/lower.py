@@ -1,0 +1,92 @@
+"""Turns a Triton kernel, with the arguments of one launch, into the tile IR."""
+
+import ast
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from triton.runtime.jit import JITFunction, get_jit_fn_file_line
+
+from max_evol.tools.compiler import ir
+from max_evol.tools.compiler.frontend.builder import Builder, TooLargeError
+from max_evol.tools.compiler.frontend.objects import imported
+from max_evol.tools.compiler.frontend.statements import Evaluation, Place, RetryError
+from max_evol.tools.compiler.frontend.values import Pointer, Static
+from max_evol.tools.compiler.program import ScalarArg, TensorArg
+from max_evol.tools.compiler.static import Expr, Number, Sym
+from max_evol.tools.compiler.transforms.cleanup import remove_dead_code
+from max_evol.tools.failure import Failure, FailureError
+
+
+def lower_kernel(
+    function: JITFunction,
+    args: Mapping[str, Any],
+    hints: Mapping[str, Number],
+    sizes: Sequence[str] = (),
+) -> ir.Kernel:
+    """`args` holds a TensorArg, a ScalarArg or a Python constant for each parameter."""
+    file, line = get_jit_fn_file_line(function)
+    literal: set[Place] = set()
+    while True:
+        try:
+            evaluation = _evaluate(function, args, hints, sizes, literal)
+            break
+        except RetryError as retry:
+            if retry.place in literal:
+                message = "the paths through this statement hold different tensors or types"
+                raise _refusal({retry.place: message}) from None
+            literal.add(retry.place)
+        except TooLargeError as error:
+            message = f"{function.__name__} is too large: {error}. Use `range` for long loops"
+            raise FailureError(Failure("analyse", "limit", message, file, line)) from None
+    if evaluation.refusals:
+        raise _refusal(evaluation.refusals)
+    b = evaluation.b
+    remove_dead_code(b.block)
+
+    def touched(*kinds: str) -> list[str]:
+        used = {op.attrs["parameter"] for op in ir.walk(b.block) if op.kind in kinds}
+        return [name for name in args if name in used]
+
+    return ir.Kernel(
+        name=function.__name__,
+        file=file,
+        docstring=ast.get_docstring(function.parse().body[0]),
+        body=b.block,
+        names=list(b.names.items()),
+        statics=b.statics,
+        guards=b.guards,
+        reads=touched("load", "atomic"),
+        writes=touched("store", "atomic"),
+    )
+
+
+def _evaluate(
+    function: JITFunction,
+    args: Mapping[str, Any],
+    hints: Mapping[str, Number],
+    sizes: Sequence[str],
+    literal: set[Place],
+) -> Evaluation:
+    bindings: dict[str, Expr] = {n: a.value for n, a in args.items() if isinstance(a, ScalarArg)}
+    b = Builder(bindings, hints, [*sizes, *(ir.grid_size(axis).name for axis in range(3))])
+    evaluation = Evaluation(b, get_jit_fn_file_line(function)[0], literal)
+    evaluation.inline(function, **{name: _argument(name, arg) for name, arg in args.items()})
+    return evaluation
+
+
+def _argument(name: str, arg: Any) -> Any:
+    if isinstance(arg, TensorArg):
+        return Pointer(name, arg.dtype, Static(0, "int32"))
+    if not isinstance(arg, ScalarArg):
+        return imported(arg)
+    if isinstance(arg.value, bool) and arg.constexpr:
+        return arg.value
+    # Triton makes a constexpr of an integer argument that equals 1.
+    weak = arg.constexpr or (arg.dtype == "int32" and arg.value == 1)
+    return Static(Sym(name), arg.dtype, weak)
+
+
+def _refusal(refusals: Mapping[Place, str]) -> FailureError:
+    ((file, line), message), *others = refusals.items()
+    more = "".join(f"\n{path}:{number}: {why}" for (path, number), why in others)
+    return FailureError(Failure("analyse", "unsupported", message + more, file, line))

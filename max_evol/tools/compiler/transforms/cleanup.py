@@ -1,0 +1,90 @@
+"""Removes repeated and unused operations."""
+
+from collections.abc import Hashable
+
+from max_evol.tools.compiler import ir
+from max_evol.tools.compiler.ir import Block, Op, Value
+
+
+def remove_dead_code(body: Block) -> None:
+    """Keeps what a store, an atomic or a barrier depends on. Unused loop carries go too."""
+    live = _live_values(body)
+
+    def prune(block: Block) -> None:
+        block.ops = [op for op in block.ops if ir.has_effect(op) or live.intersection(op.results)]
+        for op in block.ops:
+            if op.kind in ir.CONTROL:
+                _keep_results(op, [result in live for result in op.results])
+            for inner in op.blocks:
+                prune(inner)
+
+    prune(body)
+
+
+def _live_values(body: Block) -> set[Value]:
+    needs: dict[Value, list[Value]] = {}
+    roots: list[Value] = []
+    for op in ir.walk(body):
+        always = op.args
+        if op.kind in ir.CONTROL:
+            always = op.args[: 1 if op.kind == "if" else len(op.args) - len(op.results)]
+            always += op.blocks[0].yields if op.kind == "while" else []
+            for i, result in enumerate(op.results):
+                needs[result] = [*always, *ir.sources(op, i)]
+                if op.kind != "if":
+                    for block in op.blocks:
+                        needs[block.params[i - len(op.results)]] = [result]
+        else:
+            inner = [value for block in op.blocks for value in block.yields]
+            needs.update(dict.fromkeys(op.results, [*op.args, *inner]))
+        if ir.has_effect(op):
+            roots += always
+    live: set[Value] = set()
+    while roots:
+        if (value := roots.pop()) not in live:
+            live.add(value)
+            roots += needs.get(value, [])
+    return live
+
+
+def _keep_results(op: Op, kept: list[bool]) -> None:
+    def filtered(values: list[Value]) -> list[Value]:
+        fixed = len(values) - len(kept)
+        return values[:fixed] + [v for v, keep in zip(values[fixed:], kept, strict=True) if keep]
+
+    op.results = filtered(op.results)
+    for block in op.blocks[1:] if op.kind == "while" else op.blocks:
+        block.yields = filtered(block.yields)
+    if op.kind != "if":
+        op.args = filtered(op.args)
+        for block in op.blocks:
+            block.params = filtered(block.params)
+
+
+def replace_uses(block: Block, new: dict[Value, Value]) -> None:
+    for op in block.ops:
+        op.args = [new.get(arg, arg) for arg in op.args]
+        for inner in op.blocks:
+            replace_uses(inner, new)
+    block.yields = [new.get(value, value) for value in block.yields]
+
+
+def share_repeats(body: Block, names: dict[int, str]) -> None:
+    """Computes each pure operation once, unless the user named the second one."""
+    new: dict[Value, Value] = {}
+
+    def visit(block: Block, seen: dict[Hashable, Value]) -> None:
+        for op in block.ops:
+            op.args = [new.get(arg, arg) for arg in op.args]
+            for inner in op.blocks:
+                visit(inner, dict(seen))
+            if op.blocks or op.kind in ir.MEMORY or len(op.results) != 1:
+                continue
+            result = op.result
+            key = op.kind, tuple(op.args), repr((op.exprs, op.attrs, result.dtype, result.shape))
+            first = seen.setdefault(key, result)
+            if first != result and result.id not in names:
+                new[result] = first
+        block.yields = [new.get(value, value) for value in block.yields]
+
+    visit(body, {})

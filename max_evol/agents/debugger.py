@@ -1,0 +1,106 @@
+"""The debugger answers a failed step with another candidate, or gives up."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from max_evol.agents.fingerprints import code_fingerprint
+from max_evol.agents.records import Briefing, Draft
+from max_evol.tools.compiler import build
+from max_evol.tools.compiler.program import Program
+from max_evol.tools.compiler.schedule import Knob, Schedule, Target
+from max_evol.tools.compiler.static import Number
+from max_evol.tools.failure import FailureError, Kind
+
+_SMALLEST_DOT_TILE = 16
+
+type _Remedies = Iterator[tuple[str, Schedule]]
+
+
+class Debugger(Protocol):
+    def repair(self, briefing: Briefing) -> Draft | None:
+        """A repair of the last attempt, or None when it knows of nothing more to try."""
+
+
+class RuleDebugger:
+    def repair(self, briefing: Briefing) -> Draft | None:
+        last, failure = briefing.attempts[-1].module, briefing.attempts[-1].failure
+        if last.schedule is None:
+            return None
+        program = briefing.program
+        tried = {attempt.fingerprint for attempt in briefing.attempts}
+        for rule in _RULES.get(failure.kind, ()):
+            for mutation, schedule in rule(program, last.target, last.schedule):
+                try:
+                    code = build.emit(program, schedule, last.target)
+                except FailureError:
+                    continue  # The compiler rules this schedule out, which says nothing of the next.
+                if code_fingerprint(code) not in tried:
+                    return Draft(code=code, schedule=schedule, mutation=mutation)
+        return None
+
+
+def _value(schedule: Schedule, knob: Knob) -> Number:
+    return schedule.values.get(knob.name, knob.default)
+
+
+def _with(schedule: Schedule, values: dict[str, Number]) -> Schedule:
+    return dataclasses.replace(schedule, values=schedule.values | values)
+
+
+def _step_down(program: Program, target: Target, schedule: Schedule, kind: str) -> _Remedies:
+    knobs = [knob for knob in build.knobs(program, target) if knob.kind == kind]
+    for knob in sorted(knobs, key=lambda knob: -_value(schedule, knob)):
+        now = _value(schedule, knob)
+        if below := [choice for choice in knob.choices if choice < now]:
+            yield f"{knob.name} {now} -> {below[-1]}", _with(schedule, {knob.name: below[-1]})
+
+
+def _fewer_stages(program: Program, target: Target, schedule: Schedule) -> _Remedies:
+    return _step_down(program, target, schedule, "stages")
+
+
+def _smaller_tiles(program: Program, target: Target, schedule: Schedule) -> _Remedies:
+    return _step_down(program, target, schedule, "tile")
+
+
+def _legal_tiles(program: Program, target: Target, schedule: Schedule) -> _Remedies:
+    """Moves every tile to the nearest power of two: first any, then one that a dot accepts."""
+    for smallest in (1, _SMALLEST_DOT_TILE):
+        changes: dict[str, Number] = {}
+        for knob in build.knobs(program, target):
+            now = _value(schedule, knob)
+            legal = [size for size in knob.choices if size >= smallest and _is_power_of_2(size)]
+            if knob.kind == "tile" and legal and now not in legal:
+                changes[knob.name] = min((abs(size - now), size) for size in legal)[1]
+        if changes:
+            listed = ", ".join(f"{name} -> {size}" for name, size in changes.items())
+            yield listed, _with(schedule, changes)
+
+
+def _is_power_of_2(size: Number) -> bool:
+    return int(size).bit_count() == 1
+
+
+def _other_configs(program: Program, target: Target, schedule: Schedule) -> _Remedies:
+    for number, seed in enumerate(build.seed_schedules(program, target), start=1):
+        yield f"the source's config {number}", dataclasses.replace(schedule, values=seed.values)
+
+
+def _closer_to_the_source(program: Program, target: Target, schedule: Schedule) -> _Remedies:
+    """Gives up the two things that the compiler infers: shaped refs, and 32-bit indices."""
+    yield "flat addressing", dataclasses.replace(schedule, addressing="flat")
+    yield "64-bit integers", dataclasses.replace(schedule, wide_integers=True)
+
+
+_RULES: dict[Kind, tuple[Callable[[Program, Target, Schedule], _Remedies], ...]] = {
+    "on_chip_memory": (_fewer_stages, _smaller_tiles, _other_configs),
+    "illegal_tile": (_legal_tiles, _closer_to_the_source, _smaller_tiles, _other_configs),
+    "compile": (_closer_to_the_source,),
+    "exception": (_closer_to_the_source,),
+    "crash": (_closer_to_the_source,),
+    "mismatch": (_closer_to_the_source,),
+    "out_of_bounds": (_closer_to_the_source,),
+    "race": (_closer_to_the_source,),
+    "unchecked": (_closer_to_the_source,),
+}

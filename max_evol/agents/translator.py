@@ -1,0 +1,31 @@
+"""The translator writes a first candidate from the plan."""
+
+from typing import Protocol
+
+from max_evol.agents.fingerprints import code_fingerprint
+from max_evol.agents.records import Briefing, Draft, Plan
+from max_evol.tools.compiler import build
+from max_evol.tools.failure import FailureError
+
+
+class Translator(Protocol):
+    def translate(self, briefing: Briefing, plan: Plan) -> Draft | None:
+        """None when it has nothing new to offer. Raises FailureError to refuse the target."""
+
+
+class RuleTranslator:
+    def translate(self, briefing: Briefing, plan: Plan) -> Draft | None:
+        tried = {attempt.fingerprint for attempt in briefing.attempts}
+        refusals = []
+        for schedule in plan.schedules:
+            try:
+                code = build.emit(briefing.program, schedule, plan.target)
+            except FailureError as refusal:
+                refusals.append(refusal)
+                continue
+            if not tried or code_fingerprint(code) not in tried:
+                mutation = "fresh translation" if tried else "translation"
+                return Draft(code=code, schedule=schedule, mutation=mutation)
+        if refusals and not tried:
+            raise refusals[0]
+        return None

@@ -1,0 +1,175 @@
+"""The Python API. The command line is a thin layer over it."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from max_evol.graph import faults
+from max_evol.graph.events import Event, Progress
+from max_evol.graph.folder import Request, RunFolder
+from max_evol.graph.workers import Workers
+from max_evol.settings import load_settings
+from max_evol.tools.capture.spec import MAX_SOURCE_BYTES, parse_source
+from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.report import files
+from max_evol.tools.report.result import Command, Result
+
+__all__ = ["Event", "Result", "RunError", "optimize", "port", "resume", "verify"]
+
+type PathText = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The command line's flags. One that is left out comes from the environment or the file."""
+
+    inputs: Sequence[str]
+    bench_inputs: Sequence[str]
+    target: str | None
+    effort: str | None
+    budget: str | float | None
+    out: PathText | None
+    seed: int | None
+    force: bool
+    chip: str | None
+    model: str | None
+    translator: str | None
+    executor: str | None
+    source_executor: str | None
+    progress: Progress | None
+
+
+class RunError(Exception):
+    """The run gave no verdict: bad usage, a source that does not run, or something unavailable."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(str(result.failure))
+        self.result = result
+
+
+def port(source: PathText, **options: Unpack[Options]) -> Result:
+    """Ports a Triton source to Pallas. A port that does not pass is a result, not an error."""
+    return _start("port", source, None, options)
+
+
+def verify(source: PathText, candidate: PathText, **options: Unpack[Options]) -> Result:
+    """Checks a Pallas module against its Triton source."""
+    return _start("verify", source, candidate, options)
+
+
+def optimize(source: PathText, candidate: PathText, **options: Unpack[Options]) -> Result:
+    """Checks a Pallas module, then searches for a faster one."""
+    return _start("optimize", source, candidate, options)
+
+
+def resume(
+    run_id: str | None = None, *, force: bool = False, progress: Progress | None = None
+) -> Result:
+    """Finishes a run, by default the latest unfinished one. A finished run gives its result."""
+    with _errors("port", ""):
+        home = load_settings().home
+        folder = RunFolder.named(home, run_id) if run_id else RunFolder.latest_unfinished(home)
+        request = folder.request()
+    request = request.model_copy(update={"force": force or request.force})
+    with _errors(request.command, request.named), folder.held():
+        if folder.finished:
+            return _verdict(folder.result())
+        # The source may import, or open, files by their relative names.
+        with contextlib.chdir(request.directory if request.directory.is_dir() else "."):
+            return _run(folder, request, Workers(folder.work), progress)
+
+
+def _start(
+    command: Command, source: PathText, candidate: PathText | None, options: Options
+) -> Result:
+    if unknown := set(options) - set(Options.__annotations__):
+        raise TypeError(f"{command}() got an unexpected keyword argument {min(unknown)!r}")
+    named = os.fspath(source)
+    with _errors(command, named):
+        own = ("inputs", "bench_inputs", "force", "progress")
+        settings = load_settings(**{key: options.get(key) for key in options if key not in own})
+        parsed = parse_source(named, _texts(options, "inputs"), _texts(options, "bench_inputs"))
+        theirs = None if candidate is None else Path(candidate).expanduser().absolute()
+        code = None if theirs is None else _read_candidate(theirs)
+        file = Path(parsed.location)
+        request = Request(
+            command=command,
+            named=named,
+            source=parsed,
+            source_sha256=files.digest(file.read_bytes()) if file.is_absolute() else None,
+            candidate=theirs,
+            directory=Path.cwd(),
+            seed=secrets.randbelow(2**31) if settings.seed is None else settings.seed,
+            force=options.get("force", False),
+            **settings.model_dump(include={"target", "effort", "budget", "out", "keep_data"}),
+        )
+        folder = RunFolder.new(settings.home)
+        folder.path.mkdir(parents=True)
+        with folder.held():
+            if code is not None:
+                files.write(folder.given, code)
+            folder.save_request(request)
+            return _run(folder, request, Workers(folder.work).start(), options.get("progress"))
+
+
+def _run(
+    folder: RunFolder, request: Request, workers: Workers, progress: Progress | None
+) -> Result:
+    again = f"`max-evol resume {folder.id}` carries on from here."
+    with contextlib.closing(workers):
+        # LangGraph takes a second to import, which the workers spend on their own libraries.
+        from max_evol.graph import runner
+        from max_evol.graph.context import Context
+
+        with contextlib.closing(Context(folder, request, workers, progress)) as context:
+            try:
+                result = runner.finish(context)
+            except KeyboardInterrupt as interrupt:
+                interrupt.add_note(again)
+                raise
+            except Exception as error:
+                failure = faults.from_exception(error, context.step)
+                if failure.kind == "unavailable" or failure.step == "deliver":
+                    message = f"{failure.message.rstrip('.')}.\n{again}"
+                    failure = dataclasses.replace(failure, message=message)
+                raise _error(request.command, request.named, failure, folder.id) from error
+    return _verdict(result)
+
+
+@contextlib.contextmanager
+def _errors(command: Command, source: str) -> Iterator[None]:
+    try:
+        yield
+    except (FailureError, OSError) as error:
+        raise _error(command, source, faults.from_exception(error, "capture")) from None
+
+
+def _error(command: Command, source: str, failure: Failure, run_id: str | None = None) -> RunError:
+    result = Result(status="error", command=command, source=source, run_id=run_id, failure=failure)
+    return RunError(result)
+
+
+def _verdict(result: Result) -> Result:
+    if result.status == "error":
+        raise RunError(result)
+    return result
+
+
+def _texts(options: Options, key: str) -> list[str]:
+    given = options.get(key) or ()
+    return [str(item) for item in (given if isinstance(given, list | tuple) else [given])]
+
+
+def _read_candidate(path: Path) -> bytes:
+    if not path.is_file():
+        problem = "this is a folder: name a Python file in it" if path.is_dir() else "no such file"
+    elif path.stat().st_size > MAX_SOURCE_BYTES:
+        problem = f"a candidate may have at most {MAX_SOURCE_BYTES:,} bytes"
+    elif not os.access(path, os.R_OK):
+        problem = "no permission to read the file"
+    else:
+        return path.read_bytes()
+    raise FailureError(Failure("capture", "usage", problem, str(path)))

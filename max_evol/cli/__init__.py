@@ -1,0 +1,7 @@
+"""The `max-evol` command: thin, over the same API that Python users call."""
+
+from max_evol.cli.commands import app
+
+
+def main() -> None:
+    app(prog_name="max-evol")

@@ -1,0 +1,153 @@
+"""The commands. Each imports what it needs when it runs, which keeps `--help` instant."""
+
+from typing import Annotated, Any
+
+import typer
+
+from max_evol.cli import options
+
+app = typer.Typer(
+    help="Ports Triton kernels to JAX Pallas, checks them against the original, and tunes them.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        import importlib.metadata
+
+        print(f"max-evol {importlib.metadata.version('max-evol')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None: ...
+
+
+def _run(command: str, as_json: bool, *arguments: object, **flags: Any) -> None:
+    from max_evol.cli import terminal
+
+    raise typer.Exit(terminal.run(command, as_json, arguments, flags))
+
+
+@app.command()
+def port(
+    source: options.Source,
+    inputs: options.Inputs = None,
+    bench_inputs: options.BenchInputs = None,
+    target: options.Target = None,
+    effort: options.Effort = None,
+    budget: options.Budget = None,
+    out: options.Out = None,
+    seed: options.Seed = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+    chip: options.Chip = None,
+    model: options.Model = None,
+    translator: options.Translator = None,
+    executor: options.Executor = None,
+    source_executor: options.SourceExecutor = None,
+) -> None:
+    """Port a Triton kernel and its launcher to Pallas."""
+    _run(
+        "port", as_json, source, inputs=inputs or (), bench_inputs=bench_inputs or (),
+        target=target, effort=effort, budget=budget, out=out, seed=seed, force=force, chip=chip,
+        model=model, translator=translator, executor=executor, source_executor=source_executor,
+    )  # fmt: skip
+
+
+@app.command()
+def verify(
+    source: options.Source,
+    candidate: options.Candidate,
+    inputs: options.Inputs = None,
+    bench_inputs: options.BenchInputs = None,
+    target: options.Target = None,
+    seed: options.Seed = None,
+    as_json: options.Json = False,
+    chip: options.Chip = None,
+    executor: options.Executor = None,
+    source_executor: options.SourceExecutor = None,
+) -> None:
+    """Check a Pallas module against its Triton source."""
+    _run(
+        "verify", as_json, source, candidate, inputs=inputs or (), bench_inputs=bench_inputs or (),
+        target=target, seed=seed, chip=chip, executor=executor, source_executor=source_executor,
+    )  # fmt: skip
+
+
+@app.command()
+def optimize(
+    source: options.Source,
+    candidate: options.Candidate,
+    inputs: options.Inputs = None,
+    bench_inputs: options.BenchInputs = None,
+    target: options.Target = None,
+    effort: options.Effort = None,
+    budget: options.Budget = None,
+    out: options.Out = None,
+    seed: options.Seed = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+    chip: options.Chip = None,
+    model: options.Model = None,
+    executor: options.Executor = None,
+    source_executor: options.SourceExecutor = None,
+) -> None:
+    """Check an existing Pallas port, then search for a faster one."""
+    _run(
+        "optimize", as_json, source, candidate, inputs=inputs or (),
+        bench_inputs=bench_inputs or (), target=target, effort=effort, budget=budget, out=out,
+        seed=seed, force=force, chip=chip, model=model, executor=executor,
+        source_executor=source_executor,
+    )  # fmt: skip
+
+
+@app.command()
+def resume(
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="Default: the latest unfinished run.")
+    ] = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Finish a run that was interrupted."""
+    _run("resume", as_json, run, force=force)
+
+
+@app.command()
+def runs(
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="List this run's candidates instead.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most rows to show.")] = 50,
+    as_json: options.Json = False,
+) -> None:
+    """List past runs, or the candidates of one."""
+    from max_evol.cli import history
+
+    raise typer.Exit(history.show(run, limit, as_json))
+
+
+@app.command()
+def graph() -> None:
+    """Print the state machine as a Mermaid diagram."""
+    from max_evol.graph.machine import mermaid
+
+    print(mermaid())
+
+
+@app.command()
+def doctor(as_json: options.Json = False) -> None:
+    """Show what this machine can run, and how candidates are contained."""
+    from max_evol.cli import health
+
+    raise typer.Exit(health.show(as_json))

@@ -1,0 +1,107 @@
+"""`max-evol doctor`: what this machine can run, and how candidates are contained."""
+
+import dataclasses
+import importlib.metadata
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from rich.text import Text
+
+from max_evol.cli.terminal import console
+from max_evol.graph.folder import KERNEL_DB
+from max_evol.graph.workers import Workers
+from max_evol.settings import load_settings
+from max_evol.tools.compiler import build
+from max_evol.tools.executors.sandbox import protections
+from max_evol.tools.failure import FailureError
+from max_evol.tools.report.wording import printable
+from max_evol.tools.search.db import KernelDB
+
+_LIBRARIES = ("jax", "torch", "triton", "ruff", "pytest")
+_PROBE = "max_evol.tools.report.devices"
+_STYLES = {"ok": "green", "limited": "yellow", "broken": "red"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    section: str
+    name: str
+    state: Literal["ok", "limited", "broken"]  # only "broken" stops a port
+    detail: str
+
+
+def show(as_json: bool) -> int:
+    findings = [*_libraries(), *_devices(), *_storage(), *_containment()]
+    if as_json:
+        print(json.dumps([dataclasses.asdict(each) for each in findings], indent=2))
+    else:
+        out, section = console(), None
+        for each in findings:
+            if each.section != section:
+                out.print(Text(section := each.section, "bold"))
+            state = (f"  {each.state:8} ", _STYLES[each.state])
+            out.print(Text.assemble(state, f"{each.name:12} ", printable(each.detail)))
+    return 3 if any(each.state == "broken" for each in findings) else 0
+
+
+def _libraries() -> Iterator[Finding]:
+    yield Finding("Libraries", "python", "ok", sys.version.split()[0])
+    for name in _LIBRARIES:
+        try:
+            yield Finding("Libraries", name, "ok", importlib.metadata.version(name))
+        except importlib.metadata.PackageNotFoundError:
+            yield Finding("Libraries", name, "broken", f"not installed: pip install {name}")
+    yield Finding("Libraries", "targets", "ok", ", ".join(build.TARGETS))
+
+
+def _devices() -> Iterator[Finding]:
+    """Asks the workers that a run would use, so it sees what a run would see."""
+    with tempfile.TemporaryDirectory() as folder:
+        workers = Workers(Path(folder))
+        probes = (
+            ("sources", workers.source, "torch_gpu", "PyTorch sees no GPU: nothing is timed"),
+            ("ports", workers.candidate, "jax_gpu", "JAX sees no GPU: ports are `checked` in an"
+             " interpreter. With an NVIDIA card, pip install 'max-evol[cuda]'"),
+        )  # fmt: skip
+        try:
+            workers.start()
+            for name, worker, probe, without in probes:
+                gpu = worker.call(f"{_PROBE}:{probe}", str | None, step="capture")
+                yield Finding("Hardware", name, "ok" if gpu else "limited", gpu or without)
+        except FailureError as error:
+            yield Finding("Hardware", "workers", "broken", str(error))
+        finally:
+            workers.close()
+
+
+def _storage() -> Iterator[Finding]:
+    try:
+        home = load_settings().home
+        with KernelDB(home / KERNEL_DB) as db:
+            db.runs(1)
+    except FailureError as error:
+        yield Finding("Storage", "home", "broken", str(error))
+    else:
+        free = shutil.disk_usage(home).free / 2**30
+        yield Finding(
+            "Storage", "home", "ok" if free > 1 else "limited", f"{home}: {free:.1f} GiB free"
+        )
+
+
+def _containment() -> Iterator[Finding]:
+    section = "Containment of candidates"
+    try:
+        found = protections()
+    except FailureError as error:
+        yield Finding(section, "worker", "broken", str(error))
+        return
+    for each in found:
+        detail = (
+            each.description if each.active else f"not active ({each.description}): {each.remedy}"
+        )
+        yield Finding(section, each.name, "ok" if each.active else "limited", detail)

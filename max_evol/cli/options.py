@@ -1,0 +1,48 @@
+"""The arguments and flags that commands share. Settings checks their values."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, show_default=False, **more)
+
+
+Source = Annotated[
+    str,
+    typer.Argument(metavar="SOURCE", help="A case file, or FILE.py:FUNCTION with --input."),
+]
+Candidate = Annotated[
+    Path,
+    typer.Argument(metavar="CANDIDATE", help="A Pallas module with `forward` or the launcher."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    _option("--input", "SPEC", "One for each argument of a function: 'bf16[8,4096]', 1e-5, None."),
+]
+BenchInputs = Annotated[
+    list[str] | None, _option("--bench-input", "SPEC", "The same, at the sizes to tune for.")
+]
+Target = Annotated[str | None, _option("--target", "T", "auto (default), gpu, gpu-triton or tpu.")]
+Effort = Annotated[
+    str | None,
+    _option("--effort", "E", "none stops at the first passing port; quick (default) or full tune."),
+]
+Budget = Annotated[str | None, _option("--budget", "TIME", "Time for the search: 90s, 5m.")]
+Out = Annotated[Path | None, _option("--out", "DIR", "Where the port goes (default: ports/NAME).")]
+Seed = Annotated[str | None, _option("--seed", "N", "Replay the random inputs of an earlier run.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite files that you have edited.")]
+
+# Part of the interface, and refused with exit code 3 while nothing provides them.
+Chip = Annotated[str | None, _option("--chip", "CHIP", "The TPU to compile for.", hidden=True)]
+Model = Annotated[str | None, _option("--model", "PROVIDER:NAME", "A model.", hidden=True)]
+Translator = Annotated[
+    str | None, _option("--translator", "T", "auto, compiler or model.", hidden=True)
+]
+Executor = Annotated[str | None, _option("--executor", "E", "Where ports run.", hidden=True)]
+SourceExecutor = Annotated[
+    str | None, _option("--source-executor", "E", "Where the source runs.", hidden=True)
+]

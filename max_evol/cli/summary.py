@@ -1,0 +1,67 @@
+"""The closing summary of a run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.text import Text
+
+from max_evol.tools.failure import Failure
+from max_evol.tools.report import wording
+from max_evol.tools.report.result import Result
+from max_evol.tools.report.wording import printable
+
+STYLES = {"verified": "green", "checked": "green", "unchecked": "yellow", "running": "yellow"}
+
+_LABEL = 9
+_MOST_LINES = 12
+
+
+def lines(result: Result) -> Iterator[Text]:
+    if result.status == "error" and result.failure:
+        yield error(result.failure)
+        return
+    yield Text()
+    status = (result.status, f"bold {STYLES.get(result.status, 'red')}")
+    yield Text.assemble(status, printable(f": {wording.verdict(result)}."))
+    for label, text in _rows(result):
+        body = printable(text).replace("\n", "\n" + " " * (_LABEL + 2))
+        yield Text.assemble((f"  {label:{_LABEL}}", "dim"), body)
+
+
+def error(failure: Failure) -> Text:
+    return Text.assemble(("error: ", "bold red"), printable(_told(failure)))
+
+
+def _rows(result: Result) -> Iterator[tuple[str, str]]:
+    if result.failure:
+        yield "why", _told(result.failure)
+    if result.checks:
+        yield "checks", wording.agreement(result)
+    if result.timing:
+        yield "speed", wording.speed(result.timing)
+    elif result.not_timed:
+        yield "speed", result.not_timed
+    if result.search:
+        yield "search", wording.search(result.search)
+    for loop in result.doom_loops:
+        yield "guard", f"{loop.detail.partition('\n')[0]}; sent to {loop.action}"
+    for note in result.notes:
+        yield "note", note
+    for label in ("module", "tests", "report"):
+        if path := getattr(result, label):
+            yield label, _near(path)
+    yield "run", f"{result.run_id} (seed {result.seed})"
+
+
+def _told(failure: Failure) -> str:
+    place = ":".join(str(part) for part in (_near(failure.file), failure.line) if part)
+    message = failure.message.strip().splitlines()
+    if len(message) > _MOST_LINES:
+        message[_MOST_LINES:] = ["... (--json has the rest)"]
+    return (f"{place}: " if place else "") + "\n".join(message)
+
+
+def _near(path: Path | str | None) -> str:
+    if path and Path(path).is_relative_to(Path.cwd()):
+        return str(Path(path).relative_to(Path.cwd()))
+    return str(path or "")

@@ -1,0 +1,76 @@
+"""Runs a command with live progress on standard error.
+
+Everything is printed as `Text`, never as a string, so that no name or message is read as markup.
+"""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from max_evol import api
+from max_evol.cli import summary
+from max_evol.graph.events import Event
+from max_evol.tools.failure import Failure
+from max_evol.tools.report.wording import printable
+
+_INTERRUPTED = 130
+_LINE = 200  # a failure is told in full at the end, if it still matters then
+_MARKS = {"passed": ("ok", "green"), "failed": ("no", "red"), "note": ("", "")}
+
+
+def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if reconfigure := getattr(stream, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    # A pipe has no width, and a script that reads it wants each path on one line.
+    return Console(stderr=stderr, highlight=False, width=None if stream.isatty() else 10_000)
+
+
+def refuse(failure: Failure) -> int:
+    console(stderr=True).print(summary.error(failure), soft_wrap=True)
+    return 3 if failure.kind == "unavailable" else 2
+
+
+def run(command: str, as_json: bool, arguments: Sequence[object], flags: Mapping[str, Any]) -> int:
+    errors = console(stderr=True)
+    try:
+        with errors.status(Text("starting")) as status:
+            result = getattr(api, command)(*arguments, **flags, progress=_Progress(errors, status))
+    except api.RunError as error:
+        result = error.result
+    except KeyboardInterrupt as interrupt:
+        message = " ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())])
+        errors.print(Text(message))
+        if as_json:
+            print(json.dumps({"status": "error", "failure": {"message": message}}))
+        return _INTERRUPTED
+    stream = errors if as_json or result.status == "error" else console()
+    for line in summary.lines(result):
+        stream.print(line, soft_wrap=True)
+    if as_json:
+        sys.stdout.write(result.to_json())
+    return result.exit_code
+
+
+class _Progress:
+    def __init__(self, errors: Console, status: Status) -> None:
+        self._errors = errors
+        self._status = status
+
+    def __call__(self, event: Event) -> None:
+        text = printable(event.text.partition("\n")[0])
+        if event.kind == "started":
+            self._status.update(Text(f"{event.step}: {text}"))
+            return
+        mark, style = _MARKS[event.kind]
+        took = "" if event.kind == "note" else f"{event.seconds:.1f} s"
+        text = text if len(text) <= _LINE else text[: _LINE - 3] + "..."
+        line = Text.assemble(
+            (f"{mark:2} ", style), f"{event.step:9} ", (f"{took:>7}  ", "dim"), text
+        )
+        self._errors.print(line, soft_wrap=True)

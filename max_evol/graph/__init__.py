@@ -1,0 +1,1 @@
+"""The state machine that takes a source through the twelve steps."""

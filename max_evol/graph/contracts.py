@@ -1,0 +1,119 @@
+"""What each step takes from the state, and what it must give back."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from max_evol.agents.records import Attempt, Module, Plan, Record
+from max_evol.tools.bench.records import Measurement
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import Failure
+from max_evol.tools.report.result import Command, DoomLoop, SearchSummary
+from max_evol.tools.verify.records import Numerics
+
+
+class Input(BaseModel):
+    model_config = ConfigDict(frozen=True, from_attributes=True)
+
+
+class Start(Input):
+    command: Command
+
+
+class History(Input):
+    gap: Failure | None
+    attempts: tuple[Attempt, ...]
+
+    def attempts_on(self, target: Target) -> tuple[Attempt, ...]:
+        return tuple(each for each in self.attempts if each.module.target == target)
+
+
+class ToPlan(History):
+    plan: Plan | None  # the one that has just led nowhere
+    failure: Failure | None
+    ruled_out: dict[Target, Failure]
+
+
+class ToTranslate(History):
+    plan: Plan
+
+
+class ToCheck(History):
+    module: Module
+
+
+class ToGuard(ToCheck):
+    failure: Failure
+    doom_loops: tuple[DoomLoop, ...]
+
+
+class ToTime(ToCheck):
+    proof: Numerics
+
+
+class ToEvolve(ToTime):
+    timing: Measurement | None
+    not_timed: str | None
+
+
+class Output(Record):
+    """Each field but `summary`, which is for the user, is a field of the state."""
+
+    summary: str
+    notes: tuple[str, ...] = ()
+
+
+class Captured(Output):
+    on_device: bool
+
+
+class Analysed(Output):
+    gap: Failure | None
+
+
+class Planned(Output):
+    plan: Plan
+    ruled_out: dict[Target, Failure]
+
+
+class Drafted(Output):
+    module: Module
+    proof: None = None
+
+
+class Proven(Output):
+    module: Module
+    proof: Numerics
+
+    @model_validator(mode="after")
+    def _checked_these_bytes(self) -> Self:
+        if self.proof.sha256 != self.module.sha256:
+            raise ValueError("what was checked is not the module")
+        return self
+
+
+class Timed(Proven):
+    timing: Measurement | None
+    not_timed: str | None = None
+
+    @model_validator(mode="after")
+    def _timed_these_bytes(self) -> Self:
+        if self.timing and self.timing.sha256 != self.module.sha256:
+            raise ValueError("what was timed is not the module")
+        return self
+
+
+class Evolved(Timed):
+    search: SearchSummary | None = None
+
+
+class Guarded(Output):
+    attempts: tuple[Attempt]
+    doom_loops: tuple[DoomLoop, ...]
+    next: Literal["debug", "translate", "plan", "deliver"]
+
+
+class Repaired(Output):
+    module: Module
+    proof: None = None
+    next: Literal["syntax", "translate"]

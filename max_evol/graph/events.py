@@ -1,0 +1,16 @@
+"""What a run says about itself while it goes on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Event:
+    step: str
+    kind: Literal["started", "passed", "failed", "note"]
+    text: str
+    seconds: float = 0.0
+
+
+type Progress = Callable[[Event], None]

@@ -1,0 +1,35 @@
+"""Tells a fault of the machine, after which a run can be resumed, from a verdict."""
+
+import errno
+import re
+import shutil
+import traceback
+from typing import cast, get_args
+
+from max_evol.graph.folder import RunFolder
+from max_evol.tools.failure import Failure, FailureError, Step
+
+_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_LEAST_FREE_BYTES = 64 << 10
+_FULL_ADVICE = "the disk is full. Free some space"
+
+
+def stop_unless_a_verdict(failure: Failure, folder: RunFolder) -> None:
+    """A worker on a full disk fails in many ways, and none says anything about the kernel."""
+    if failure.kind == "unavailable":
+        raise FailureError(failure)
+    if _FULL.search(failure.message) or shutil.disk_usage(folder.path).free < _LEAST_FREE_BYTES:
+        raise FailureError(Failure(failure.step, "unavailable", _FULL_ADVICE, str(folder.home)))
+
+
+def from_exception(error: Exception, node: str) -> Failure:
+    step = cast(Step, node if node in get_args(Step.__value__) else "translate")
+    if isinstance(error, FailureError):
+        return error.failure
+    if isinstance(error, OSError) and error.errno:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        message = _FULL_ADVICE if full else f"cannot be used: {error.strerror}"
+        return Failure(step, "unavailable", message, error.filename and str(error.filename))
+    message = f"max_evol has a bug in its {node} step: {type(error).__name__}: {error}"
+    evidence = {"traceback": "".join(traceback.format_exception(error))}
+    return Failure(step, "exception", message, evidence=evidence)

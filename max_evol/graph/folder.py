@@ -1,0 +1,135 @@
+"""A run's folder under MAX_EVOL_HOME, and the request that lets it be taken up again."""
+
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import filelock
+from pydantic import BaseModel, ConfigDict
+
+from max_evol.settings import Effort, TargetChoice
+from max_evol.tools.capture.records import Source
+from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.report import files
+from max_evol.tools.report.result import Command, Result
+
+# Of the whole folder: the request, the checkpoints and the files that they point to.
+FORMAT_VERSION = 1
+KERNEL_DB = "kernel_db.sqlite"
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    command: Command
+    named: str  # SOURCE, as the user wrote it
+    source: Source
+    source_sha256: str | None  # None for an installed module
+    candidate: Path | None  # the user's own module, of which the folder holds a copy
+    directory: Path  # where the command was given
+    target: TargetChoice
+    effort: Effort
+    budget: float | None
+    seed: int
+    out: Path | None
+    force: bool
+    keep_data: bool
+
+
+class RunFolder:
+    def __init__(self, home: Path, run_id: str) -> None:
+        self.home = home
+        self.id = run_id
+        self.path = home / "runs" / run_id
+        self.checkpoints = self.path / "checkpoints.sqlite"
+        self.given = self.path / "given.py"
+        self.work = self.path / "work"  # data and scratch: large, and of no use afterwards
+        self._request = self.path / "request.json"
+        self._result = self.path / "result.json"
+
+    @classmethod
+    def new(cls, home: Path) -> Self:
+        return cls(home, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}")
+
+    @classmethod
+    def named(cls, home: Path, text: str) -> Self:
+        """Any part of a run's id will do, if it is part of no other."""
+        found = [folder for folder in cls._newest_first(home) if text in folder.id]
+        if len(found) != 1:
+            problem = f"{len(found)} runs match" if found else "no run matches"
+            raise _refusal(f"{problem} {text!r}: `max-evol runs` lists them")
+        return found[0]
+
+    @classmethod
+    def latest_unfinished(cls, home: Path) -> Self:
+        for folder in cls._newest_first(home):
+            if not folder.finished and not folder.busy:
+                return folder
+        raise _refusal(f"there is no unfinished run in {home}")
+
+    @classmethod
+    def _newest_first(cls, home: Path) -> list[Self]:
+        requests = sorted(home.glob("runs/*/request.json"), key=lambda path: -path.stat().st_mtime)
+        return [cls(home, path.parent.name) for path in requests]
+
+    @property
+    def finished(self) -> bool:
+        return self._result.exists()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a live process holds the run. The system lets go for one that was killed."""
+        if not self.path.is_dir():
+            return False
+        try:
+            with self.held(wait=0):
+                return False
+        except FailureError:
+            return True
+
+    @contextlib.contextmanager
+    def held(self, wait: float = 1.0) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / "lock", timeout=wait)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise _refusal(f"run {self.id} is going on in another process") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def save_request(self, request: Request) -> None:
+        files.write(self._request, json.dumps(request.model_dump(), default=str).encode())
+
+    def save_result(self, result: Result) -> None:
+        files.write(self._result, result.to_json().encode())
+
+    def request(self) -> Request:
+        return self._load(self._request, Request)
+
+    def result(self) -> Result:
+        return self._load(self._result, Result)
+
+    def damaged(self, path: Path, cause: object) -> FailureError:
+        message = f"{path} is damaged ({str(cause).partition('\n')[0]}). Start the run again"
+        return FailureError(Failure("capture", "unavailable", message))
+
+    def _load[T: BaseModel](self, path: Path, model: type[T]) -> T:
+        try:
+            saved = json.loads(path.read_bytes())
+            if saved["format_version"] > model.model_fields["format_version"].default:
+                message = f"run {self.id} was made by a newer max-evol. Upgrade to resume it"
+                raise FailureError(Failure("capture", "unavailable", message))
+            return model.model_validate(saved)
+        except (ValueError, LookupError, TypeError) as error:
+            raise self.damaged(path, error) from None
+
+
+def _refusal(message: str) -> FailureError:
+    return FailureError(Failure("capture", "usage", message))

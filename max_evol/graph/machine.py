@@ -1,0 +1,93 @@
+"""The twelve steps, and the edges between them. No agent chooses the next node."""
+
+from collections.abc import Callable
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.graph import END, START, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.runtime import Runtime
+
+from max_evol.graph.context import Context
+from max_evol.graph.node import Node
+from max_evol.graph.state import State
+from max_evol.graph.steps import checking, delivery, drafting, reading, repair, tuning
+
+NODES = (
+    Node("capture", reading.capture, "running the source"),
+    Node("analyse", reading.analyse, "tracing the launcher and its kernels"),
+    Node("plan", drafting.plan, "choosing a target"),
+    Node("translate", drafting.translate, "writing the port"),
+    Node("syntax", checking.syntax, "parsing"),
+    Node("lint", checking.lint, "ruff and the Pallas rules"),
+    Node("compile", checking.compile_, "compiling for the target"),
+    Node("shapes", checking.shapes, "comparing shapes and dtypes"),
+    Node("numerics", checking.numerics, "comparing outputs with the source's"),
+    Node("benchmark", tuning.benchmark, "timing beside the source"),
+    Node("evolve", tuning.evolve, "searching (Ctrl-C delivers the best so far)"),
+    Node("deliver", delivery.deliver, "writing the files"),
+    Node("adopt", drafting.adopt, "reading the candidate"),  # in place of 3 and 4
+    Node("guard", repair.guard, "looking for a loop"),
+    Node("debug", repair.debug, "repairing"),
+)
+
+# Where each outcome leads. "rejected" is the failure of a user's own module, which stays theirs.
+_FAILED = {"failed": "guard", "rejected": "deliver"}
+EDGES: dict[str, dict[str, str]] = {
+    "capture": {"passed": "analyse", "given": "adopt", "failed": "deliver"},
+    "analyse": {"passed": "plan", "given": "adopt"},
+    "plan": {"passed": "translate", "failed": "deliver"},
+    "translate": {"passed": "syntax", "failed": "plan"},
+    "syntax": {"passed": "lint", **_FAILED},
+    "lint": {"passed": "compile", **_FAILED},
+    "compile": {"passed": "shapes", **_FAILED},
+    "shapes": {"passed": "numerics", **_FAILED},
+    "numerics": {"passed": "benchmark", **_FAILED},
+    "benchmark": {"passed": "evolve", "given": "deliver", **_FAILED},
+    "evolve": {"passed": "deliver"},
+    "deliver": {"passed": END},
+    "adopt": {"passed": "syntax"},
+    "guard": {"debug": "debug", "translate": "translate", "plan": "plan", "deliver": "deliver"},
+    "debug": {"syntax": "syntax", "translate": "translate"},
+}
+
+# When a user's own module goes another way than a port does.
+_GIVEN: dict[str, Callable[[State], bool]] = {
+    # The analysis serves it only as the roofline's count, so only where it will be timed.
+    "capture": lambda state: state.command != "port" and not state.on_device,
+    "analyse": lambda state: state.command != "port",
+    "benchmark": lambda state: state.command == "verify",
+}
+
+
+def outcome(name: str, state: State) -> str:
+    edges = EDGES[name]
+    if state.failure:
+        if "failed" not in edges:
+            raise RuntimeError(f"{name} has no edge for a failure: {state.failure}")
+        return "rejected" if "rejected" in edges and state.command != "port" else "failed"
+    if "passed" not in edges:
+        return str(state.next)
+    return "given" if name in _GIVEN and _GIVEN[name](state) else "passed"
+
+
+def build(checkpointer: BaseCheckpointSaver | None = None) -> CompiledStateGraph:
+    graph: StateGraph = StateGraph(State, context_schema=Context)
+    graph.add_edge(START, "capture")
+    for node in NODES:
+        _add(graph, node)
+    return graph.compile(checkpointer)
+
+
+def mermaid() -> str:
+    return build().get_graph().draw_mermaid().rstrip()
+
+
+def _add(graph: StateGraph, node: Node) -> None:
+    def run(state: State, runtime: Runtime[Context]) -> dict[str, object]:
+        return node.run(state, runtime.context)
+
+    def route(state: State) -> str:
+        return outcome(node.name, state)
+
+    graph.add_node(node.name, run)
+    graph.add_conditional_edges(node.name, route, dict(EDGES[node.name].items()))

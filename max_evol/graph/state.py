@@ -1,0 +1,35 @@
+"""What a run knows between steps. Bulky things are files in its folder, which `Context` reads."""
+
+import operator
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict
+
+from max_evol.agents.records import Attempt, Module, Plan
+from max_evol.tools.bench.records import Measurement
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import Failure
+from max_evol.tools.report.result import Command, DoomLoop, SearchSummary, StepTime
+from max_evol.tools.verify.records import Numerics
+
+
+class State(BaseModel):
+    model_config = ConfigDict(frozen=True, from_attributes=True)
+
+    command: Command
+    on_device: bool | None = None  # whether the source ran on an accelerator; None before capture
+    gap: Failure | None = None  # what the analysis could not follow
+    plan: Plan | None = None
+    ruled_out: dict[Target, Failure] = {}
+    module: Module | None = None  # the candidate in hand
+    proof: Numerics | None = None  # it counts only for the module with the same hash
+    timing: Measurement | None = None
+    not_timed: str | None = None
+    search: SearchSummary | None = None
+    failure: Failure | None = None  # of the step that ran last
+    next: str | None = None  # the guard's or the debugger's decision
+
+    attempts: Annotated[list[Attempt], operator.add] = []
+    doom_loops: Annotated[list[DoomLoop], operator.add] = []
+    notes: Annotated[list[str], operator.add] = []
+    steps: Annotated[list[StepTime], operator.add] = []

@@ -1,0 +1,39 @@
+"""Steps 5 to 9: the validation ladder, one rung a node."""
+
+from max_evol.agents.records import Module
+from max_evol.graph.context import Context
+from max_evol.graph.contracts import Output, Proven, ToCheck
+from max_evol.tools.report.wording import count
+from max_evol.tools.verify.records import Candidate
+
+
+def pinned(module: Module) -> Candidate:
+    return Candidate(str(module.path), module.sha256)
+
+
+def syntax(given: ToCheck, context: Context) -> Output:
+    context.ladder(given.module.target).syntax(pinned(given.module))
+    return Output(summary="it parses")
+
+
+def lint(given: ToCheck, context: Context) -> Output:
+    context.ladder(given.module.target).lint(pinned(given.module))
+    return Output(summary="ruff and the Pallas rules find nothing")
+
+
+def compile_(given: ToCheck, context: Context) -> Output:
+    target = given.module.target
+    compiled = context.ladder(target).compile(pinned(given.module))
+    return Output(summary=f"for {target}, at {count(len(compiled.sizes), 'size')}")
+
+
+def shapes(given: ToCheck, context: Context) -> Output:
+    context.ladder(given.module.target).shapes(pinned(given.module))
+    return Output(summary="the outputs have the source's shapes and dtypes")
+
+
+def numerics(given: ToCheck, context: Context) -> Proven:
+    proof = context.ladder(given.module.target).numerics(pinned(given.module))
+    cases = count(len({each.case for each in proof.agreements}), "input")
+    where = f"on {proof.device}" if proof.status == "verified" else "in the interpreter"
+    return Proven(summary=f"matches on {cases}, {where}", module=given.module, proof=proof)

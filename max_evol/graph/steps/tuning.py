@@ -1,0 +1,152 @@
+"""Steps 10 and 11: time the port on the hardware, then search for a faster one."""
+
+import dataclasses
+import functools
+
+from max_evol.agents.records import Module
+from max_evol.graph import modules
+from max_evol.graph.context import Context
+from max_evol.graph.contracts import Evolved, Timed, ToEvolve, ToTime
+from max_evol.graph.events import Event
+from max_evol.graph.steps.checking import pinned
+from max_evol.tools.bench.roofline import Work
+from max_evol.tools.compiler import build
+from max_evol.tools.failure import FailureError
+from max_evol.tools.report import wording
+from max_evol.tools.report.result import SearchSummary
+from max_evol.tools.search.loop import search
+from max_evol.tools.search.records import Candidate, Options
+from max_evol.tools.search.rig import DeviceRig
+from max_evol.tools.search.space import ScheduleSpace, Space, source_work
+from max_evol.tools.search.text_space import TextSpace
+from max_evol.tools.verify.records import Numerics
+
+BUDGET_SECONDS = {"quick": 30.0, "full": 180.0}
+
+
+def benchmark(given: ToTime, context: Context) -> Timed:
+    module, proof, timing = given.module, given.proof, None
+    why_not = _obstacle(given, context)
+    if why_not is None:
+        try:
+            proof = _joined(proof, context.ladder(module.target).recheck(pinned(module)))
+            work = _work(given, context)
+            timing = context.bench(module.target).measure(module.path, work, sha256=module.sha256)
+        except FailureError as error:
+            if error.failure.kind != "unavailable":
+                raise
+            why_not = error.failure.message
+    modules.record(
+        context,
+        module,
+        verdict="verified" if timing else "passed",
+        measurement=timing,
+        device=timing.device if timing else proof.device,
+        versions=context.versions,
+    )
+    not_timed = None if timing else f"nothing was timed: {why_not}"
+    summary = wording.speed(timing) if timing else str(not_timed)
+    return Timed(summary=summary, module=module, proof=proof, timing=timing, not_timed=not_timed)
+
+
+def evolve(given: ToEvolve, context: Context) -> Evolved:
+    unchanged = functools.partial(
+        Evolved,
+        module=given.module,
+        proof=given.proof,
+        timing=given.timing,
+        not_timed=given.not_timed,
+    )
+    if context.request.effort == "none":
+        return unchanged(summary="skipped: the effort is none")
+    if given.timing is None:
+        return unchanged(summary="skipped: a search needs timings")
+    if context.interrupted:
+        note = "The search was interrupted, so this is the first port that passed."
+        return unchanged(summary="interrupted", notes=(note,))
+    try:
+        return _search(given, context)
+    except FailureError as error:
+        note = f"The search failed, so this is the first port that passed: {error.failure}"
+        return unchanged(summary=f"stopped: {error.failure.message}", notes=(note,))
+
+
+def _search(given: ToEvolve, context: Context) -> Evolved:
+    first, request, db = given.module, context.request, context.db
+    start = db.candidate(context.folder.id, modules.row(context, first).key)
+    assert start is not None
+    space = _space(first, context)
+    strategy = context.team.optimizer.strategy(context.briefing(given.gap), space, request.seed)
+    options = Options(budget=request.budget or BUDGET_SECONDS[request.effort], seed=request.seed)
+    folder, bench = context.folder.work / "search", context.bench(first.target)
+    with DeviceRig(context.capture, first.target, folder, bench, _work(given, context)) as rig:
+        progress = functools.partial(_tell, context)
+        outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)
+        best, module, proof = outcome.best, first, given.proof
+        if best.key != start.key:
+            origin = {"schedule": best.schedule, "mutation": best.mutation, "parent": best.parent}
+            module = modules.write(
+                context, str(db.code(best)).encode(), target=first.target, **origin
+            )
+            proof = rig.report(best.sha256) or _check_again(module, context)
+    summary = SearchSummary(
+        tried=outcome.tried,
+        stopped=outcome.stopped,
+        seconds=outcome.seconds,
+        first_ms=outcome.start.latency_ms,
+        tie=best.key == start.key or start.key in outcome.tied,
+    )
+    return Evolved(
+        summary=wording.search(summary),
+        module=module,
+        proof=proof,
+        timing=best.measurement,
+        search=summary,
+    )
+
+
+def _obstacle(given: ToTime, context: Context) -> str | None:
+    source, port = context.capture.device != "cpu", given.proof.status == "verified"
+    if source and port:
+        return None
+    if source:
+        return f"JAX cannot run this target on {context.capture.device}. See `max-evol doctor`"
+    if port:
+        return "PyTorch sees no GPU, so there is no source to time against"
+    return "there is no accelerator here"
+
+
+def _work(given: ToTime, context: Context) -> Work | None:
+    """The source's work, which bounds how fast any port of it can be."""
+    if given.gap:
+        return None
+    schedule = given.module.schedule or build.default_schedule(context.program, "gpu-triton")
+    return source_work(context.program, schedule, context.capture)
+
+
+def _space(module: Module, context: Context) -> Space:
+    if module.schedule:
+        return ScheduleSpace(context.program, module.target, context.capture.bench.name)
+    return TextSpace(modules.read(module, "evolve").decode(errors="replace"))
+
+
+def _check_again(module: Module, context: Context) -> Numerics:
+    ladder = context.ladder(module.target)
+    return _joined(ladder.verify(pinned(module)), ladder.recheck(pinned(module)))
+
+
+def _joined(first: Numerics, second: Numerics) -> Numerics:
+    return dataclasses.replace(
+        first,
+        sizes=tuple(dict.fromkeys(first.sizes + second.sizes)),
+        agreements=first.agreements + second.agreements,
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+    )
+
+
+def _tell(context: Context, candidate: Candidate, best: Candidate) -> None:
+    if candidate.key == best.key and best.latency_ms:
+        context.tell(Event("evolve", "note", f"{best.latency_ms:.4g} ms by {best.mutation}"))
+    tried = wording.count(context.db.count(context.folder.id), "candidate")
+    text = f"{tried}, best {best.latency_ms or 0:.4g} ms (Ctrl-C delivers the best so far)"
+    context.tell(Event("evolve", "started", text))

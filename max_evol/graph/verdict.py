@@ -1,0 +1,93 @@
+"""What a run amounts to, read from its last state."""
+
+import dataclasses
+from typing import Any
+
+from max_evol.agents.records import Module, furthest
+from max_evol.graph.context import Context
+from max_evol.graph.state import State
+from max_evol.tools.failure import Failure
+from max_evol.tools.report.result import Check, Repair, Result, Status
+
+_DEPRECATED = "gpu-triton is Pallas's Triton back end, which JAX has deprecated since 0.11."
+
+
+def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
+    """The result, and the module that it speaks for if there is one to deliver."""
+    request = context.request
+    status, module, failure = _judge(state)
+    latest = module or state.module
+    facts: dict[str, Any] = {}
+    notes = [*(state.plan.notes if state.plan else ()), *state.notes]
+    if state.on_device is not None:
+        capture = context.capture
+        facts |= {"name": capture.name, "reference_device": capture.device}
+        facts |= {"dropped": capture.dropped, "versions": context.versions}
+    if module and module.schedule:
+        notes += context.program.notes
+    if module and module.target == "gpu-triton" and state.command != "verify":
+        notes.append(_DEPRECATED)
+    if module and state.proof and not failure:
+        proof = state.proof
+        checks = [Check(**dataclasses.asdict(each)) for each in proof.agreements]
+        facts |= {"device": proof.device, "sizes": proof.sizes, "checks": checks}
+        facts |= {"timing": state.timing, "not_timed": state.not_timed, "search": state.search}
+        facts["verifier_notes"] = proof.notes
+    if failure and latest and request.candidate:
+        failure = _renamed(failure, str(latest.path), str(request.candidate))
+    asked = None if request.target == "auto" else request.target
+    result = Result(
+        status=status,
+        command=state.command,
+        run_id=context.folder.id,
+        source=request.named,
+        target=module.target if module else _last_target(state) or asked,
+        module=request.candidate if state.command == "verify" else None,
+        sha256=latest.sha256 if latest and (module or request.candidate) else None,
+        failure=failure,
+        seed=request.seed,
+        repairs=tuple(
+            Repair(target=each.module.target, mutation=each.module.mutation, failure=each.failure)
+            for each in state.attempts
+        ),
+        doom_loops=tuple(state.doom_loops),
+        notes=tuple(dict.fromkeys(notes)),
+        steps=tuple(state.steps),
+        **facts,
+    )
+    return result, module
+
+
+def _judge(state: State) -> tuple[Status, Module | None, Failure | None]:
+    module, proof = state.module, state.proof
+    # The guard clears the failure that it records, and a proof may be of a module that then
+    # failed on the hardware. Only the last step's name tells a pass from those.
+    passed = state.failure is None and state.steps[-1].step in ("benchmark", "evolve")
+    if passed and module and proof and proof.sha256 == module.sha256:
+        return proof.status, module, None
+    failure = state.failure or furthest(tuple(state.attempts)).failure
+    if state.command != "port" and failure.kind == "unchecked":
+        return "unchecked", module, failure
+    # One that was shown to be wrong casts doubt on its siblings, which the same compiler wrote.
+    if not any(each.failure.kind in ("mismatch", "race") for each in state.attempts):
+        for attempt in state.attempts:
+            if attempt.failure.kind == "unchecked":
+                return "unchecked", attempt.module, attempt.failure
+    if failure.kind == "unsupported" or (failure.kind == "limit" and module is None):
+        return "unsupported", None, failure
+    return ("error" if state.on_device is None else "failed"), None, failure
+
+
+def _last_target(state: State) -> str | None:
+    chosen = state.plan or state.module
+    return chosen.target if chosen else None
+
+
+def _renamed(failure: Failure, copy: str, original: str) -> Failure:
+    """The run checks its own copy of a user's file, and they know it by its own name."""
+    return dataclasses.replace(
+        failure,
+        file=original if failure.file == copy else failure.file,
+        message=failure.message.replace(copy, original),
+        evidence={name: text.replace(copy, original) for name, text in failure.evidence.items()},
+    )

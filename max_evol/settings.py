@@ -1,0 +1,138 @@
+"""Settings come from flags, then the environment, then max-evol.toml in the working directory."""
+
+import codecs
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import platformdirs
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from max_evol.tools.failure import Failure, FailureError
+
+FILE_NAME = "max-evol.toml"
+_PREFIX = "MAX_EVOL_"
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+type Effort = Literal["none", "quick", "full"]
+type TargetChoice = Literal["auto", "gpu", "tpu", "gpu-triton"]
+type Translator = Literal["auto", "compiler", "model"]
+
+_CHOICES = {
+    "effort": get_args(Effort.__value__),
+    "target": get_args(TargetChoice.__value__),
+    "translator": get_args(Translator.__value__),
+}
+# Settings that name something which this version does not have, and the values that need nothing.
+_NOT_PROVIDED = {
+    "model": ("model providers", (None,)),
+    "translator": ("model providers", ("auto", "compiler")),
+    "executor": ("remote executors", ("local",)),
+    "source_executor": ("remote executors", ("local",)),
+    "chip": ("TPU target", (None,)),
+}
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    part = r"(\d+(?:\.\d+)?)\s*([smh]?)\s*"
+    text = value.strip().lower()
+    if len(text) > 20 or not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError("expected a duration such as 90s, 5m or 1h30m")
+    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, text))
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+type _Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+type _Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, frozen=True)
+
+    target: Annotated[TargetChoice, BeforeValidator(_lower)] = "auto"
+    effort: Annotated[Effort, BeforeValidator(_lower)] = "quick"
+    budget: _Duration | None = None  # seconds of search; the effort sets it otherwise
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    out: _Folder | None = None
+    home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("max-evol"))
+    keep_data: bool = False  # keep a finished run's inputs and reference outputs
+    model: str | None = None
+    translator: Annotated[Translator, BeforeValidator(_lower)] = "auto"
+    executor: str = "local"
+    source_executor: str = "local"
+    chip: str | None = None
+
+
+def load_settings(**flags: object) -> Settings:
+    """Flags that are None were not given. A fault is a `usage` failure that says where it is."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    saved, environment = _read_file(Path(FILE_NAME)), _read_environment()
+    origins = (
+        {name: f"{name} in {FILE_NAME}" for name in saved}
+        | {name: _PREFIX + name.upper() for name in environment}
+        | {name: "--" + name.replace("_", "-") for name in given}
+    )
+    values: dict[str, Any] = saved | environment | given
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        reason = fault["msg"].removeprefix("Value error, ")
+        hint = _suggestion(str(values[name]), _CHOICES.get(name, ()))
+        message = f"{origins[name]} cannot be {values[name]!r}: {reason[0].lower()}{reason[1:]}."
+        raise _usage(message + hint) from None
+    for name, (missing, harmless) in _NOT_PROVIDED.items():
+        if (value := getattr(settings, name)) not in harmless:
+            message = f"{origins[name]} cannot be {value!r}: this version has no {missing}."
+            raise FailureError(Failure("capture", "unavailable", message))
+    return settings
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        # Windows PowerShell saves UTF-16, with a mark, when output is redirected.
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        saved = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise _usage(f"{path} cannot be read: {error}") from None
+    saved = {name.replace("-", "_"): value for name, value in saved.items()}  # as flags spell them
+    for name in saved:
+        if name not in Settings.model_fields:
+            known = f" The settings are {', '.join(Settings.model_fields)}."
+            hint = _suggestion(name.lower(), Settings.model_fields) or known
+            raise _usage(f"{path} has no setting {name!r}.{hint}")
+    return saved
+
+
+def _read_environment() -> dict[str, Any]:
+    known = [name.upper() for name in Settings.model_fields]
+    for variable in os.environ:
+        name = variable.removeprefix(_PREFIX)
+        # Only a near miss is a fault: people keep variables of their own under a tool's prefix.
+        if name != variable and name.upper() not in known:
+            for close in difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.74):
+                raise _usage(f"{variable} is not a setting. Did you mean {_PREFIX}{close}?")
+    return EnvSettingsSource(Settings)()
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _usage(message: str) -> FailureError:
+    return FailureError(Failure("capture", "usage", message))

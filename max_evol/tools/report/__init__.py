@@ -1,0 +1,1 @@
+"""What a run leaves for its user: result.json, report.html and the delivered files."""

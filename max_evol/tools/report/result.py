@@ -1,0 +1,107 @@
+"""The outcome of a run, as result.json holds it and the Python API returns it."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from max_evol.tools.bench.records import Measurement
+from max_evol.tools.failure import Failure
+
+FORMAT_VERSION = 1
+
+type Command = Literal["port", "verify", "optimize"]
+# "error" is not a verdict: the run could not begin, or could not go on.
+type Status = Literal["verified", "checked", "unchecked", "failed", "unsupported", "error"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class DoomLoop(_Record):
+    """One intervention of the guard."""
+
+    pattern: Literal["repeat", "cycle", "recurring_error", "limit"]
+    attempt: int
+    action: Literal["translate", "plan", "deliver"]
+    detail: str
+    target: str = ""
+
+
+class Check(_Record):
+    """How close one output of one call came to the source's."""
+
+    case: str
+    output: str
+    run: str  # "device", "interpreter" or "simulator"
+    # JSON has no infinity, so one is written as null.
+    error: float | None  # the largest absolute difference
+    tolerance: float | None  # what was allowed at the element that came closest to failing
+    used: float  # the largest share of any limit that was used
+
+
+class Repair(_Record):
+    """A module that failed on the way to the result."""
+
+    target: str
+    mutation: str
+    failure: Failure
+
+
+class SearchSummary(_Record):
+    tried: dict[str, int]  # candidates, by verdict
+    stopped: str
+    seconds: float
+    first_ms: float | None  # the port that the search began from
+    tie: bool  # nothing beat that port by more than the noise
+
+
+class StepTime(_Record):
+    step: str
+    seconds: float
+    passed: bool
+
+
+class Result(_Record):
+    format_version: int = FORMAT_VERSION
+    status: Status
+    command: Command
+    run_id: str | None = None  # None when the request was refused before a run began
+    source: str
+    name: str | None = None
+    target: str | None = None
+    module: Path | None = None
+    sha256: str | None = None  # of the bytes that were checked, timed and delivered
+    tests: Path | None = None
+    report: Path | None = None
+    failure: Failure | None = None
+    reference_device: str | None = None  # where the source ran
+    device: str | None = None  # where the port ran
+    seed: int | None = None
+    sizes: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    verifier_notes: tuple[str, ...] = ()  # what else it showed, and what it could not
+    dropped: dict[str, str] = {}  # variations of the input that the source did not accept
+    timing: Measurement | None = None
+    not_timed: str | None = None  # why a passing port has no timing
+    search: SearchSummary | None = None
+    repairs: tuple[Repair, ...] = ()
+    doom_loops: tuple[DoomLoop, ...] = ()
+    notes: tuple[str, ...] = ()
+    steps: tuple[StepTime, ...] = ()
+    versions: dict[str, str] = {}
+
+    @property
+    def exit_code(self) -> int:
+        if self.status != "error" or self.failure is None:
+            return 0 if self.status in ("verified", "checked") else 1
+        if self.failure.kind == "unavailable":
+            return 3
+        return 2 if self.failure.kind == "usage" or self.failure.step == "capture" else 1
+
+    def to_json(self) -> str:
+        # Pydantic's own writer refuses the surrogates of a file name that is not UTF-8.
+        loose = json.dumps(self.model_dump(), default=str)
+        return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=2) + "\n"

@@ -1,0 +1,71 @@
+"""The sentences that the terminal and the HTML report share."""
+
+import re
+
+from max_evol.tools.bench.records import Measurement, Timing
+from max_evol.tools.report.result import Result, SearchSummary
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_STOPS = {
+    "budget": "the budget was spent",
+    "roofline": "the port was near the roofline",
+    "exhausted": "nothing new was left to try",
+    "interrupted": "it was interrupted",
+}
+
+
+def printable(text: object) -> str:
+    """Spells out what would move a cursor, reorder text, or fail to encode."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def verdict(result: Result) -> str:
+    subject = "the candidate" if result.command == "verify" else "the port"
+    step = result.failure.step if result.failure else ""
+    return {
+        "verified": f"{subject} matches the source on {result.device}",
+        "checked": (
+            f"{subject} matches the source in the interpreter, and compiles for {result.target}."
+            " It has not run on an accelerator"
+        ),
+        "unchecked": f"{subject} could not be checked here, so it may be wrong",
+        "failed": f"{subject} did not get past the {step} step",
+        "unsupported": f"this is beyond what max_evol can {result.command}",
+        "error": "the run did not finish",
+    }[result.status]
+
+
+def speed(measurement: Measurement) -> str:
+    text = (
+        f"{_time(measurement.port)} against Triton's {_time(measurement.source)}:"
+        f" {measurement.speedup:.2f} times its speed, by device time on {measurement.device}"
+    )
+    if position := measurement.roofline:
+        about = "" if position.exact else "an estimated "
+        text += f"; {about}{position.share:.0%} of the {position.bound} roofline"
+    return text
+
+
+def search(summary: SearchSummary) -> str:
+    text = f"{count(sum(summary.tried.values()), 'candidate')} in {summary.seconds:.0f} s"
+    text += f", until {_STOPS.get(summary.stopped, summary.stopped)}"
+    if summary.tie:
+        return f"{text}; none beat the first port by more than the noise"
+    return f"{text}; the first port took {summary.first_ms:.4g} ms" if summary.first_ms else text
+
+
+def agreement(result: Result) -> str:
+    cases = len({check.case for check in result.checks})
+    breadth = f"{count(cases, 'input')} at {count(len(result.sizes), 'size')}"
+    if all(check.error == 0 for check in result.checks):
+        return f"{breadth}; no difference from the source"
+    used = max(check.used for check in result.checks)
+    return f"{breadth}; the largest error was {used:.0%} of its tolerance"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _time(timing: Timing) -> str:
+    return f"{timing.median_ms:.4g} ms \u00b1{timing.spread:.1%}"

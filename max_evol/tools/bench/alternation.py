@@ -20,9 +20,14 @@ _SIDE_MS = 1000.0
 _LEAST_NOISE = 0.005
 
 
-def alternate(sides: Sequence[Side], rounds: int) -> list[Timing | None]:
+def alternate(
+    sides: Sequence[Side], rounds: int, cutoff_ms: float = math.inf
+) -> list[Timing | None]:
+    """If the first side's first call takes over `cutoff_ms`, one call of each is all it gets."""
     # This first pass also warms each side, and is not counted.
     estimates = {index: min(times) for index, side in enumerate(sides) if (times := side(1))}
+    if len(estimates) == len(sides) and estimates[0] > cutoff_ms:
+        return [Timing(estimate, 0.0, 1) for estimate in estimates.values()]
     calls = {index: _calls(estimate) for index, estimate in estimates.items()}
     longest = 2 * max(estimates.values(), default=0.0) + _ROUND_MS
     medians: dict[int, list[float]] = {index: [] for index in estimates}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,23 +12,29 @@ from filelock import FileLock
 from max_evol.tools.bench.records import Card
 from max_evol.tools.failure import Failure, FailureError
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.005
+
+_threads = threading.Lock()
 
 
 @contextlib.contextmanager
 def exclusive(card: Card) -> Iterator[None]:
     """The system releases the lock if its holder is killed."""
-    shared = Path(tempfile.gettempdir(), f"max_evol-gpu-{card.uuid}.lock")
-    with contextlib.ExitStack() as held:
-        try:
-            try:
-                held.enter_context(
-                    FileLock(shared, mode=0o666).acquire(poll_interval=_POLL_SECONDS)
-                )
-            except PermissionError:  # some systems keep users out of each other's files in /tmp
-                own = shared.with_suffix(f".{os.getuid()}.lock")
-                held.enter_context(FileLock(own).acquire(poll_interval=_POLL_SECONDS))
-        except OSError as error:
-            message = f"cannot lock the GPU through {shared}: {error.strerror}. Set TMPDIR"
-            raise FailureError(Failure("benchmark", "unavailable", message)) from error
+    with _threads, contextlib.ExitStack() as held:
+        # Whoever waits holds the queue, so a busy process cannot retake the card ahead of it.
+        with _take(f"max_evol-gpu-{card.uuid}-queue"):
+            held.enter_context(_take(f"max_evol-gpu-{card.uuid}"))
         yield
+
+
+def _take(name: str) -> contextlib.AbstractContextManager[object]:
+    shared = Path(tempfile.gettempdir(), f"{name}.lock")
+    try:
+        try:
+            return FileLock(shared, mode=0o666).acquire(poll_interval=_POLL_SECONDS)
+        except PermissionError:  # some systems keep users out of each other's files in /tmp
+            own = shared.with_suffix(f".{os.getuid()}.lock")
+            return FileLock(own).acquire(poll_interval=_POLL_SECONDS)
+    except OSError as error:
+        message = f"cannot lock the GPU through {shared}: {error.strerror}. Set TMPDIR"
+        raise FailureError(Failure("benchmark", "unavailable", message)) from error

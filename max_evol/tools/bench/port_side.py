@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import sys
 import types
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from max_evol.tools.bench.records import PortJob
 from max_evol.tools.bench.rounds import Arrays, Inputs, Subject
 from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Case
-from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.failure import Failure, FailureError, Kind
 
 _KEPT = 8  # compiled candidates: enough for the finalists of a search
 
@@ -31,7 +32,7 @@ _prepared: dict[tuple[str, str | None], _Prepared] = {}
 
 
 def prepare(job: PortJob) -> None:
-    """Compiles the candidate and runs it once, which needs no lock."""
+    """Compiles the candidate. It runs no kernel, and so needs no lock."""
     _prepare(job)
 
 
@@ -62,12 +63,20 @@ def _compile(job: PortJob) -> _Prepared:
 
         # Without donation XLA would copy each in-place argument, which the source never does.
         jitted = jax.jit(functools.partial(_call, forward, job.case), donate_argnums=1)
-        compiled = jitted.lower(*split(inputs.original)).compile()
+        try:
+            compiled = jitted.lower(*split(inputs.original)).compile()
+        except Exception as error:
+            raise FailureError(_refusal(error, job.path)) from error
         subject = Subject(
             inputs, job.written, lambda arrays: compiled(*split(arrays)), jax.block_until_ready
         )
-        subject.wait(subject.call(inputs.for_round(1, job.written, 1)[0]))
     return _Prepared(subject, x64)
+
+
+def _refusal(error: Exception, path: str) -> Failure:
+    overflows = re.search(r"(shared memory|smem).*exceed|exceed.*shared memory", str(error), re.I)
+    kind: Kind = "on_chip_memory" if overflows else "compile"
+    return Failure("compile", kind, f"{type(error).__name__}: {error}"[:2000], path)
 
 
 def _call(forward: Any, case: Case, kept: Arrays, donated: Arrays) -> object:

@@ -1,7 +1,9 @@
 """Times candidates beside their source. It runs in the orchestrator, and drives both workers."""
 
 import functools
+import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,12 +16,11 @@ from max_evol.tools.capture.records import Capture
 from max_evol.tools.executors.worker import Worker
 from max_evol.tools.failure import Failure, FailureError
 
+SCREEN_ROUNDS = 3
 MEASURE_ROUNDS = 8
 COMPARE_ROUNDS = 24
 
 _PACKAGE = "max_evol.tools.bench"
-_COMPILE_SECONDS = 120.0
-_ROUND_SECONDS = 60.0
 
 
 class HasWorker(Protocol):
@@ -32,6 +33,16 @@ class Entry:
     path: Path
     sha256: str  # of the bytes that were verified: no others are timed
     work: Work | None
+    worker: Worker | None = None  # where it runs, if not in the ladder's worker
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a candidate may take before it is given up."""
+
+    compile_seconds: float = 120.0
+    round_seconds: float = 60.0  # a hung kernel keeps the card from everyone for this long
+    cutoff_ms: float = math.inf  # a first call that is slower than this is the only one
 
 
 class Bench:
@@ -47,12 +58,9 @@ class Bench:
     def card(self) -> Card:
         return self._on_source("driver:card", Card)
 
-    def measure(
-        self, path: Path, work: Work | None, *, sha256: str, timeout: float | None = None
-    ) -> Measurement:
-        """Times one candidate, or raises FailureError. `timeout` bounds its compilation."""
-        entry = Entry(Path(path), sha256, work)
-        (result,) = self.compare([entry], rounds=MEASURE_ROUNDS, timeout=timeout)
+    def measure(self, path: Path, work: Work | None, *, sha256: str) -> Measurement:
+        """Times one candidate, or raises FailureError."""
+        (result,) = self.compare([Entry(Path(path), sha256, work)], MEASURE_ROUNDS)
         if isinstance(result, Failure):
             raise FailureError(result)
         return result
@@ -60,33 +68,42 @@ class Bench:
     def compare(
         self,
         entries: Sequence[Entry],
-        *,
         rounds: int = COMPARE_ROUNDS,
-        timeout: float | None = None,
+        patience: Patience | None = None,
     ) -> list[Measurement | Failure]:
-        """Times all in alternation with the source. Raises only if nothing can be timed here."""
-        facts = self._source_facts
-        names = ("forward", *self._capture.launchers)
+        """Times all in alternation with the source. Raises only if nothing can be timed here.
+
+        Threads may call it at once, each with a worker of its own. They compile side by side.
+        """
+        patience = patience or Patience()
         ports = [
-            _Port(
-                self._ladder.worker,
-                PortJob(str(entry.path), entry.sha256, names, self._capture.bench, facts.written),
-            )
+            _Port(entry.worker or self._ladder.worker, self._job(entry), patience)
             for entry in entries
         ]
-        for port in ports:
-            port.call("prepare", None, timeout=timeout or _COMPILE_SECONDS)
+        if len({port.worker for port in ports}) > 1:
+            with ThreadPoolExecutor(len(ports)) as pool:
+                list(pool.map(_Port.prepare, ports))
+        else:  # on this thread, so that Ctrl-C reaches it
+            for port in ports:
+                port.prepare()
+        if all(port.failure for port in ports):
+            return [port.failure for port in ports if port.failure]
         with lock.exclusive(self.card):
             ceilings = [self._ceilings(entry.work) for entry in entries]
+            # A source worker that was replaced has forgotten the autotuner's choice.
             self._on_source("source_side:autotune", SourceFacts, *self._source_job)
-            source, *timings = alternate(
-                [self._source_round, *(port.time_round for port in ports)], rounds
-            )
+            sides = [*(port.time_round for port in ports), self._source_round]
+            *timings, source = alternate(sides, rounds, patience.cutoff_ms)
         assert source is not None
         return [
             port.failure or self._measurement(entry, timing, source, rates)
             for entry, port, timing, rates in zip(entries, ports, timings, ceilings, strict=True)
         ]
+
+    def _job(self, entry: Entry) -> PortJob:
+        names = ("forward", *self._capture.launchers)
+        written = self._source_facts.written
+        return PortJob(str(entry.path), entry.sha256, names, self._capture.bench, written)
 
     @functools.cached_property
     def _source_facts(self) -> SourceFacts:
@@ -156,15 +173,23 @@ class _Port:
 
     worker: Worker
     job: PortJob
+    patience: Patience
     failure: Failure | None = None
+    _pid: int | None = None
+
+    def prepare(self) -> None:
+        self._call("prepare", None, timeout=self.patience.compile_seconds)
+        self._pid = self.worker.pid
 
     def time_round(self, calls: int) -> list[float] | None:
-        times = self.call("time_round", list[float], calls, timeout=_ROUND_SECONDS)
-        if not self.failure and not (times and all(0 < time < float("inf") for time in times)):
+        if self.worker.pid != self._pid:  # another candidate has brought the worker down
+            self.prepare()
+        times = self._call("time_round", list[float], calls, timeout=self.patience.round_seconds)
+        if not self.failure and not (times and all(0 < time < math.inf for time in times)):
             self.failure = Failure("benchmark", "too_fast", f"gave impossible times: {times[:4]}")
         return None if self.failure else times
 
-    def call(self, function: str, result: Any, *args: object, timeout: float) -> Any:
+    def _call(self, function: str, result: Any, *args: object, timeout: float) -> Any:
         if self.failure:
             return None
         target = f"{_PACKAGE}.port_side:{function}"

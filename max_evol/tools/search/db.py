@@ -1,7 +1,7 @@
 """kernel_db: every run, and every candidate that it tried, in one SQLite file.
 
-It keeps SQLite's rollback journal. Writes are small and seconds apart, so a write-ahead log would
-gain nothing, and it is unsafe on the network file systems that home folders often are.
+It keeps SQLite's rollback journal. Writes are small and few, so a write-ahead log would gain
+little, and it is unsafe on the network file systems that home folders often are.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from max_evol.tools.search import schema
 from max_evol.tools.search.records import Candidate, Run, sha256
 
 _BUSY_SECONDS = 60.0
+_RANKED = "verdict IN ('ranked', 'verified')"  # word for word as in the index, or it is not used
 _JSON_COLUMNS: dict[str, Any] = {
     "schedule": Schedule | None,
     "failure": Failure | None,
@@ -31,8 +32,8 @@ _CANDIDATE_FIELDS = tuple(field.name for field in dataclasses.fields(Candidate))
 _RUN_FIELDS = tuple(field.name for field in dataclasses.fields(Run))
 # A candidate that is recorded again keeps its origin, and takes the new result.
 _RESULT_COLUMNS = (
-    "verdict", "failure", "measurement", "latency_ms", "tile_volume", "device", "versions",
-    "seconds",
+    "verdict", "failure", "measurement", "latency_ms", "tile_volume", "cell", "device",
+    "versions", "seconds",
 )  # fmt: skip
 
 _CORRUPT = (
@@ -153,7 +154,7 @@ class KernelDB:
         run = self.run(run_id)
         if run and run.best:
             return self.candidate(run_id, run.best)
-        clause = "WHERE run_id = ? AND verdict = 'ranked' ORDER BY latency_ms, tile_volume LIMIT 1"
+        clause = f"WHERE run_id = ? AND {_RANKED} ORDER BY latency_ms, tile_volume LIMIT 1"
         return next(iter(self._candidates(clause, run_id)), None)
 
     def known(self, digest: str, target: str, device: str, runs: int = 4) -> list[Candidate]:
@@ -162,13 +163,13 @@ class KernelDB:
         Runs may differ in sizes and libraries, so their times are not ranked against each other.
         """
         return self._candidates(
-            """WHERE id IN (
+            f"""WHERE id IN (
                 SELECT best FROM (
                     SELECT started, coalesce(
                         (SELECT id FROM candidates WHERE run_id = runs.id AND key = runs.best
-                         AND verdict = 'ranked' AND device = ?),
+                         AND {_RANKED} AND device = ?),
                         (SELECT id FROM candidates WHERE run_id = runs.id
-                         AND verdict = 'ranked' AND device = ?
+                         AND {_RANKED} AND device = ?
                          ORDER BY latency_ms, tile_volume LIMIT 1)
                     ) AS best FROM runs WHERE digest = ? AND target = ?
                 ) WHERE best IS NOT NULL ORDER BY started DESC LIMIT ?

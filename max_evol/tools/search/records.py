@@ -1,5 +1,6 @@
-"""The rows of kernel_db."""
+"""The rows of kernel_db, and what a search is given and hands back."""
 
+import functools
 import hashlib
 import json
 import time
@@ -13,13 +14,17 @@ from max_evol.tools.failure import Failure
 
 type Verdict = Literal[
     "pending",  # written, and not yet judged
-    "pruned",  # never run: it cannot fit on chip
+    "pruned",  # never run: the target rejects its schedule, or it cannot fit on chip
     "duplicate",  # never run: another schedule gave the same module
     "failed",
     "passed",  # right as far as it was checked, and not timed
-    "slow",  # timed, and too far behind to be worth checking
-    "ranked",  # right on the device at benchmark size, and timed
+    "timed",  # its outputs were not checked, so it has no rank
+    "ranked",  # timed, and right on the device at benchmark size
+    "verified",  # ranked, and through the whole ladder: only these are delivered
 ]
+type Stop = Literal["budget", "roofline", "exhausted", "stalled", "candidates", "interrupted"]
+
+RANKED: tuple[Verdict, ...] = ("ranked", "verified")
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,13 @@ class Candidate:
     failure: Failure | None = None
     measurement: Measurement | None = None
     tile_volume: int | None = None
+    cell: str = ""  # its place in the archive
     device: str = ""
     versions: dict[str, str] = field(default_factory=dict)
-    seconds: float = 0.0  # the search's time on it, which a resumed run counts as spent
+    seconds: float = 0.0  # its share of the search's time, which a resumed run counts as spent
     created: float = field(default_factory=time.time)
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Follows from the content, so that a step that runs again writes the same row."""
         return sha256(self.sha256 + json.dumps(wire.encode(self.schedule), sort_keys=True))[:16]
@@ -60,6 +66,25 @@ class Candidate:
     @property
     def latency_ms(self) -> float | None:
         return self.measurement.port.median_ms if self.measurement else None
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: float  # seconds, over every sitting of the run
+    seed: int = 0
+    candidates: int | None = None  # the most that are sent to the device
+    patience: int | None = 400  # the most in a row that may bring no gain
+    recall: bool = True  # whether to start from earlier runs of the same kernel
+
+
+@dataclass(frozen=True)
+class Outcome:
+    best: Candidate
+    start: Candidate
+    tied: tuple[str, ...]  # the keys of the other finalists that are within the noise of `best`
+    tried: dict[str, int]  # by verdict
+    stopped: Stop
+    seconds: float
 
 
 def sha256(code: str) -> str:

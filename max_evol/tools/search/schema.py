@@ -36,6 +36,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             measurement TEXT NOT NULL,
             latency_ms REAL,
             tile_volume INTEGER,
+            cell TEXT NOT NULL,
             device TEXT NOT NULL,
             versions TEXT NOT NULL,
             seconds REAL NOT NULL,
@@ -44,7 +45,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE INDEX candidates_in_order ON candidates (run_id, id)",
         """CREATE INDEX candidates_by_rank ON candidates (run_id, latency_ms, tile_volume, device)
-           WHERE verdict = 'ranked'""",
+           WHERE verdict IN ('ranked', 'verified')""",
     ),
 )
 

@@ -1,0 +1,40 @@
+"""Shifts effort to the mutation classes that pay, by Thompson sampling."""
+
+import random
+from collections.abc import Sequence
+
+from max_evol.tools.bench.records import Roofline
+from max_evol.tools.search.archive import is_tie, latency
+from max_evol.tools.search.ledger import Ledger
+
+# A class that paid early may be spent, so only this many recent results count.
+_WINDOW = 80
+_FULL_REWARD = 1.03  # a child this much faster than its parent counts as a whole success
+_EXPLORE = 0.1
+
+# Successes that each class is credited with beforehand, by what limits the best candidate.
+_HEAD_START = {
+    "memory": {"tiling": 2.0, "layout": 2.0},
+    "compute": {"tiling": 1.0, "pipelining": 2.0, "sparsity": 2.0},
+}
+
+
+def choose(
+    classes: Sequence[str], ledger: Ledger, roofline: Roofline | None, rng: random.Random
+) -> str:
+    if rng.random() < _EXPLORE:
+        return rng.choice(classes)
+    head_start = _HEAD_START[roofline.bound] if roofline else {}
+    wins = {name: 1.0 + head_start.get(name, 0.0) for name in classes}
+    losses = dict.fromkeys(classes, 3.0)
+    for child in ledger.rows[-_WINDOW:]:
+        if child.mutation not in wins or child.parent is None:
+            continue
+        parent, reward = ledger[child.parent], 0.0
+        if child.measurement and parent.measurement and not child.failure:
+            gain = 0.0 if is_tie(child, parent) else latency(parent) / latency(child) - 1
+            reward = min(max(gain / (_FULL_REWARD - 1), 0.0), 1.0)
+        wins[child.mutation] += reward
+        # A child that never reached the device has cost little.
+        losses[child.mutation] += 0.25 if child.verdict == "pruned" else 1 - reward
+    return max(classes, key=lambda name: rng.betavariate(wins[name], losses[name]))

@@ -1,0 +1,89 @@
+"""MAP-Elites: breeds from the best candidate of each cell, and favours the faster cells."""
+
+import random
+from collections.abc import Callable, Mapping
+
+from max_evol.tools.search import archive, bandit, genes, mutations
+from max_evol.tools.search.forecast import Forecast
+from max_evol.tools.search.genes import Genome
+from max_evol.tools.search.ledger import Ledger
+from max_evol.tools.search.records import Candidate
+from max_evol.tools.search.strategy import Proposal
+
+# A mutation class that edits text: from a parent and its module to a new module, or to None.
+type Rewrite = Callable[[Candidate, str], str | None]
+
+_BROOD = 12  # children bred for each one that is tried
+_ATTEMPTS = 12
+_RESCUE_SHARE = 0.25
+_RESCUE_WINDOW = 12
+
+
+class Evolution:
+    def __init__(self, seed: int = 0, extra: Mapping[str, Rewrite] | None = None) -> None:
+        self._rng = random.Random(seed)
+        self._extra = extra or {}
+
+    def propose(self, ledger: Ledger) -> Proposal | None:
+        contenders = ledger.contenders()
+        # A child may breed while it waits to be checked, or a short search would have few
+        # generations. That gives it no rank.
+        parents = archive.best_by_cell(contenders)
+        classes = [*mutations.classes(ledger.knobs), *self._extra]
+        if classes and len(parents) > 1:
+            classes.append("crossover")
+        if self._rng.random() < _RESCUE_SHARE and (proposal := self._rescue(ledger)):
+            return proposal
+        measurement = contenders[0].measurement
+        roofline = measurement.roofline if measurement else None
+        for _ in range(_ATTEMPTS if classes else 0):
+            name = bandit.choose(classes, ledger, roofline, self._rng)
+            make = self._rewrite if name in self._extra else self._breed
+            if proposal := make(name, parents, ledger):
+                return proposal
+        genome = genes.draw(ledger.knobs, ledger.seen, self._rng)
+        return None if genome is None else Proposal(genome, "random")
+
+    def _breed(self, name: str, parents: list[Candidate], ledger: Ledger) -> Proposal | None:
+        # The knobs describe the first module, and not a rewrite of it.
+        parents = [row for row in parents if row.schedule or row is ledger.start] or [ledger.start]
+        brood: dict[Genome, Candidate] = {}
+        for _ in range(_BROOD):
+            parent = self._pick(parents)
+            if name == "crossover":
+                mate = ledger.genome(self._pick(parents))
+                child = mutations.crossover(ledger.genome(parent), mate, self._rng)
+            else:
+                child = mutations.mutate(ledger.knobs, ledger.genome(parent), name, self._rng)
+            if child not in ledger.seen:
+                brood[child] = parent
+        if not brood:
+            return None
+        child = list(brood)[Forecast(ledger).most_promising(list(brood))]
+        return Proposal(child, name, brood[child].key)
+
+    def _rewrite(self, name: str, parents: list[Candidate], ledger: Ledger) -> Proposal | None:
+        parent = self._pick(parents)
+        code = self._extra[name](parent, ledger.code(parent))
+        return Proposal(code, name, parent.key) if code else None
+
+    def _rescue(self, ledger: Ledger) -> Proposal | None:
+        """Gives a change that was rejected another chance, with one more knob moved."""
+        rejected = [
+            row
+            for row in ledger.rows[-_RESCUE_WINDOW:]
+            if row.failure and row.schedule and not row.measurement
+        ]
+        if not rejected:
+            return None
+        row = self._rng.choice(rejected)
+        if row.parent is None or row.failure is None or not ledger[row.parent].measurement:
+            return None
+        too_large = row.failure.kind == "on_chip_memory"
+        parent, child = ledger.genome(ledger[row.parent]), ledger.genome(row)
+        genome = mutations.rescue(ledger.knobs, parent, child, too_large, self._rng)
+        return None if genome in ledger.seen else Proposal(genome, row.mutation, row.parent)
+
+    def _pick(self, fastest_first: list[Candidate]) -> Candidate:
+        weights = [rank**-1.3 for rank in range(1, len(fastest_first) + 1)]
+        return self._rng.choices(fastest_first, weights)[0]

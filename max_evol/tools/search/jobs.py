@@ -1,0 +1,80 @@
+"""Runs a rig's work on threads, and records each result on the thread that asks for it."""
+
+import time
+from collections import defaultdict
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from max_evol.tools.failure import FailureError
+from max_evol.tools.search.archive import latency
+from max_evol.tools.search.ledger import Ledger
+from max_evol.tools.search.records import Candidate
+from max_evol.tools.search.rig import Rig
+
+type Task = Literal["time", "check", "verify"]
+
+_POLL_SECONDS = 0.05
+_HOPELESS = 1.5  # a candidate this much slower than the leader is timed once only
+
+
+@dataclass(frozen=True)
+class _Job:
+    task: Task
+    key: str
+    code: str
+    began: float
+
+
+class Jobs:
+    def __init__(self, rig: Rig, ledger: Ledger) -> None:
+        self._rig = rig
+        self._ledger = ledger
+        self._pool = ThreadPoolExecutor(rig.lanes, thread_name_prefix="search")
+        self._running: dict[Future[Candidate], _Job] = {}
+        self.durations: dict[Task, list[float]] = defaultdict(list)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._running) < self._rig.lanes
+
+    def running(self, *tasks: Task) -> set[str]:
+        return {job.key for job in self._running.values() if not tasks or job.task in tasks}
+
+    def submit(self, task: Task, candidate: Candidate, code: str | None = None) -> None:
+        job = _Job(task, candidate.key, code or self._ledger.code(candidate), time.monotonic())
+        cutoff_ms = _HOPELESS * latency(self._ledger.contenders()[0])
+        self._running[self._pool.submit(self._run, job, candidate, cutoff_ms)] = job
+
+    def collect(self, block: bool) -> None:
+        done, _ = wait(self._running, _POLL_SECONDS if block else 0, FIRST_COMPLETED)
+        for future in [future for future in self._running if future in done]:
+            job = self._running.pop(future)
+            self.durations[job.task].append(time.monotonic() - job.began)
+            self._ledger.record(future.result(), job.code)
+
+    def abandon(self) -> None:
+        """Ends what is still running. It leaves no record, for it was not given its chance."""
+        while wait(self._running, 0).not_done:
+            self._rig.interrupt()
+            wait(self._running, _POLL_SECONDS)
+        self._running.clear()
+
+    def close(self) -> None:
+        self.abandon()
+        self._pool.shutdown()
+
+    def _run(self, job: _Job, candidate: Candidate, cutoff_ms: float) -> Candidate:
+        try:
+            if job.task == "time":
+                measurement = self._rig.time(job.code, cutoff_ms)
+                return replace(candidate, verdict="timed", measurement=measurement)
+            if job.task == "check":
+                self._rig.check(job.code)
+                return replace(candidate, verdict="ranked")
+            self._rig.verify(job.code)
+            return replace(candidate, verdict="verified")
+        except FailureError as error:
+            if error.failure.kind == "unavailable":
+                raise
+            return replace(candidate, verdict="failed", failure=error.failure)

@@ -1,0 +1,75 @@
+"""What a search may vary, and how a choice of values becomes a module."""
+
+import ast
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from max_evol.tools.bench.roofline import Work
+from max_evol.tools.capture.records import Array, Capture
+from max_evol.tools.compiler import build
+from max_evol.tools.compiler.program import Program
+from max_evol.tools.compiler.schedule import Knob, Schedule, Target
+from max_evol.tools.compiler.static import Number
+
+
+class Space(Protocol):
+    @property
+    def knobs(self) -> Sequence[Knob]: ...
+
+    def seeds(self) -> Sequence[Mapping[str, Number]]:
+        """Values worth trying before any mutation."""
+
+    def write(self, schedule: Schedule) -> str:
+        """Raises FailureError if the values do not go together."""
+
+    def tile_volume(self, schedule: Schedule) -> int | None:
+        """The bytes that one program holds on chip, where that can be known."""
+
+    def shared_memory(self, schedule: Schedule) -> int:
+        """The least that the schedule can need."""
+
+
+class ScheduleSpace:
+    """The schedules of a program that the compiler has ported."""
+
+    def __init__(self, program: Program, target: Target, case_name: str) -> None:
+        self._program = program
+        self._target: Target = target
+        self._case_name = case_name
+        self.knobs = build.knobs(program, target)
+
+    def seeds(self) -> list[dict[str, Number]]:
+        return [seed.values for seed in build.seed_schedules(self._program, self._target)]
+
+    def write(self, schedule: Schedule) -> str:
+        return build.emit(self._program, schedule, self._target)
+
+    def tile_volume(self, schedule: Schedule) -> int:
+        return build.tile_volume(self._program, schedule, self._case_name)
+
+    def shared_memory(self, schedule: Schedule) -> int:
+        return build.shared_memory(self._program, schedule, self._target, self._case_name)
+
+
+def source_work(program: Program, schedule: Schedule, capture: Capture) -> Work | None:
+    """The FLOPs and bytes of one call at benchmark size, with index tables followed.
+
+    Count it once, and use it for every candidate: a schedule that wastes work has not done more.
+    """
+    case = capture.bench
+    (forward,) = (function for function in program.functions if function.name == program.forward)
+    (definition,) = ast.parse(f"def forward({forward.parameters}): ...").body
+    assert isinstance(definition, ast.FunctionDef)
+    names = [parameter.arg for parameter in definition.args.posonlyargs + definition.args.args]
+    keys = {
+        name: tree.key
+        for name, tree in (dict(zip(names, case.args, strict=False)) | case.kwargs).items()
+        if isinstance(tree, Array) and tree.dtype.startswith(("int", "uint", "bool"))
+    }
+    tables = {}
+    if keys and case.inputs_file:
+        with np.load(case.inputs_file, allow_pickle=False) as file:  # reads only these arrays
+            tables = {name: file[key] for name, key in keys.items()}
+    return build.work(program, schedule, case.name, tables)

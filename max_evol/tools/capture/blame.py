@@ -23,6 +23,10 @@ _MACHINERY = (
 _MAX_MESSAGE = 400
 
 
+def is_users(file: str) -> bool:
+    return not file.startswith(_MACHINERY)
+
+
 @contextlib.contextmanager
 def blamed(doing: str, file: str | None = None) -> Iterator[None]:
     try:
@@ -37,7 +41,7 @@ def blamed(doing: str, file: str | None = None) -> Iterator[None]:
         raise refusal("memory", f"{doing} ran out of memory: use smaller sizes", file) from None
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_MACHINERY)]
+        own = [frame for frame in frames if is_users(frame.filename)]
         place = (own[-1].filename, own[-1].lineno) if own else (file, None)
         message = f"{doing} failed: {describe(error, own[-1].line if own else None)}"
         raise refusal("source", message, *place) from error

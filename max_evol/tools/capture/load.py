@@ -24,7 +24,7 @@ from triton.runtime.jit import KernelInterface
 
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import has_gpu, on_device
-from max_evol.tools.capture.launch import evaluating
+from max_evol.tools.capture.launch import Launches, intercepted
 from max_evol.tools.capture.records import Source
 from max_evol.tools.capture.spec import read_source, refusal, suggestion
 from max_evol.tools.failure import FailureError
@@ -55,7 +55,11 @@ def _load(location: str, function: str | None, text: str | None) -> Loaded:
     os.environ.pop("TRITON_INTERPRET", None)
     triton.knobs.runtime.interpret = False
     torch.manual_seed(0)  # every process must build the same weights
-    with on_device(), evaluating(), blamed("importing the source", location):
+    with (
+        on_device(),
+        intercepted(Launches(compiled=has_gpu())),
+        blamed("importing the source", location),
+    ):
         module = _import_module(location) if text is None else _import_file(Path(location), text)
     file = getattr(module, "__file__", None) or location
     if text is None:
@@ -115,7 +119,7 @@ def _model(module: ModuleType, file: str) -> Callable[..., Any]:
     missing = [name for name in ("Model", "get_inputs") if not hasattr(module, name)]
     if missing:
         raise _not_a_case_file(module, missing, file)
-    with on_device(), evaluating(), blamed("building the Model", file):
+    with on_device(), intercepted(Launches(compiled=has_gpu())), blamed("building the Model", file):
         model = module.Model(*getattr(module, "get_init_inputs", list)())
         if has_gpu() and isinstance(model, torch.nn.Module):
             model.cuda()

@@ -73,4 +73,6 @@ class Capture:
     # What the source's kernels compute, from Triton's IR: "dot", "exp", "reduce_max" and so on.
     operations: tuple[str, ...] = ()
     dropped: dict[str, str] = field(default_factory=dict)  # variations left out, and why
+    # The ATen operations that the example's host code runs: "sum", "mm", "empty_like" and so on.
+    host_operations: tuple[str, ...] = ()
     format_version: int = FORMAT_VERSION

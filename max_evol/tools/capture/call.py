@@ -1,0 +1,87 @@
+"""One call of the source, on copies of its inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from max_evol.tools.capture import tensors
+from max_evol.tools.capture.blame import blamed
+from max_evol.tools.capture.cuda_shim import on_device
+from max_evol.tools.capture.host import Watched
+from max_evol.tools.capture.launch import Launches, call_source, intercepted
+from max_evol.tools.capture.load import Loaded
+from max_evol.tools.capture.records import Tree
+from max_evol.tools.capture.replay import with_parameters
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...]
+    parameters: dict[str, torch.Tensor]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors.within((self.args, self.parameters))
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for tensor in self.tensors()]
+
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors())
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: list[torch.Tensor]  # the copies that the source was given
+    tree: Tree
+    outputs: dict[str, torch.Tensor]
+    launches: Launches
+    host_operations: set[str]
+
+
+def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
+    contrary = launches.mode.contrary
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return tensors.laid_out(tensor, tensors.strides_of(tensor), contrary)
+
+    args, parameters = tensors.mapped(copy, (inputs.args, inputs.parameters))
+    given = tensors.within((args, parameters))
+    torch.manual_seed(0)  # for host code that draws random numbers
+    with (
+        with_parameters(loaded, parameters),
+        blamed("running the source", loaded.file),
+        torch.no_grad(),
+        on_device(),
+        intercepted(launches),
+        Watched(contrary) as host,
+    ):
+        returned = call_source(loaded.call, args)
+        if launches.compiled:
+            torch.cuda.synchronize()
+        # A parameter that is returned must not change back when its old data is restored.
+        with tensors.unobserved():
+            returned = tensors.mapped(lambda tensor: tensor.detach(), returned)
+    written = launches.written | host.written
+    changed = [tensor for tensor in given if tensors.storage_id(tensor) in written]
+    outputs: dict[str, torch.Tensor] = {}
+    tree = tensors.tree_of(_results(returned, changed), "out", outputs)
+    return Call(given, tree, outputs, launches, host.operations)
+
+
+def _results(returned: Any, changed: list[torch.Tensor]) -> Any:
+    """What the source returned, then each argument written in place and not yet returned."""
+    seen = [tensor for tensor in tensors.within(returned) if tensor.layout == torch.strided]
+    extra = [tensor for tensor in changed if not any(_covers(other, tensor) for other in seen)]
+    if not extra:
+        return returned
+    if not isinstance(returned, tuple):
+        returned = () if returned is None else (returned,)
+    results = (*returned, *extra)
+    return results if len(results) > 1 else results[0]
+
+
+def _covers(returned: torch.Tensor, argument: torch.Tensor) -> bool:
+    """Whether the argument was returned, perhaps in another shape."""
+    same = tensors.storage_id(returned) == tensors.storage_id(argument)
+    return same and returned.numel() == argument.numel() and returned.dtype == argument.dtype

@@ -1,0 +1,151 @@
+"""Chooses the calls that a port must reproduce, and writes each to disk."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from max_evol.tools.capture import admit, data, tensors, values
+from max_evol.tools.capture.admit import RejectedError
+from max_evol.tools.capture.call import Inputs
+from max_evol.tools.capture.examples import (
+    Args,
+    Examples,
+    as_arguments,
+    build,
+    fixed_sizes,
+    stretched,
+)
+from max_evol.tools.capture.records import Case
+from max_evol.tools.capture.reference import Reference, required
+from max_evol.tools.capture.sizes import Sizes
+from max_evol.tools.capture.spec import refusal
+from max_evol.tools.failure import FailureError
+
+_HEAVY_WORK = admit.MAX_VARIATION_WORK // 8
+
+
+def outline(name: str, purpose: Any, seed: int, inputs: Inputs) -> tuple[Case, dict[str, Any]]:
+    """A case without data or outputs, and its input tensors by key."""
+    found: dict[str, torch.Tensor] = {}
+    args = tuple(tensors.tree_of(v, f"arg{i}", found, True) for i, v in enumerate(inputs.args))
+    named = inputs.parameters.items()
+    kwargs = {key: tensors.tree_of(v, f"parameter_{key}", found, True) for key, v in named}
+    return Case(name, purpose, seed, args, kwargs, None, None, None), found
+
+
+def store(folder: Path, name: str, purpose: Any, seed: int, reference: Reference) -> Case:
+    case, inputs = outline(name, purpose, seed, reference.inputs)
+    contents = {
+        folder / "inputs" / f"{name}.npz": tensors.mapped(tensors.to_numpy, inputs),
+        folder / "references" / f"{name}.npz": reference.arrays(),
+    }
+    for path, arrays in contents.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            data.save(path, arrays)
+        except OSError as error:
+            raise refusal("unavailable", f"cannot write {path}: {error.strerror}") from None
+    inputs_file, reference_file = map(str, contents)
+    return replace(
+        case,
+        outputs=reference.answer.tree,
+        inputs_file=inputs_file,
+        reference_file=reference_file,
+        precision=reference.precision,
+    )
+
+
+@dataclass
+class Collector:
+    example: Reference
+    examples: Examples
+    folder: Path
+    seed: int
+    cases: list[Case] = field(default_factory=list)
+    dropped: dict[str, str] = field(default_factory=dict)
+
+    def collect(self, bench: Args | None) -> None:
+        self._keep("example", "example", self.example)
+        self._given()
+        base, builder = self._sizes(bench)
+        with self._dropping("seed"):
+            inputs = values.reseeded(base.inputs, self._build(builder))
+            self._first_admitted("seed", "seed", base, [inputs], admit.OTHER_VALUES)
+        if scaled := values.other_scalars(base.inputs):
+            self._first_admitted("scalars", "seed", base, [scaled], admit.OTHER_MAGNITUDE)
+        for variation in values.variations(base):
+            torch.manual_seed(self._next_seed())
+            candidates = list(variation.candidates(base.inputs))
+            self._first_admitted(
+                variation.name, variation.purpose, base, candidates, variation.objections
+            )
+
+    def _given(self) -> None:
+        lists = self._build(self.examples.given) if self.examples.given else ()
+        for number, args in enumerate(lists, 1):
+            inputs = Inputs(
+                as_arguments(args, self.example.loaded.file), self.example.inputs.parameters
+            )
+            # The user vouches for these, so the source's failure on one is an error.
+            self._keep(f"given{number}", "given", required(self.example.loaded, inputs))
+
+    def _sizes(self, bench: Args | None) -> tuple[Reference, Any]:
+        """Adds other sizes. Returns a light example to vary the values of, and its builder."""
+        base, builder = self.example, self.examples.example
+        given = {tuple(leaf.shape for leaf in data.leaves(case.args)) for case in self.cases}
+        heavy = self.example.budget is None or self.example.first.launches.work > _HEAVY_WORK
+        if len(given) > 2 and not heavy:
+            return base, builder
+        sizes = Sizes(self.example, self.examples.family(), self._next_seed())
+        if not sizes.axes:
+            family = stretched(self.example.inputs.args, fixed_sizes(self.example.loaded))
+            sizes = Sizes(self.example, family, self._next_seed())
+        if not sizes.axes:
+            self.dropped["sizes"] = "no size can be varied: list other inputs in get_check_inputs()"
+            return base, builder
+        if heavy and (lighter := sizes.lighter()):
+            base, builder = lighter, sizes.builder(sizes.base)
+            self._keep("lighter", "size", lighter, sizes.seed)
+        for name, reference in sizes.others(bench) if len(given) <= 2 else ():
+            with self._dropping(name):
+                self._keep(name, "size", reference, sizes.seed)
+        self.dropped |= sizes.reasons
+        return base, builder
+
+    def _first_admitted(
+        self,
+        name: str,
+        purpose: str,
+        base: Reference,
+        candidates: Iterable[Inputs],
+        objections: tuple[admit.Objection, ...],
+    ) -> None:
+        budget = max(admit.MAX_VARIATION_WORK, 2 * base.first.launches.work)
+        for inputs in candidates:
+            with self._dropping(name):
+                self._keep(name, purpose, admit.admitted(base, inputs, objections, budget))
+                self.dropped.pop(name, None)
+                return
+
+    def _keep(self, name: str, purpose: str, reference: Reference, seed: int | None = None) -> None:
+        seed = self._next_seed() if seed is None else seed
+        self.cases.append(store(self.folder, name, purpose, seed, reference))
+
+    def _build(self, builder: Any) -> Args:
+        return build(builder, self._next_seed(), self.example.loaded.file)
+
+    def _next_seed(self) -> int:
+        return self.seed + len(self.cases)
+
+    @contextlib.contextmanager
+    def _dropping(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (RejectedError, FailureError) as error:
+            if isinstance(error, FailureError) and error.failure.kind == "unavailable":
+                raise
+            self.dropped[name] = str(error)

@@ -1,0 +1,99 @@
+"""Watches the PyTorch operations of the user's host code."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from max_evol.tools.capture import tensors
+from max_evol.tools.capture.spec import refusal
+from max_evol.tools.failure import FailureError
+
+MAX_CPU_ELEMENTS = 1 << 26
+
+_UNINITIALISED = ("empty", "new_empty")
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it means importing it, which takes seconds
+
+
+class Watched(_Mode):
+    """Poisons uninitialised tensors, and notes the operations and the storages that they write."""
+
+    def __init__(self, contrary: bool) -> None:
+        super().__init__()
+        self.contrary = contrary
+        self.operations: set[str] = set()
+        self.written: set[int] = set()
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        name = func.overloadpacket.__name__
+        self.operations.add(name)
+        result = func(*args, **(kwargs or {}))
+        given = dict(zip((p.name for p in func._schema.arguments), args, strict=False))
+        for parameter in func._schema.arguments if torch.Tag.inplace_view not in func.tags else ():
+            if parameter.alias_info and parameter.alias_info.is_write:
+                targets = tensors.within((given | (kwargs or {})).get(parameter.name))
+                self.written |= {tensors.storage_id(target) for target in targets}
+        if name.startswith(_UNINITIALISED) and result.layout == torch.strided:
+            with torch._C.DisableTorchFunction():
+                tensors.poison(result, self.contrary)
+        return result
+
+
+class ShapesOnly(_Mode):
+    """Makes large tensors without data. Small ones keep theirs, since sizes may depend on it."""
+
+    def __init__(self, largest: int) -> None:
+        super().__init__()
+        self.largest = largest
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        kwargs = dict(kwargs or {})
+        operands = tensors.within((args, kwargs))
+        if any(tensor.is_meta for tensor in operands) or _creates(func, args) > self.largest:
+            with torch._C.DisableTorchFunction():
+                args, kwargs = tensors.mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
+                if any(parameter.name == "device" for parameter in func._schema.arguments):
+                    kwargs["device"] = torch.device("meta")
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+class Limited(_Mode):
+    """Refuses a tensor that is too large for an example, before it is allocated."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if (elements := _creates(func, args)) > MAX_CPU_ELEMENTS:
+            raise too_large(elements)
+        return func(*args, **(kwargs or {}))
+
+
+def too_large(elements: int) -> FailureError:
+    message = (
+        f"the example has {elements:,} elements or more, and the limit on the CPU is "
+        f"{MAX_CPU_ELEMENTS:,}: give small example inputs, and put the real sizes in "
+        "get_bench_inputs() or --bench-input"
+    )
+    return refusal("limit", message)
+
+
+def _creates(func: Any, args: Any) -> int:
+    """The number of elements, if this operation makes a tensor from nothing."""
+    names = [parameter.name for parameter in func._schema.arguments]
+    if "device" not in names:
+        return 0
+    given = dict(zip(names, args, strict=False))
+    if "end" in given and "steps" not in given:
+        return int((given["end"] - given.get("start", 0)) / given.get("step", 1))
+    return math.prod(given["size"]) if "size" in given else 0

@@ -1,0 +1,87 @@
+"""Captures a source: its calls, their inputs, and the outputs that a port must match."""
+
+import contextlib
+import platform
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+
+from max_evol.tools.capture.call import Inputs
+from max_evol.tools.capture.cases import Collector, outline, store
+from max_evol.tools.capture.cuda_shim import has_gpu
+from max_evol.tools.capture.examples import Args, Builder, build, examples_of, shapes_only
+from max_evol.tools.capture.load import load
+from max_evol.tools.capture.records import Capture, Case, Source
+from max_evol.tools.capture.reference import Reference, required
+from max_evol.tools.capture.spec import refusal
+from max_evol.tools.failure import FailureError
+
+
+def capture(source: Source, folder: str, seed: int) -> Capture:
+    """Writes the cases' data under `folder`. The same seed gives the same cases."""
+    root = Path(folder).resolve()
+    loaded = load(source)
+    examples = examples_of(source, loaded)
+    parameters = {name: tensor.detach().clone() for name, tensor in loaded.parameters.items()}
+    inputs = Inputs(build(examples.example, seed, loaded.file), parameters)
+    outline("example", "example", seed, inputs)  # refuses what no port can take
+    example = required(loaded, inputs)
+    _check(example)
+
+    collector = Collector(example, examples, root, seed)
+    bench_args = None
+    if examples.bench:
+        bench_args = _bench_inputs(examples.bench, seed, loaded.file)
+    collector.collect(bench_args)
+    bench = _bench(example, bench_args, root, seed) if bench_args else collector.cases[0]
+    if example.budget is None:
+        collector.dropped["bounds"] = "the example ran on the GPU alone, which does not check them"
+    launches = example.first.launches
+    return Capture(
+        source=source,
+        name=loaded.name,
+        digest=loaded.digest,
+        launchers=tuple(dict.fromkeys(launches.launchers)),
+        kernels=tuple(dict.fromkeys(kernel.name for kernel in launches.kernels)),
+        cases=tuple(collector.cases),
+        bench=bench,
+        device=torch.cuda.get_device_name() if has_gpu() else "cpu",
+        versions={"python": platform.python_version()}
+        | {library.__name__: str(library.__version__) for library in (torch, triton, np)},
+        operations=tuple(sorted(example.operations)),
+        dropped=collector.dropped,
+        host_operations=tuple(sorted(example.first.host_operations)),
+    )
+
+
+def _check(example: Reference) -> None:
+    file, outputs = example.loaded.file, example.first.outputs
+    if not example.first.launches.kernels:
+        raise refusal("source", "the source runs, but launches no Triton kernel", file)
+    if not any(tensor.numel() for tensor in outputs.values()):
+        message = "the source returns no data and writes to no argument: there is nothing to check"
+        raise refusal("source", message, file)
+    if all(key in example.undefined and example.undefined[key].all() for key in outputs):
+        message = "every output comes from uninitialised memory, or from programs that race"
+        raise refusal("source", message, file)
+
+
+def _bench_inputs(builder: Builder, seed: int, file: str) -> Args:
+    if not has_gpu():
+        return shapes_only(builder, seed, file)
+    # Drawing them on the CPU takes seconds, but not every builder can do without it.
+    with contextlib.suppress(FailureError):
+        return build(builder, seed, file, torch.device("cuda"))
+    return build(builder, seed, file)
+
+
+def _bench(example: Reference, args: Args, folder: Path, seed: int) -> Case:
+    inputs = replace(example.inputs, args=args)
+    if not has_gpu():
+        return replace(outline("bench", "bench", seed, inputs)[0], precision=example.precision)
+    case = store(folder, "bench", "bench", seed, Reference(example.loaded, inputs, None))
+    torch.cuda.empty_cache()
+    return case

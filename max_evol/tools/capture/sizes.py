@@ -1,0 +1,165 @@
+"""Searches for other sizes that the source accepts."""
+
+import contextlib
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from max_evol.tools.capture import admit, tensors
+from max_evol.tools.capture.admit import RejectedError
+from max_evol.tools.capture.call import Inputs
+from max_evol.tools.capture.examples import Args, Family, build, shapes_only
+from max_evol.tools.capture.reference import Reference
+from max_evol.tools.failure import FailureError
+
+_MAX_KNOBS = 16
+_MAX_ELEMENTS = 1 << 22
+_LIGHT_ELEMENTS = 1 << 19
+_LONGEST = 8192
+
+type Shapes = list[tuple[int, ...]]
+type Plan = dict[int, list[int]]  # for each knob, the values to try, the most wanted first
+
+
+@dataclass(frozen=True)
+class Found:
+    values: list[int]
+    reference: Reference
+
+
+class Sizes:
+    def __init__(self, example: Reference, family: Family, seed: int) -> None:
+        self.example, self.family, self.seed = example, family, seed
+        self.base = list(family.values)
+        self.reasons: dict[str, str] = {}
+        self._random = random.Random(seed)
+        self._seen = [example.inputs.shapes()]
+        # For each integer that is a size, the (tensor, axis) pairs that follow it.
+        probed = ((knob, self._probe(knob)) for knob in range(min(len(self.base), 4 * _MAX_KNOBS)))
+        self.axes = dict([(knob, axes) for knob, axes in probed if axes][:_MAX_KNOBS])
+
+    def lighter(self) -> Reference | None:
+        """Shrinks a heavy example, and makes that the start of every later search."""
+        values = list(self.base)
+        while self._elements(values) > _LIGHT_ELEMENTS and max(values[k] for k in self.axes) > 64:
+            values[max(self.axes, key=values.__getitem__)] //= 2
+        plan = {k: [values[k], 2 * values[k]] for k in self.axes if values[k] != self.base[k]}
+        found = self._search("lighter", plan)
+        if found:
+            self.base = found.values
+        return found.reference if found else None
+
+    def others(self, bench: Args | None) -> Iterator[tuple[str, Reference]]:
+        plans = {
+            "larger": self._each(self._larger),
+            "smaller": self._each(self._smaller),
+            "aligned": self._aligned(bench),
+            "doubled": self._each(lambda size: [2 * size]),
+            "tripled": self._each(lambda size: [3 * size, 4 * size]),
+        }
+        count = 0
+        for name, plan in plans.items():
+            if count >= 2 and name != "aligned":
+                return
+            if found := self._search(name, plan):
+                count += 1
+                yield name, found.reference
+
+    def _each(self, options: Callable[[int], list[int]]) -> Plan:
+        return {knob: options(self.base[knob]) for knob in self.axes}
+
+    def _larger(self, size: int) -> list[int]:
+        ragged = max(size + 1, int(size * self._random.uniform(1.15, 1.6))) | 1
+        step = size & -size
+        return [ragged, size + (step if step < size else size // 2), 2 * size]
+
+    def _smaller(self, size: int) -> list[int]:
+        ragged = int(size * self._random.uniform(0.4, 0.8)) | 1
+        step = size & -size
+        options = (ragged, size - (step if step < size else size // 4), size // 2)
+        return [option for option in options if option > 1]
+
+    def _aligned(self, bench: Args | None) -> Plan:
+        """Sizes like real ones: whole tiles, and rows as long as the benchmark's."""
+        plan = self._each(lambda size: [_whole_tiles(size)])
+        shapes, real = _shapes(self.example.inputs.args), _shapes(bench or ())
+        last = (0, len(shapes[0]) - 1)
+        for knob in (knob for knob, axes in self.axes.items() if last in axes):
+            longer = 4 * _whole_tiles(self.base[knob])
+            if real and real[0]:
+                longer = self.family.values[knob] * real[0][-1] // max(shapes[0][-1], 1)
+            if min(longer, _LONGEST) > self.base[knob]:
+                plan[knob].insert(0, min(longer, _LONGEST))
+        return plan
+
+    def _search(self, name: str, plan: Plan) -> Found | None:
+        """All sizes at once, or else as many as the source accepts, one by one."""
+        plan = {
+            knob: kept
+            for knob, options in plan.items()
+            if (kept := [v for v in dict.fromkeys(options) if v != self.base[knob]])
+        }
+        wanted = [plan.get(knob, [value])[0] for knob, value in enumerate(self.base)]
+        found = (self._try(name, wanted) if len(plan) > 1 else None) or self._in_turn(name, plan)
+        if found:
+            self.reasons.pop(name, None)
+            self._seen.append(found.reference.inputs.shapes())
+        return found
+
+    def _in_turn(self, name: str, plan: Plan) -> Found | None:
+        found = None
+        for knob, options in plan.items():
+            start = found.values if found else self.base
+            tries = (self._try(name, [*start[:knob], v, *start[knob + 1 :]]) for v in options)
+            found = next(filter(None, tries), found)
+        # Sizes in a fixed ratio, such as a head and its half, can only move together.
+        start = found.values if found else self.base
+        stuck = {k: options[-1] for k, options in plan.items() if start[k] == self.base[k]}
+        if len(stuck) > 1:
+            return self._try(name, [stuck.get(k, value) for k, value in enumerate(start)]) or found
+        return found
+
+    def _try(self, name: str, values: list[int]) -> Found | None:
+        try:
+            if self._elements(values) > _MAX_ELEMENTS:
+                raise RejectedError("too large to check")
+            args = build(self.builder(values), self.seed, self.example.loaded.file)
+            inputs = Inputs(args, self.example.inputs.parameters)
+            if inputs.shapes() in self._seen:
+                return None
+            return Found(values, admit.admitted(self.example, inputs, admit.OTHER_SIZE))
+        except (RejectedError, FailureError) as error:
+            self.reasons.setdefault(name, str(error))
+            return None
+
+    def builder(self, values: list[int]) -> Callable[[], object]:
+        return lambda: self.family.builder(values)()
+
+    def _outline(self, values: list[int]) -> Shapes:
+        return _shapes(shapes_only(self.builder(values), self.seed, self.example.loaded.file))
+
+    def _elements(self, values: list[int]) -> int:
+        try:
+            return sum(math.prod(shape) for shape in self._outline(values))
+        except FailureError:
+            return 0
+
+    def _probe(self, knob: int) -> set[tuple[int, int]]:
+        for value in (2 * self.base[knob], self.base[knob] // 2):
+            with contextlib.suppress(FailureError):
+                before = self._outline(self.base)
+                after = self._outline([*self.base[:knob], value, *self.base[knob + 1 :]])
+                if list(map(len, before)) != list(map(len, after)):
+                    break  # it counts arguments or axes, which a port is specialised on
+                pairs = enumerate(zip(before, after, strict=True))
+                return {(i, n) for i, (a, b) in pairs for n in range(len(a)) if a[n] != b[n]}
+        return set()
+
+
+def _shapes(args: Args) -> Shapes:
+    return [tuple(tensor.shape) for tensor in tensors.within(args)]
+
+
+def _whole_tiles(size: int) -> int:
+    return -(-size // 128) * 128 if size > 64 else 1 << (size - 1).bit_length()

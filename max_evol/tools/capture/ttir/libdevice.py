@@ -1,0 +1,175 @@
+"""CUDA's maths library, and the single PTX instructions that kernels use in its place."""
+
+import functools
+import re
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from max_evol.tools.capture.ttir import formats
+from max_evol.tools.capture.ttir.formats import unsigned
+from max_evol.tools.capture.ttir.parse import Op
+from max_evol.tools.capture.ttir.state import Context, Handler
+
+type Function = Callable[..., np.ndarray]
+
+
+def high_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The upper half of the product at twice the width."""
+    wide = object if a.itemsize == 8 else f"{a.dtype.kind}8"
+    return (a.astype(wide) * b.astype(wide) >> 8 * a.itemsize).astype(a.dtype)
+
+
+def _special(name: str) -> Function:
+    function = getattr(torch.special, name)
+    return lambda x: function(torch.from_numpy(x.astype(np.float64))).numpy()
+
+
+def _gamma(x: np.ndarray) -> np.ndarray:
+    return np.exp(_special("gammaln")(x)) * np.where((x < 0) & (np.floor(x) % 2 == 1), -1, 1)
+
+
+def _round_away(x: np.ndarray) -> np.ndarray:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _norm(*parts: np.ndarray) -> np.ndarray:
+    return functools.reduce(np.hypot, parts)
+
+
+def _bit_length(x: np.ndarray) -> np.ndarray:
+    bits = unsigned(x)
+    for step in range((8 * x.itemsize).bit_length() - 1):
+        bits = bits | bits >> (1 << step)
+    return np.bitwise_count(bits).astype(np.int32)
+
+
+def _reverse_bits(x: np.ndarray) -> np.ndarray:
+    bits = np.unpackbits(np.ascontiguousarray(x[..., None]).view(np.uint8), axis=-1)
+    return np.packbits(bits[..., ::-1], axis=-1).view(x.dtype)[..., 0]
+
+
+def _to_tf32(x: np.ndarray) -> np.ndarray:
+    nearest = (x.astype(np.float32).view(np.int32) + (1 << 12)).view(np.float32)
+    return np.where(np.isfinite(x), formats.truncated_to_tf32(nearest), x)
+
+
+_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh asin acos atan"
+_NUMPY += " asinh acosh atanh atan2 hypot floor ceil trunc rint fabs fmod copysign ldexp"
+
+# By the name of the float64 function. That of the float32 one ends in "f".
+REAL: dict[str, Function] = {
+    **{name: getattr(np, name) for name in _NUMPY.split()},
+    **{name: _special(name) for name in ("erf", "erfc", "erfcx", "erfinv")},
+    **{name: _special(f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
+    **dict.fromkeys(("norm3d", "norm4d"), _norm),
+    **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *parts: 1 / _norm(*parts)),
+    **dict.fromkeys(("pow", "powi"), np.power),
+    "cyl_bessel_i0": _special("i0"),
+    "cyl_bessel_i1": _special("i1"),
+    "normcdf": _special("ndtr"),
+    "normcdfinv": _special("ndtri"),
+    "erfcinv": lambda x: -_special("ndtri")(x / 2) / np.sqrt(2),
+    "lgamma": _special("gammaln"),
+    "tgamma": _gamma,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "rcbrt": lambda x: 1 / np.cbrt(x),
+    "exp10": lambda x: np.power(10, x),
+    "sinpi": lambda x: np.sin(np.pi * np.fmod(x.astype(np.float64), 2)),
+    "cospi": lambda x: np.cos(np.pi * np.fmod(x.astype(np.float64), 2)),
+    "fma": lambda a, b, c: a.astype(np.float64) * b + c,
+    "fdim": lambda a, b: np.maximum(a - b, 0),
+    "fdivide": np.divide,
+    "remainder": lambda a, b: a - b * np.rint(a.astype(np.float64) / b),
+    "nextafter": np.nextafter,
+    "nearbyint": np.rint,
+    "round": _round_away,
+    "llrint": lambda x: formats.saturated(np.rint(x), "int64"),
+    "llround": lambda x: formats.saturated(_round_away(x), "int64"),
+    "scalbn": np.ldexp,
+    "logb": lambda x: np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1, np.log2(np.abs(x))),
+    "saturate": lambda x: np.fmin(np.fmax(x, 0), 1),
+    "isnan": np.isnan,
+    "isinf": np.isinf,
+    "finite": np.isfinite,
+    "isfinite": np.isfinite,
+    "signbit": np.signbit,
+}
+_INTEGER: dict[str, Function] = {
+    **dict.fromkeys(("abs", "llabs"), np.abs),
+    **dict.fromkeys(("popc", "popcll"), lambda x: np.bitwise_count(unsigned(x))),
+    **dict.fromkeys(("clz", "clzll"), lambda x: 8 * x.itemsize - _bit_length(x)),
+    **dict.fromkeys(("ffs", "ffsll"), lambda x: _bit_length(x & -x)),
+    **dict.fromkeys(("brev", "brevll"), _reverse_bits),
+    **dict.fromkeys(("mulhi", "mul64hi"), high_product),
+    **dict.fromkeys(("umulhi", "umul64hi"), lambda a, b: high_product(unsigned(a), unsigned(b))),
+    **dict.fromkeys(("float_as_int", "float_as_uint"), lambda x: x.astype("f4").view("i4")),
+    **dict.fromkeys(("int_as_float", "uint_as_float"), lambda x: x.view("f4")),
+    "double_as_longlong": lambda x: x.view("i8"),
+    "longlong_as_double": lambda x: x.view("f8"),
+}
+# Intrinsics such as fadd_rn, and PTX instructions such as add.rn.f32.
+_BASIC: dict[str, Function] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "rcp": lambda x: 1 / x,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "abs": np.abs,
+    "neg": np.negative,
+    "max": np.fmax,
+    "min": np.fmin,
+    "ma": REAL["fma"],
+    **{name: REAL[name] for name in ("sqrt", "rsqrt", "fma", "tanh", "sin", "cos")},
+}
+_WHOLE: dict[str, Function] = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
+_INTEGER_NAMES = {"int": "int32", "uint": "uint32", "ll": "int64", "ull": "uint64"}
+_INSTRUCTION = re.compile(
+    r"(\w+)(?:\.(?:approx|full|rn|ftz))*\.f32 \$0((?:, ?\$\d)+);?|(cvt\.rna\.tf32\.f32) \$0, ?\$1;?"
+)
+
+
+def name_of(op: Op) -> str:
+    """A library call's name without its type, such as "exp" for __nv_fast_expf."""
+    name = op.text("symbol").removeprefix("__nv_").removeprefix("fast_")
+    return name[:-1] if name not in REAL and name[-1] in "fd" and name[:-1] in REAL else name
+
+
+def find(op: Op) -> Function | None:
+    """The function that a library call or an inline instruction computes, if it is known."""
+    if op.name == "tt.elementwise_inline_asm":
+        return _assembly(" ".join(op.text("asm_string").split()).strip("{ }"), op)
+    name = name_of(op)
+    if basic := re.fullmatch(r"[fd](\w+?)f?_rn", name):
+        return _BASIC.get(basic[1])
+    if cast := re.fullmatch(r"(?:float|double)2(u?int|u?ll)_(r[nzdu])", name):
+        return lambda x: formats.saturated(_WHOLE[cast[2]](x), _INTEGER_NAMES[cast[1]])
+    if cast := re.fullmatch(r"(u?)(?:int|ll|double)2(?:float|double)_rn", name):
+        return unsigned if cast[1] else np.asarray
+    return REAL.get(name) or _INTEGER.get(name)
+
+
+def _assembly(text: str, op: Op) -> Function | None:
+    if text.startswith("griddepcontrol."):  # orders launches, which already run one by one
+        return lambda: np.zeros(1, np.int32)
+    match = _INSTRUCTION.fullmatch(text)
+    plain = all(kind.element == "f32" for kind in op.types + op.operand_types)
+    if not (match and plain and len(op.types) == op.integer("packed_element") == 1):
+        return None
+    if match[3]:
+        return _to_tf32
+    function, order = _BASIC.get(match[1]), [int(n) - 1 for n in re.findall(r"\d", match[2])]
+    return None if function is None else lambda *args: function(*(args[i] for i in order))
+
+
+def _call(context: Context, op: Op, *operands: np.ndarray) -> np.ndarray:
+    function = find(op)
+    assert function is not None  # a kernel with an unknown one is refused before it runs
+    return function(*operands)
+
+
+HANDLERS: dict[str, Handler] = {"tt.extern_elementwise": _call, "tt.elementwise_inline_asm": _call}

@@ -1,0 +1,114 @@
+"""Other values at the same sizes. Only floats change, so index tables and lengths stay valid."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from max_evol.tools.capture import admit, tensors
+from max_evol.tools.capture.call import Inputs
+from max_evol.tools.capture.examples import Args, jittered
+from max_evol.tools.capture.reference import Reference
+
+type Change = Callable[[torch.Tensor], torch.Tensor]
+
+# On a tie, these turn a last-bit difference into a whole step.
+_ROUNDS_TO_INTEGERS = {"to_integer", "floor", "ceil", "round", "rint", "nearbyint", "llrint"}
+
+
+@dataclass(frozen=True)
+class Variation:
+    name: str
+    purpose: Literal["magnitude", "special"]
+    changes: tuple[Change, ...]  # the first that the source accepts is taken
+    objections: tuple[admit.Objection, ...]
+    # In a dot, how far a NaN spreads from the second operand depends on which tiles are skipped.
+    first_only: bool = False
+
+    def candidates(self, inputs: Inputs) -> Iterator[Inputs]:
+        for change in self.changes:
+            yield _changed(inputs, change, self.first_only)
+
+
+def variations(base: Reference) -> list[Variation]:
+    if not any(map(_is_data, tensors.within(base.inputs.args))):
+        return []
+    dots, finite, not_finite = "dot" in base.operations, admit.OTHER_MAGNITUDE, admit.NOT_FINITE
+    inf, nan = float("inf"), float("nan")
+    chosen = [
+        Variation("large", "magnitude", tuple(map(_scaled, (128, 16, 4))), finite),
+        Variation("tiny", "magnitude", tuple(map(_scaled, (2**-10, 2**-5))), finite),
+        Variation("negative", "magnitude", (_negative(128), _negative(1)), finite, True),
+        Variation("nan", "special", (_sprinkled(nan),), not_finite, dots),
+        Variation(
+            "infinity", "special", (_sprinkled(inf, -inf), _sprinkled(-inf)), not_finite, dots
+        ),
+    ]
+    if _ROUNDS_TO_INTEGERS.isdisjoint(base.operations):
+        chosen.append(Variation("ties", "special", (_coarse,), finite))
+    return chosen
+
+
+def reseeded(before: Inputs, args: Args) -> Inputs:
+    """New inputs in which no float tensor stays as it was: weights of 1 would hide a fault."""
+    earlier = iter(tensors.within(before.args))
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        old = next(earlier, None)
+        same = (
+            old is not None
+            and tensors.to_numpy(old).tobytes() == tensors.to_numpy(tensor).tobytes()
+        )
+        return jittered(tensor) if same else tensor
+
+    return Inputs(tensors.mapped(fresh, args), tensors.mapped(jittered, before.parameters))
+
+
+def other_scalars(inputs: Inputs) -> Inputs | None:
+    args = tuple(0.75 * arg if type(arg) is float else arg for arg in inputs.args)
+    changed = any(type(arg) is float and arg != 0.75 * arg for arg in inputs.args)
+    return replace(inputs, args=args) if changed else None
+
+
+def _is_data(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_floating_point() and tensor.numel() > 1)
+
+
+def _changed(inputs: Inputs, change: Change, first_only: bool) -> Inputs:
+    data = [tensor for tensor in tensors.within(inputs.args) if _is_data(tensor)]
+
+    def apply(tensor: torch.Tensor) -> torch.Tensor:
+        if not any(tensor is chosen for chosen in data[: 1 if first_only else None]):
+            return tensor
+        return tensors.like(tensor, change(tensor.detach().double()))
+
+    return replace(inputs, args=tensors.mapped(apply, inputs.args))
+
+
+def _scaled(factor: float) -> Change:
+    return lambda values: values * factor
+
+
+def _typical(values: torch.Tensor) -> torch.Tensor:
+    return values.abs().nan_to_num(0, 0, 0).mean()
+
+
+def _negative(distance: float) -> Change:
+    """All below zero, where a masked lane that reads 0 wins every maximum."""
+    return lambda values: -values.abs() - distance * _typical(values)
+
+
+def _coarse(values: torch.Tensor) -> torch.Tensor:
+    """A few distinct values, zero among them."""
+    step = 2 ** _typical(values).clamp(min=1e-30).log2().round()
+    return (values / step).round() * step
+
+
+def _sprinkled(*specials: float) -> Change:
+    def change(values: torch.Tensor) -> torch.Tensor:
+        flat = values.flatten().clone()
+        flat[torch.randint(len(flat), (len(specials),))] = flat.new_tensor(specials)
+        return flat.view(values.shape)
+
+    return change

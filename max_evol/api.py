@@ -121,10 +121,11 @@ def _run(
     again = f"`max-evol resume {folder.id}` carries on from here."
     with contextlib.closing(workers):
         # LangGraph takes a second to import, which the workers spend on their own libraries.
+        from max_evol.agents.team import Team
         from max_evol.graph import runner
         from max_evol.graph.context import Context
 
-        with contextlib.closing(Context(folder, request, workers, progress)) as context:
+        with contextlib.closing(Context(folder, request, workers, progress, Team())) as context:
             try:
                 result = runner.finish(context)
             except KeyboardInterrupt as interrupt:

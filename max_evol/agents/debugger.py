@@ -34,7 +34,7 @@ class RuleDebugger:
                 try:
                     code = build.emit(program, schedule, last.target)
                 except FailureError:
-                    continue  # The compiler rules this schedule out, which says nothing of the next.
+                    continue  # that this schedule is ruled out says nothing of the next
                 if code_fingerprint(code) not in tried:
                     return Draft(code=code, schedule=schedule, mutation=mutation)
         return None

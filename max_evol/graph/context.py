@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 from pathlib import Path
+from typing import Any
 
 from max_evol.agents.records import Attempt, Briefing
 from max_evol.agents.team import Team
@@ -22,19 +23,17 @@ from max_evol.tools.search.records import Run
 from max_evol.tools.verify.ladder import Ladder
 
 
+@dataclasses.dataclass
 class Context:
-    def __init__(
-        self, folder: RunFolder, request: Request, workers: Workers, progress: Progress | None
-    ) -> None:
-        self.folder = folder
-        self.request = request
-        self.workers = workers
-        self.team = Team()
-        self.step = "capture"
-        self.interrupted = False
-        self._progress = progress
-        self._ladders: dict[Target, Ladder] = {}
-        self._benches: dict[Target, Bench] = {}
+    folder: RunFolder
+    request: Request
+    workers: Workers
+    progress: Progress | None
+    team: Team
+    step: str = "capture"
+    interrupted: bool = False
+    _ladders: dict[Target, Ladder] = dataclasses.field(default_factory=dict)
+    _benches: dict[Target, Bench] = dataclasses.field(default_factory=dict)
 
     def close(self) -> None:
         self.workers.close()
@@ -42,8 +41,8 @@ class Context:
             self.db.close()
 
     def tell(self, event: Event) -> None:
-        if self._progress:
-            self._progress(event)
+        if self.progress:
+            self.progress(event)
 
     @functools.cached_property
     def db(self) -> KernelDB:
@@ -93,7 +92,7 @@ class Context:
             self._benches[target] = Bench(self.capture, ladder, self.workers.source, cache)
         return self._benches[target]
 
-    def mark(self, status: str, **changes: str | None) -> None:
+    def mark(self, status: str, **changes: Any) -> None:
         """Updates the run's row in kernel_db."""
         run = self.db.run(self.folder.id) or Run(self.folder.id, self.request.named)
         self.db.save_run(dataclasses.replace(run, status=status, **changes))

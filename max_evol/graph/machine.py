@@ -70,8 +70,8 @@ def outcome(name: str, state: State) -> str:
     return "given" if name in _GIVEN and _GIVEN[name](state) else "passed"
 
 
-def build(checkpointer: BaseCheckpointSaver | None = None) -> CompiledStateGraph:
-    graph: StateGraph = StateGraph(State, context_schema=Context)
+def build(checkpointer: BaseCheckpointSaver | None = None) -> CompiledStateGraph[State, Context]:
+    graph = StateGraph(State, context_schema=Context)
     graph.add_edge(START, "capture")
     for node in NODES:
         _add(graph, node)
@@ -82,7 +82,7 @@ def mermaid() -> str:
     return build().get_graph().draw_mermaid().rstrip()
 
 
-def _add(graph: StateGraph, node: Node) -> None:
+def _add(graph: StateGraph[State, Context], node: Node) -> None:
     def run(state: State, runtime: Runtime[Context]) -> dict[str, object]:
         return node.run(state, runtime.context)
 

@@ -48,7 +48,7 @@ class Node:
             if self.name == "deliver":
                 raise
             text, passed = error.failure.message, False
-            update = {"failure": dataclasses.asdict(error.failure)}
+            update: dict[str, Any] = {"failure": dataclasses.asdict(error.failure)}
         else:
             output = self._gives.model_validate(output)
             text, passed = output.summary, True

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from typing import Any
 
 import langsmith
 from langchain_core.runnables import RunnableConfig
@@ -32,7 +33,7 @@ def finish(context: Context) -> Result:
                 raise folder.damaged(folder.checkpoints, error) from None
 
         def go_on() -> None:
-            start = None if saved() else {"command": context.request.command}
+            start: Any = None if saved() else {"command": context.request.command}
             # Only "sync" has each checkpoint on disk before the next node begins.
             graph.invoke(start, config, context=context, durability="sync")
 

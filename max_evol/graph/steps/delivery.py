@@ -49,7 +49,8 @@ def _hand_over(result: Result, code: bytes, context: Context) -> Result:
 
 def _report(result: Result, code: bytes | None, context: Context) -> Result:
     """A run with no port to hand over leaves an earlier one, and its records, as they are."""
-    public = result.command != "verify" and not any(context.out.glob("*_pallas.py"))
+    has_folder = result.command != "verify" and result.name is not None
+    public = has_folder and not any(context.out.glob("*_pallas.py"))
     folder = context.out if public else context.folder.path
     result = result.model_copy(update={"report": folder / "report.html"})
     if public:

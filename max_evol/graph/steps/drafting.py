@@ -1,7 +1,6 @@
 """Steps 3 and 4: decide on a target and write a first module, or take the user's own."""
 
 import ast
-from typing import cast
 
 from max_evol.agents.records import furthest
 from max_evol.graph import modules
@@ -35,7 +34,7 @@ def translate(given: ToTranslate, context: Context) -> Drafted:
 
 def adopt(given: Start, context: Context) -> Drafted:
     code, asked = context.folder.given.read_bytes(), context.request.target
-    target = written_for(code) if asked == "auto" else cast(Target, asked)
+    target = written_for(code) if asked == "auto" else asked
     module = modules.write(context, code, target=target, schedule=None, mutation="given")
     context.mark("running", target=target)
     modules.record(context, module)

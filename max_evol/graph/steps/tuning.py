@@ -14,9 +14,9 @@ from max_evol.tools.compiler import build
 from max_evol.tools.failure import FailureError
 from max_evol.tools.report import wording
 from max_evol.tools.report.result import SearchSummary
+from max_evol.tools.search.device_rig import DeviceRig
 from max_evol.tools.search.loop import search
 from max_evol.tools.search.records import Candidate, Options
-from max_evol.tools.search.rig import DeviceRig
 from max_evol.tools.search.space import ScheduleSpace, Space, source_work
 from max_evol.tools.search.text_space import TextSpace
 from max_evol.tools.verify.records import Numerics
@@ -76,7 +76,7 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     start = db.candidate(context.folder.id, modules.row(context, first).key)
     assert start is not None
     space = _space(first, context)
-    strategy = context.team.optimizer.strategy(context.briefing(given.gap), space, request.seed)
+    strategy = context.team.optimizer.strategy(context.briefing(given.gap), request.seed)
     options = Options(budget=request.budget or BUDGET_SECONDS[request.effort], seed=request.seed)
     folder, bench = context.folder.work / "search", context.bench(first.target)
     with DeviceRig(context.capture, first.target, folder, bench, _work(given, context)) as rig:

@@ -10,6 +10,7 @@ _STOPS = {
     "budget": "the budget was spent",
     "roofline": "the port was near the roofline",
     "exhausted": "nothing new was left to try",
+    "stalled": "it had stopped finding gains",
     "interrupted": "it was interrupted",
 }
 

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch, tmp_path_factory):
+    """No test sees the settings, or writes to the runs, of whoever runs it."""
+    for name in [name for name in os.environ if name.startswith("MAX_EVOL_")]:
+        monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("MAX_EVOL_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def world(monkeypatch, tmp_path):
+    """The real graph, agents, search and storage, around scripted tools."""
+    from tests.graph.world import World
+
+    monkeypatch.chdir(tmp_path)
+    return World(monkeypatch, tmp_path)

@@ -1,0 +1,56 @@
+import pytest
+
+from max_evol.settings import load_settings
+from max_evol.tools.failure import FailureError
+
+
+@pytest.fixture
+def toml(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "max-evol.toml"
+
+
+def test_flags_then_the_environment_then_the_file(toml, monkeypatch):
+    toml.write_text('target = "gpu"\neffort = "full"\nbudget = "1h30m"\n')
+    monkeypatch.setenv("MAX_EVOL_TARGET", "tpu")
+    monkeypatch.setenv("MAX_EVOL_EFFORT", "None")
+    settings = load_settings(target="gpu-triton", effort=None)
+    assert (settings.target, settings.effort, settings.budget) == ("gpu-triton", "none", 5400)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_editors_save_it(toml, encoding):
+    toml.write_bytes('# café\r\n\teffort\t= "FULL"\r\nkeep-data = true\r\n'.encode(encoding))
+    assert (load_settings().effort, load_settings().keep_data) == ("full", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ('efort = "full"', "no setting 'efort'. Did you mean 'effort'"),
+        ('target = "gpu_triton"', "target in max-evol.toml .* Did you mean 'gpu-triton'"),
+        ('budget = "soon"', "such as 90s"),
+        ("budget = -1", "greater than 0"),
+        ("effort = full", "cannot be read: .*line 1"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(toml, text, told):
+    toml.write_text(text)
+    with pytest.raises(FailureError, match=told) as caught:
+        load_settings()
+    assert caught.value.failure.kind == "usage"
+
+
+def test_only_a_near_miss_in_the_environment_is_a_mistake(toml, monkeypatch):
+    monkeypatch.setenv("MAX_EVOL_CHECKOUT", "mine")
+    assert load_settings().target == "auto"
+    monkeypatch.setenv("MAX_EVOL_TRAGET", "gpu")
+    with pytest.raises(FailureError, match="Did you mean MAX_EVOL_TARGET"):
+        load_settings()
+
+
+@pytest.mark.parametrize("flag", [{"model": "a:b"}, {"translator": "model"}, {"executor": "ray"}])
+def test_what_is_not_provided_is_refused_and_never_ignored(toml, flag):
+    with pytest.raises(FailureError) as caught:
+        load_settings(**flag)
+    assert caught.value.failure.kind == "unavailable"

@@ -57,9 +57,10 @@ class Kernel:
     writes: list[str]
 
 
-MEMORY = ("load", "store", "atomic")
+# The first three take flat offsets. Addressing turns them into the others, which index a ref.
+MEMORY = ("load", "store", "atomic", "read", "write", "update")
 CONTROL = ("loop", "while", "if")
-EFFECTS = ("store", "atomic", "barrier")
+EFFECTS = ("store", "atomic", "write", "update", "barrier")
 
 
 def walk(block: Block) -> Iterator[Op]:
@@ -90,3 +91,25 @@ def sources(op: Op, index: int) -> list[Value]:
     if op.kind == "if":
         return [block.yields[index] for block in op.blocks]
     return [op.args[index - len(op.results)], op.blocks[-1].yields[index]]
+
+
+def values(block: Block) -> Iterator[Value]:
+    """Every value that the block defines, at any depth."""
+    yield from block.params
+    for op in block.ops:
+        yield from op.results
+        for inner in op.blocks:
+            yield from values(inner)
+
+
+def copy(block: Block) -> Block:
+    ops = [
+        Op(o.kind, [*o.args], [*o.results], o.line, {**o.attrs}, o.exprs, [*map(copy, o.blocks)])
+        for o in block.ops
+    ]
+    return Block([*block.params], ops, [*block.yields])
+
+
+def index_count(op: Op) -> int:
+    """How many arguments of a read, a write or an update are indices."""
+    return sum(kind != "all" for kind in op.attrs["index"])

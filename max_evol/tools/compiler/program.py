@@ -25,6 +25,7 @@ class TensorArg:
     fresh: bool = False
     # The argument of `forward` whose values the buffer holds, so that index tables can be read.
     origin: str | None = None
+    by_value: bool = False  # the kernel takes the one element as a scalar, as from `.item()`
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ScalarArg:
     constexpr: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # analyses are cached by its identity
 class Launch:
     kernel: Kernel
     # By parameter name. Other constants (None, a dtype, a function) are folded into the kernel.
@@ -50,6 +51,7 @@ class Launch:
     # by case name. The first is the one that the kernel was specialised on.
     hints: dict[str, dict[str, Number]]
     sizes: tuple[str, ...]  # the symbols that are array sizes, and so are never negative
+    names: tuple[tuple[str, Expr], ...] = ()  # host variables that hold these subexpressions
 
 
 @dataclass(frozen=True)

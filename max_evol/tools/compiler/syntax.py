@@ -66,3 +66,19 @@ def conditional(test: Code, then: Code, otherwise: Code) -> Code:
 def tuple_of(items: Iterable[object]) -> Code:
     texts = [str(item) for item in items]
     return Code(f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})")
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    """The body of a compound statement. No line may continue a string literal."""
+    parts = [part for line in lines for part in line.split("\n")]
+    return [f"    {part}" if part else "" for part in parts] if any(parts) else ["    pass"]
+
+
+def docstring(text: str) -> str:
+    """A string literal that holds `text`, whatever is in it."""
+    escaped = "".join(
+        char if char == "\n" or (char.isprintable() and char != "\\") else ascii(char)[1:-1]
+        for char in text.strip()
+    ).replace('"""', r"\"\"\"")
+    ending = "\n" if "\n" in escaped else " " if escaped.endswith('"') else ""
+    return f'"""{escaped}{ending}"""'

@@ -38,6 +38,13 @@ class Atoms:
     def __getitem__(self, atom: int) -> Atom:
         return self._atoms[atom]
 
+    def __len__(self) -> int:
+        return len(self._atoms)
+
+    def is_older(self, atom: int, count: int) -> bool:
+        """Whether it existed when there were `count` atoms."""
+        return atom % _FIRST_DYNAMIC < count
+
     def is_static(self, atom: int) -> bool:
         return atom < _FIRST_DYNAMIC
 
@@ -91,6 +98,8 @@ class Atoms:
             atom.facts = [x - args[0], x - 1]
         elif op == "and":
             atom.facts = [fact for a in args if holds(a) for fact in (x, a - x)]
+        elif op == "rem" and holds(args[0]) and not holds(args[1] - 1):
+            atom.facts = [x, args[0] - x]
         elif op in ("floordiv", "cdiv", "mod", "idiv", "rem") and holds(args[1] - 1):
             a, b = args
             if op in ("idiv", "rem") and not holds(a):
@@ -101,6 +110,12 @@ class Atoms:
                 atom.facts = [a - x * b, x * b + b - 1 - a]
             else:
                 atom.facts = [x, b - 1 - x, *([a - x] if holds(a) else [])]
+
+    def assume(self, facts: Iterable[Poly]) -> None:
+        """Adds facts that hold everywhere."""
+        for fact in facts:
+            if fact.atoms:
+                self[max(fact.atoms)].facts.append(fact)
 
     def facts_of(self, expr: Expr) -> list[Poly]:
         """What follows from a condition on the host's symbols."""

@@ -9,6 +9,7 @@ from triton.runtime.jit import JITFunction, get_jit_fn_file_line
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.frontend.builder import Builder, TooLargeError
 from max_evol.tools.compiler.frontend.objects import imported
+from max_evol.tools.compiler.frontend.registry import RULES
 from max_evol.tools.compiler.frontend.statements import Evaluation, Place, RetryError
 from max_evol.tools.compiler.frontend.values import Pointer, Static
 from max_evol.tools.compiler.program import ScalarArg, TensorArg
@@ -70,13 +71,18 @@ def _evaluate(
     bindings: dict[str, Expr] = {n: a.value for n, a in args.items() if isinstance(a, ScalarArg)}
     b = Builder(bindings, hints, [*sizes, *(ir.grid_size(axis).name for axis in range(3))])
     evaluation = Evaluation(b, get_jit_fn_file_line(function)[0], literal)
-    evaluation.inline(function, **{name: _argument(name, arg) for name, arg in args.items()})
+    evaluation.inline(function, **{name: _argument(b, name, arg) for name, arg in args.items()})
     return evaluation
 
 
-def _argument(name: str, arg: Any) -> Any:
+def _argument(b: Builder, name: str, arg: Any) -> Any:
     if isinstance(arg, TensorArg):
-        return Pointer(name, arg.dtype, Static(0, "int32"))
+        pointer = Pointer(name, arg.dtype, Static(0, "int32"))
+        if not arg.by_value:
+            return pointer
+        value = RULES["load"](b, pointer)
+        b.name(name, value)
+        return RULES["cast"](b, value, "float32") if "float" in arg.dtype else value
     if not isinstance(arg, ScalarArg):
         return imported(arg)
     if isinstance(arg.value, bool) and arg.constexpr:

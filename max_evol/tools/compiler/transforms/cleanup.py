@@ -36,7 +36,7 @@ def _live_values(body: Block) -> set[Value]:
                         needs[block.params[i - len(op.results)]] = [result]
         else:
             inner = [value for block in op.blocks for value in block.yields]
-            needs.update(dict.fromkeys(op.results, [*op.args, *inner]))
+            needs.update({result: [*op.args, *inner] for result in op.results})
         if ir.has_effect(op):
             roots += always
     live: set[Value] = set()
@@ -88,3 +88,12 @@ def share_repeats(body: Block, names: dict[int, str]) -> None:
         block.yields = [new.get(value, value) for value in block.yields]
 
     visit(body, {})
+
+
+def hoist_program_ids(body: Block) -> None:
+    """Pallas's interpreters know the program's id only at the top level of a kernel."""
+    hoisted: list[Op] = []
+    for block in [inner for op in ir.walk(body) for inner in op.blocks]:
+        hoisted += [op for op in block.ops if op.kind == "program_id"]
+        block.ops = [op for op in block.ops if op.kind != "program_id"]
+    body.ops[:0] = hoisted

@@ -1,0 +1,50 @@
+"""Which values a parameter that the source autotunes may take without changing its meaning."""
+
+from collections.abc import Iterator
+
+from max_evol.tools.compiler import ir, static
+from max_evol.tools.compiler.analysis.bindings import Bindings
+from max_evol.tools.compiler.program import Launch
+from max_evol.tools.compiler.schedule import Knob
+from max_evol.tools.compiler.static import Call, Expr, Sym
+
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_SMALLEST_TILE = 16
+
+
+def source_knobs(launch: Launch) -> list[Knob]:
+    names = dict.fromkeys(name for config in launch.configs for name in config)
+    return [_knob(launch, name) for name in names if name not in _OPTIONS]
+
+
+def _knob(launch: Launch, name: str) -> Knob:
+    """A tile may go beyond the source's own values only where the kernel steps by it."""
+    values = [config[name] for config in launch.configs if name in config]
+    symbol = Sym(f"config.{launch.prefix}{name}")
+    bindings = Bindings(launch)
+    ops = list(ir.walk(launch.kernel.body))
+
+    def spans(value: ir.Value) -> bool:
+        return symbol in map(bindings.resolve, value.shape)
+
+    if not any(spans(result) for op in ops for result in op.results):
+        return Knob(launch.prefix + name, "option", values[0], tuple(sorted(set(values))), "layout")
+    statics = {op.result: bindings.resolve(op.exprs[0]) for op in ops if op.kind == "static"}
+    trips = [statics[op.args[1]] for op in ops if op.kind == "loop" and op.args[1] in statics]
+    counts = {op for expr in (*launch.grid, *trips) for op in _divisions(expr, symbol)}
+    accesses = [op for op in ops if op.kind in ir.MEMORY and spans(op.args[0])]
+    low, high = int(min(values)), int(max(values))
+    if counts:
+        low = min(low, max(low // 2, _SMALLEST_TILE))
+    if counts == {"cdiv"} and all(map(ir.mask_of, accesses)):
+        high *= 2
+    powers = (1 << n for n in range(high.bit_length()) if 1 << n >= low)
+    return Knob(launch.prefix + name, "tile", values[0], tuple(sorted({*values, *powers})))
+
+
+def _divisions(expr: Expr, symbol: Sym) -> Iterator[str]:
+    if isinstance(expr, Call):
+        if expr.op in ("cdiv", "floordiv") and symbol.name in static.symbols(expr.args[1]):
+            yield expr.op
+        for arg in expr.args:
+            yield from _divisions(arg, symbol)

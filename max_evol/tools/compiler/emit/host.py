@@ -1,0 +1,89 @@
+"""The host's side of a launch, as far as every target shares it."""
+
+from collections.abc import Iterable
+
+from max_evol.tools.compiler import static
+from max_evol.tools.compiler.analysis.indexing import Indexing
+from max_evol.tools.compiler.analysis.layout import Ref
+from max_evol.tools.compiler.emit.kernel import KernelText, check
+from max_evol.tools.compiler.emit.operations import call
+from max_evol.tools.compiler.emit.printer import dtype_code
+from max_evol.tools.compiler.program import Launch, TensorArg
+from max_evol.tools.compiler.static import Expr
+from max_evol.tools.compiler.syntax import Code, tuple_of
+from max_evol.tools.compiler.transforms.widths import Width
+
+
+class Host:
+    def __init__(self, launch: Launch, indexing: Indexing, width: Width) -> None:
+        self.names = {expr: name for name, expr in launch.names}
+        self._launch = launch
+        self._atoms = indexing.atoms
+        self._width = width
+
+    def code(self, expr: Expr) -> Code:
+        return static.code(expr, self.names)
+
+    def shape(self, exprs: Iterable[Expr]) -> Code:
+        return tuple_of(map(self.code, exprs))
+
+    def sizes(self, ref: Ref) -> list[Expr]:
+        """The ref's shape. A first size that the symbols do not give is what is left over."""
+        inner = [self._atoms.to_expr(size) for size in ref.shape[1:] if size is not None]
+        if self._keeps_shape(ref):
+            return list(ref.arg.buffer_shape)
+        if ref.shape[0] is not None:
+            return [self._atoms.to_expr(ref.shape[0]), *inner]
+        total = static.product(ref.arg.buffer_shape)
+        return [static.call("floordiv", total, static.product(inner)), *inner]
+
+    def _keeps_shape(self, ref: Ref) -> bool:
+        return ref.shape == [self._atoms.of_expr(size) for size in ref.arg.buffer_shape]
+
+    def operand(self, ref: Ref) -> str:
+        if self._keeps_shape(ref):
+            return ref.arg.buffer
+        return f"{ref.arg.buffer}.{call('reshape', -1, *map(self.code, self.sizes(ref)[1:]))}"
+
+    def out_shape(self, ref: Ref) -> Code:
+        dtype = (
+            dtype_code(ref.arg.dtype, self._width) if ref.arg.fresh else f"{ref.arg.buffer}.dtype"
+        )
+        return call("jax.ShapeDtypeStruct", self.shape(self.sizes(ref)), dtype)
+
+    def kernel(self, name: str, text: KernelText) -> object:
+        statics = {key: self.code(expr) for key, expr in text.statics.items()}
+        return call("functools.partial", name, **statics) if statics else name
+
+    def checks(self, conditions: Iterable[Expr], why: str) -> list[str]:
+        reason = f"the port of {self._launch.kernel.name} {why}"
+        return [line for c in dict.fromkeys(conditions) for line in check(c, self.names, reason)]
+
+    def index_limits(self, refs: Iterable[Ref]) -> list[Expr]:
+        """Pallas widens addresses as needed, but each dimension is indexed in 32 bits."""
+        sizes = (size for ref in refs for size in self.sizes(ref) if isinstance(size, static.Call))
+        return [static.call("lt", size, static.Call("pow", (2, 31))) for size in sizes]
+
+    def assign(self, written: list[Ref], code: Code) -> list[str]:
+        """Binds the call's results to the host's variables, in the shapes that those had."""
+        shapes = {
+            ref.arg.buffer: f".reshape({self.shape(ref.arg.buffer_shape)})"
+            for ref in written
+            if not self._keeps_shape(ref)
+        }
+        targets = ", ".join(ref.arg.buffer for ref in written)
+        return [
+            f"{targets} = {code}",
+            *(f"{name} = {name}{shape}" for name, shape in shapes.items()),
+        ]
+
+    def untouched(self, written: list[Ref]) -> list[str]:
+        """Arrays from `empty` that the kernel takes and does not write must still exist."""
+        done = {ref.arg.buffer for ref in written}
+        tensors = (arg for arg in self._launch.args.values() if isinstance(arg, TensorArg))
+        fresh = {arg.buffer: arg for arg in tensors if arg.fresh}
+        return [
+            f"{name} = jnp.empty({self.shape(arg.buffer_shape)}, {dtype_code(arg.dtype, self._width)})"
+            for name, arg in fresh.items()
+            if name not in done
+        ]

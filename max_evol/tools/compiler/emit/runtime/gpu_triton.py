@@ -1,0 +1,54 @@
+"""Operations on which Pallas's interpreter and its Triton back end differ."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import triton as plgpu
+
+
+def _max(x: jax.Array, **options: Any) -> jax.Array:
+    """Skips NaN, as Triton does. On a GPU, `jnp.max` does too."""
+    return (jnp.nanmax if jax.default_backend() == "cpu" else jnp.max)(x, **options)
+
+
+def _min(x: jax.Array, **options: Any) -> jax.Array:
+    """Skips NaN, as Triton does. On a GPU, `jnp.min` does too."""
+    return (jnp.nanmin if jax.default_backend() == "cpu" else jnp.min)(x, **options)
+
+
+def _live(ref: Any, index: tuple, mask: jax.Array | None) -> tuple:
+    """Sends masked lanes out of range, where the interpreter drops them."""
+    return index if mask is None else (jnp.where(mask, index[0], ref.shape[0]), *index[1:])
+
+
+def _scatter(ref: Any, index: tuple, value: jax.Array, mask: jax.Array) -> None:
+    """A masked store. In the interpreter, a masked lane would undo a live one at its index."""
+    if jax.default_backend() == "cpu":
+        ref[...] = ref[...].at[_live(ref, index, mask)].set(value, mode="drop")
+    else:
+        plgpu.store(ref.at[index], value, mask=mask)
+
+
+def _atomic(op: str, ref: Any, index: tuple, value: jax.Array, mask: Any = None) -> jax.Array:
+    """Returns the old values. The interpreter's own atomics lose updates and take no mask."""
+    if jax.default_backend() != "cpu":
+        return getattr(plgpu, f"atomic_{op}")(ref, index, value, mask=mask)
+    old = ref[...]
+    ref[...] = getattr(old.at[_live(ref, index, mask)], op)(value, mode="drop")
+    return old[index]
+
+
+def _accumulate(ref: Any, index: tuple, value: jax.Array, mask: Any = None) -> None:
+    """An atomic sum, for the types that `plgpu.atomic_add` lacks. Masked lanes add nothing."""
+    if jax.default_backend() == "cpu":
+        ref[...] = ref[...].at[_live(ref, index, mask)].add(value, mode="drop")
+        return
+    if mask is not None:
+        index, value = tuple(jnp.where(mask, i, 0) for i in index), jnp.where(mask, value, 0)
+    jax.ref.addupdate(ref, index, value)
+
+
+def _barrier() -> None:
+    if jax.default_backend() != "cpu":
+        plgpu.debug_barrier()

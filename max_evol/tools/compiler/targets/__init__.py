@@ -1,0 +1,1 @@
+"""One package for each Pallas back end."""

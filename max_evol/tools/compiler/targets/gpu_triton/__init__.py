@@ -1,0 +1,1 @@
+"""Pallas's Triton back end."""

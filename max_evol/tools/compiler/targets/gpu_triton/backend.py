@@ -1,0 +1,79 @@
+"""What the rest of max_evol asks of the `gpu-triton` target."""
+
+import functools
+from collections.abc import Mapping
+
+from max_evol.tools.compiler import static
+from max_evol.tools.compiler.analysis import cost
+from max_evol.tools.compiler.analysis.tuning import source_knobs
+from max_evol.tools.compiler.emit.module import Module
+from max_evol.tools.compiler.program import Launch, Program, launches
+from max_evol.tools.compiler.schedule import Knob, Schedule
+from max_evol.tools.compiler.static import Number
+from max_evol.tools.compiler.targets.gpu_triton.launch import write_launch
+
+_WARPS = (1, 2, 4, 8, 16, 32)
+_STAGES = (1, 2, 3, 4, 5, 6)
+
+
+def emit(program: Program, schedule: Schedule) -> str:
+    module = Module(
+        program,
+        "Pallas's Triton back end",
+        {"plgpu": "from jax.experimental.pallas import triton as plgpu"},
+        ("gpu_triton", "arithmetic"),
+    )
+    return module.text(schedule.values, functools.partial(write_launch, module, schedule))
+
+
+def knobs(program: Program) -> list[Knob]:
+    found = {}
+    for launch in launches(program):
+        # Stages matter only to loads in a loop.
+        stages = _STAGES if cost.looped_loads(launch.kernel.body) else ()
+        own = [
+            Knob(
+                f"{launch.prefix}num_warps",
+                "warps",
+                *_option(launch, "num_warps", 4, _WARPS),
+                "layout",
+            ),
+            Knob(
+                f"{launch.prefix}num_stages",
+                "stages",
+                *_option(launch, "num_stages", 3, stages),
+                "pipelining",
+                True,
+            ),
+        ]
+        for knob in (*source_knobs(launch), *own):
+            found.setdefault(knob.name, knob)
+    return list(found.values())
+
+
+def _option(
+    launch: Launch, name: str, usual: int, choices: tuple[int, ...]
+) -> tuple[Number, tuple[Number, ...]]:
+    configured = [config[name] for config in launch.configs if name in config]
+    given = launch.options.get(name, usual)
+    default = configured[0] if configured else given if isinstance(given, int) else 0
+    return default, tuple(sorted({default, *configured, *choices}))
+
+
+def seeds(program: Program) -> list[dict[str, Number]]:
+    """The nth seed takes the nth config of each kernel."""
+    configured = [launch for launch in launches(program) if launch.configs]
+    return [
+        {
+            launch.prefix + name: value
+            for launch in configured
+            for name, value in launch.configs[n % len(launch.configs)].items()
+        }
+        for n in range(max((len(launch.configs) for launch in configured), default=0))
+    ]
+
+
+def shared_memory(launch: Launch, symbols: Mapping[str, Number]) -> int:
+    """Pipelined operands of a dot are buffered once a stage, or once less on older cards."""
+    stages = static.evaluate(static.Sym(f"config.{launch.prefix}num_stages"), symbols)
+    return int(max(stages - 1, 1)) * cost.staged_bytes(launch, symbols)

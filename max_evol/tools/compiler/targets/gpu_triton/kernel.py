@@ -1,0 +1,115 @@
+"""Writes a kernel for Pallas's Triton back end."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from max_evol.tools.compiler import dtypes, ir
+from max_evol.tools.compiler.emit.kernel import KernelText, finish, ref_name, spell
+from max_evol.tools.compiler.emit.names import Names, free_name
+from max_evol.tools.compiler.emit.operations import ROWS, Row, call
+from max_evol.tools.compiler.emit.printer import Printer, RefusedError
+from max_evol.tools.compiler.ir import Kernel, Op
+from max_evol.tools.compiler.syntax import Code, tuple_of
+from max_evol.tools.compiler.transforms.addressing import Addressed
+from max_evol.tools.compiler.transforms.widths import Width
+
+
+def _indices(p: Printer, op: Op) -> list[str]:
+    args, texts = iter(op.args), []
+    for d, kind in enumerate(op.attrs["index"]):
+        text = ":" if kind == "all" else str(p.text(next(args)))
+        texts.append(f"pl.ds({text}, {p.static(op.exprs[d])})" if kind == "slice" else text)
+    return texts
+
+
+def _subscript(p: Any, op: Op) -> str:
+    indices = _indices(p, op)
+    return f"{p.refs[op.attrs['ref']]}[{'...' if set(indices) <= {':'} else ', '.join(indices)}]"
+
+
+def _view(p: Any, op: Op) -> str:
+    indices, ref = _indices(p, op), p.refs[op.attrs["ref"]]
+    return ref if set(indices) <= {":"} else f"{ref}.at[{', '.join(indices)}]"
+
+
+def _read(p: Printer, op: Op) -> Code:
+    masked = op.args[ir.index_count(op) :]
+    hints = {name: repr(value) for name, value in op.attrs["hints"].items()}
+    if not masked and not hints:
+        return Code(_subscript(p, op))
+    if masked:
+        mask, other = masked
+        exact = p.is_python(other) and isinstance(p.names.makers[other].exprs[0], float)
+        plain = exact or (str(p.text(other)) == "0" and other.dtype == "int32")
+        hints = {
+            "mask": p.strong(mask),
+            "other": p.text(other) if plain else p.strong(other),
+            **hints,
+        }
+    return call("plgpu.load", _view(p, op), **hints)
+
+
+def _write(p: Any, op: Op) -> Code:
+    value, *mask = map(p.strong, op.args[ir.index_count(op) :])
+    if not mask:
+        return Code(f"{_subscript(p, op)} = {value}")
+    if "array" in op.attrs["index"]:
+        return call("_scatter", p.refs[op.attrs["ref"]], tuple_of(_indices(p, op)), value, *mask)
+    return call("plgpu.store", _view(p, op), value, mask=mask[0])
+
+
+def _update(p: Any, op: Op) -> Code:
+    rest = map(p.strong, op.args[ir.index_count(op) :])
+    args = (p.refs[op.attrs["ref"]], tuple_of(_indices(p, op)), *rest)
+    dtype, name = op.result.dtype, op.attrs["op"]
+    # Pallas takes any tile for floats, and has no bfloat16.
+    if dtype != "bfloat16" and (dtypes.is_float(dtype) or not op.result.shape):
+        return call("_atomic", repr(name), *args)
+    if name == "add" and not p.names.is_used(op.result):
+        return call("_accumulate", *args)
+    what = f"`tl.atomic_{name}`" if name != "add" else "the result of `tl.atomic_add`"
+    raise RefusedError(f"Pallas's Triton back end lacks {what} on a tile of {dtype}", op.line)
+
+
+def _dot(p: Printer, op: Op) -> Code:
+    a, b = map(p.text, op.args)
+    exact = op.args[0].dtype == "float32" and op.attrs["precision"] == "full"
+    if len(op.result.shape) == 2:
+        return call("plgpu.dot", a, b, allow_tf32=False if exact else None)
+    dot = "functools.partial(plgpu.dot, allow_tf32=False)" if exact else "plgpu.dot"
+    return call("_batched", dot, a, b)
+
+
+class _Printer(Printer):
+    rows: ClassVar[Mapping[str, Row]] = {
+        **ROWS,
+        "read": _read,
+        "write": _write,
+        "update": _update,
+        "dot": _dot,
+        "barrier": lambda p, op: call("_barrier"),
+    }
+    refs: list[str]
+
+
+def write_kernel(kernel: Kernel, addressed: Addressed, width: Width) -> KernelText:
+    """Its refs are the inputs, then the old values of arrays updated in place, then the outputs."""
+    spelling = spell(kernel, addressed.parameters)
+    refs: list[str] = []
+    for ref in addressed.refs:
+        refs.append(ref_name(ref.parameters[0], (*refs, *spelling.values())))
+    names = Names(addressed.body, addressed.names, (*refs, *spelling.values()))
+    printer = _Printer(names, spelling, width)
+    printer.refs = refs
+    pairs = list(zip(refs, addressed.refs, strict=True))
+    signature = [
+        *(name for name, ref in pairs if not ref.written),
+        *(
+            free_name(f"_old_{name}", refs)
+            for name, ref in pairs
+            if ref.written and not ref.arg.fresh
+        ),
+        *(name for name, ref in pairs if ref.written),
+    ]
+    body = printer.block(addressed.body)
+    return finish(kernel, printer, signature, body, addressed.parameters, spelling)

@@ -1,0 +1,124 @@
+"""Writes a launch as a `pallas_call` for the Triton back end."""
+
+import functools
+
+from max_evol.tools.compiler import ir, static
+from max_evol.tools.compiler.analysis.layout import Addressing, Ref
+from max_evol.tools.compiler.analysis.poly import Poly
+from max_evol.tools.compiler.emit.host import Host
+from max_evol.tools.compiler.emit.module import Module
+from max_evol.tools.compiler.emit.names import Names, free_name
+from max_evol.tools.compiler.emit.operations import call
+from max_evol.tools.compiler.emit.printer import Printer
+from max_evol.tools.compiler.ir import Block
+from max_evol.tools.compiler.program import Launch
+from max_evol.tools.compiler.schedule import Schedule
+from max_evol.tools.compiler.syntax import tuple_of
+from max_evol.tools.compiler.targets.gpu_triton.kernel import write_kernel
+from max_evol.tools.compiler.transforms import widths
+from max_evol.tools.compiler.transforms.addressing import Addressed, Window, address
+from max_evol.tools.compiler.transforms.materialise import Materialiser
+from max_evol.tools.compiler.transforms.widths import Width
+
+
+@functools.lru_cache(maxsize=64)
+def _prepared(launch: Launch, addressing: Addressing, wide: bool) -> tuple[Addressed, Width]:
+    addressed = address(launch, addressing)
+    width = widths.needed_width(addressed.body)
+    if wide and any(value.dtype == "int64" for value in ir.values(addressed.body)):
+        width = "wide"
+    if width == "narrow":
+        widths.narrow(addressed.body, addressed.names)
+    return addressed, width
+
+
+def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str]:
+    addressing: Addressing = "flat" if schedule.addressing == "flat" else "trusting"
+    addressed, width = _prepared(launch, addressing, schedule.wide_integers)
+    module.needs_x64 |= width == "wide"
+    host = Host(launch, addressed.indexing, "wide" if module.program.needs_x64 else width)
+    refs = addressed.refs
+    written = [ref for ref in refs if ref.written]
+    lines = host.untouched(written)
+    if not written:
+        return lines
+    text = write_kernel(launch.kernel, addressed, width)
+    name = module.add_kernel(launch.kernel.name, text)
+    inputs = [ref for ref in refs if not ref.written] + [
+        ref for ref in written if not ref.arg.fresh
+    ]
+    lines += host.checks((guard for ref in refs for guard in ref.guards), "indexes by dimension")
+    if width != "wide" and any(value.dtype == "int64" for value in ir.values(launch.kernel.body)):
+        lines += host.checks(host.index_limits(refs), "has 32-bit indices")
+    pairs = zip(refs, addressed.windows, strict=True)
+    specs = {id(ref): _spec(module, launch, host, addressed, ref, w) for ref, w in pairs}
+    blocked = any(window for windows in addressed.windows for window in windows)
+
+    def listed(items: list[object]) -> object:
+        return items[0] if len(items) == 1 else f"[{', '.join(map(str, items))}]"
+
+    position = {id(ref): i for i, ref in enumerate(inputs)}
+    aliases = {position[id(ref)]: i for i, ref in enumerate(written) if id(ref) in position}
+    options = {option: _option(launch, host, option) for option in ("num_warps", "num_stages")}
+    code = call(
+        "pl.pallas_call",
+        host.kernel(name, text),
+        out_shape=listed([host.out_shape(ref) for ref in written]),
+        grid=host.shape(launch.grid),
+        in_specs=f"[{', '.join(specs[id(ref)] for ref in inputs)}]" if blocked else None,
+        out_specs=listed([specs[id(ref)] for ref in written]) if blocked else None,
+        input_output_aliases=aliases or None,
+        compiler_params=call("plgpu.CompilerParams", **options),
+        interpret='jax.default_backend() == "cpu"',
+    ).then(f"({', '.join(map(host.operand, inputs))})")
+    return lines + host.assign(written, code)
+
+
+def _option(launch: Launch, host: Host, name: str) -> str:
+    """Where the source computes an option from the sizes, 0 in the Config leaves it to do so."""
+    tuned, given = f"config.{launch.prefix}{name}", launch.options.get(name, 0)
+    computed = not static.is_number(given) and given != static.Sym(tuned)
+    return f"{tuned} or {host.code(given).at_least(2)}" if computed else tuned
+
+
+def _spec(
+    module: Module,
+    launch: Launch,
+    host: Host,
+    addressed: Addressed,
+    ref: Ref,
+    windows: list[Window | None],
+) -> str:
+    if not any(windows):
+        return "pl.BlockSpec()"
+    indexing = addressed.indexing
+
+    def length(window: Window | None, size: static.Expr) -> object:
+        if window is None:
+            return host.code(size)
+        return window.length and host.code(indexing.atoms.to_expr(window.length))
+
+    shape = tuple_of(map(length, windows, host.sizes(ref)))
+    make = Materialiser(indexing, 0, on_host=True)
+    block, wishes = Block(ops=make.ops), {}
+    for axis in range(len(launch.grid)):
+        block.params.append(make.new("int32", ()))
+        make.offer_as(indexing.program(axis), block.params[-1])
+        wishes[block.params[-1].id] = _axis_name(launch, axis, module.host_names, wishes)
+    block.yields = [make.value(window.index if window else Poly()) for window in windows]
+    names = Names(block, wishes, ())
+    names.inlined |= {op.result for op in block.ops}
+    printer = Printer(names, host.names)
+    params = [printer.name(param, wishes[param.id]) for param in block.params]
+    index = tuple_of(map(printer.text, block.yields))
+    return f"pl.BlockSpec({shape}, lambda {', '.join(params)}: {index})"
+
+
+def _axis_name(launch: Launch, axis: int, taken: set[str], chosen: dict[int, str]) -> str:
+    names = dict(launch.kernel.names)
+    ids = (op for op in ir.walk(launch.kernel.body) if op.kind == "program_id")
+    wishes = [
+        names[op.result.id] for op in ids if op.attrs["axis"] == axis and op.result.id in names
+    ]
+    wish = next((name for name in wishes if name not in taken), "ijk"[axis])
+    return free_name(wish, (*taken, *chosen.values()))

@@ -1,0 +1,202 @@
+"""Rewrites flat loads and stores as indexing of shaped refs, some of it moved into BlockSpecs.
+
+The results are `read`, `write` and `update`. Their first arguments are the indices, and
+attrs["index"] says how each dimension takes one: "point", "slice", "array", or "all" for none.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from max_evol.tools.compiler import ir
+from max_evol.tools.compiler.analysis import layout
+from max_evol.tools.compiler.analysis.indexing import Indexing
+from max_evol.tools.compiler.analysis.layout import Access, Dim, Ref
+from max_evol.tools.compiler.analysis.poly import ZERO, Poly
+from max_evol.tools.compiler.ir import Block, Op, Value
+from max_evol.tools.compiler.program import Launch
+from max_evol.tools.compiler.static import Expr
+from max_evol.tools.compiler.transforms import cleanup
+from max_evol.tools.compiler.transforms.materialise import Materialiser, is_plain_division
+
+_KINDS = {"load": "read", "store": "write", "atomic": "update"}
+
+
+@dataclass(frozen=True)
+class Window:
+    """A program's share of one dimension: block number `index`, of `length` elements."""
+
+    index: Poly
+    length: Poly | None  # None takes one element and drops the dimension
+
+
+@dataclass
+class Addressed:
+    body: Block
+    names: dict[int, str]
+    refs: list[Ref]
+    windows: list[list[Window | None]]  # by ref, then by dimension. None is all of it
+    parameters: dict[str, Expr]  # the static ones, over the host's symbols
+    indexing: Indexing = field(repr=False)
+
+
+def address(launch: Launch, addressing: layout.Addressing) -> Addressed:
+    body, names = ir.copy(launch.kernel.body), dict(launch.kernel.names)
+    indexing = Indexing(launch, body)
+    refs = layout.recover(launch, body, indexing, addressing)
+    windows = [
+        [None if addressing == "flat" else _window(indexing, ref, d) for d in range(len(ref.shape))]
+        for ref in refs
+    ]
+    make = Materialiser(indexing, 1 + max((value.id for value in ir.values(body)), default=0))
+    rewriter = _Rewriter(indexing, make, refs, windows, addressing)
+    rewriter.block(body)
+    cleanup.replace_uses(body, rewriter.replaced)
+    cleanup.hoist_program_ids(body)
+    cleanup.share_repeats(body, names)
+    cleanup.remove_dead_code(body)
+    parameters = indexing.bindings.parameters | make.parameters
+    return Addressed(body, names, refs, windows, parameters, indexing)
+
+
+def _window(indexing: Indexing, ref: Ref, d: int) -> Window | None:
+    first, *others = (access.dims[d] for access in ref.accesses)
+    same = all((dim.start, dim.length) == (first.start, first.length) for dim in others)
+    regular = all(access.dims[d].is_regular for access in ref.accesses)
+    index = first.start.exact(first.length)
+    if not (same and regular) or index is None or any(a.op.kind == "atomic" for a in ref.accesses):
+        return None
+    if not indexing.atoms.prover.holds(index) or not _is_simple(indexing, index, depth=1):
+        return None
+    return Window(index, first.length if first.lanes else None)
+
+
+def _is_simple(indexing: Indexing, index: Poly, depth: int) -> bool:
+    """An index map is one short expression of the program ids. Longer ones stay in the kernel."""
+    for atom in map(indexing.atoms.__getitem__, index.atoms):
+        if atom.kind == "derived":
+            if not depth or not all(_is_simple(indexing, p, depth - 1) for p in atom.operands):
+                return False
+        elif atom.kind not in ("static", "program"):
+            return False
+    return True
+
+
+class _Rewriter:
+    def __init__(
+        self,
+        indexing: Indexing,
+        make: Materialiser,
+        refs: list[Ref],
+        windows: list[list[Window | None]],
+        addressing: layout.Addressing,
+    ) -> None:
+        self.replaced: dict[Value, Value] = {}
+        self._indexing = indexing
+        self._make = make
+        self._windows = windows
+        self._refs = refs
+        self._flat = addressing == "flat"
+        self._accesses = {id(a.op): (i, a) for i, ref in enumerate(refs) for a in ref.accesses}
+        self._true: set[Value] = set()
+
+    def block(self, block: Block) -> None:
+        old, block.ops = block.ops, []
+        with self._make.inside(block.ops):
+            for value in block.params:
+                self._make.offer(value)
+            for op in old:
+                self._make.line = op.line
+                for inner in op.blocks:
+                    self.block(inner)
+                if op.kind in _KINDS:
+                    self._memory(op)
+                else:
+                    self._annotate(op)
+                    block.ops.append(op)
+                for value in op.results:
+                    self._make.offer(value)
+
+    def _annotate(self, op: Op) -> None:
+        indexing = self._indexing
+        if op.kind in ("idiv", "rem") and op.result in indexing.polys:
+            op.attrs["plain"] = is_plain_division(indexing, [indexing.polys[a] for a in op.args])
+        elif op.attrs.get("implicit"):  # a block pointer's check against negative offsets
+            (goal,) = indexing.conditions[op.result]
+            if goal is not None and indexing.atoms.prover.holds(goal, indexing.facts(op)):
+                self._true.add(op.result)
+        elif op.kind == "and" and op.args[0] in self._true:
+            self.replaced[op.result] = op.args[1]
+
+    def _memory(self, op: Op) -> None:
+        number, access = self._accesses[id(op)]
+        dims, whole = [], []
+        parts = zip(access.dims, self._windows[number], self._refs[number].shape, strict=True)
+        for dim, window, size in parts:
+            if window is None or window.length is not None:
+                dims.append(dim if window is None else replace(dim, start=ZERO))
+                whole.append(window is not None or (not dim.start and dim.length == size))
+        attrs = {**op.attrs, "ref": number}
+        if self._can_slice(access, dims):
+            self._sliced(op, dims, whole, attrs)
+            return
+        shape = op.args[0].shape
+        if self._flat and access.offset == self._indexing.polys[op.args[0]]:
+            indices = [op.args[0]]
+        else:
+            indices = [self._make.value(dim.start + dim.lanes, len(shape)) for dim in dims]
+            covered = {axis for index in indices for axis in self._indexing.axes(index)}
+            rank = max(len(index.shape) for index in indices)
+            if rank != len(shape) or covered != set(self._indexing.axes(op.args[0])):
+                indices[-1] = self._make.op("broadcast", indices[-1:], indices[-1].dtype, shape)
+        attrs["index"] = tuple("array" if index.shape else "point" for index in indices)
+        self._make.ops.append(
+            Op(_KINDS[op.kind], [*indices, *op.args[1:]], op.results, op.line, attrs)
+        )
+
+    def _can_slice(self, access: Access, dims: list[Dim]) -> bool:
+        op = access.op
+        if not dims:
+            return True
+        if self._flat or op.kind == "atomic" or not access.is_regular:
+            return False
+        if ir.mask_of(op) is None:
+            return op.kind == "load" or self._is_in_order(op, dims)
+        # The interpreter wraps a slice that starts below zero, even under a mask.
+        atoms = self._indexing.atoms
+        for dim in dims:
+            loaded = [Poly.atom(atom) for atom in dim.start.atoms if atoms[atom].loaded]
+            if dim.lanes and not atoms.prover.holds(
+                dim.start, [*self._indexing.facts(op), *loaded]
+            ):
+                return False
+        return self._is_in_order(op, dims)
+
+    def _is_in_order(self, op: Op, dims: list[Dim]) -> bool:
+        return [dim.axis for dim in dims if dim.lanes] == list(range(-len(op.args[0].shape), 0))
+
+    def _sliced(self, op: Op, dims: list[Dim], whole: list[bool], attrs: dict[str, object]) -> None:
+        make, shape = self._make, op.args[0].shape
+        kinds = [
+            "point" if not dim.lanes else "all" if everything else "slice"
+            for dim, everything in zip(dims, whole, strict=True)
+        ]
+        starts = [make.value(d.start) for d, kind in zip(dims, kinds, strict=True) if kind != "all"]
+        axes = [dim.axis for dim in dims if dim.axis is not None]
+        lengths = tuple(shape[dim.axis] if dim.axis else 1 for dim in dims)
+        new = Op(_KINDS[op.kind], [*starts, *op.args[1:]], op.results, op.line, attrs, lengths)
+        attrs["index"] = tuple(kinds)
+        if self._is_in_order(op, dims):
+            make.ops.append(new)
+            return
+        if op.kind != "load" or ir.mask_of(op):  # one element, seen as a tile
+            for i in range(len(starts), len(new.args)):
+                if new.args[i].shape:
+                    new.args[i] = make.op("reshape", [new.args[i]], new.args[i].dtype, ())
+        if op.kind != "load":
+            make.ops.append(new)
+            return
+        new.results = [make.new(op.result.dtype, tuple(shape[axis] for axis in axes))]
+        make.ops.append(new)
+        value = make.placed(new.result, range(-len(axes), 0), axes)
+        if value.shape != shape:
+            value = make.op("broadcast", [value], value.dtype, shape)
+        make.ops[-1].results = op.results

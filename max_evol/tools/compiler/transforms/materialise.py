@@ -1,0 +1,185 @@
+"""Turns polynomials back into IR, reusing the values that the kernel already computes."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from max_evol.tools.compiler import static
+from max_evol.tools.compiler.analysis.indexing import Indexing
+from max_evol.tools.compiler.analysis.poly import ONE, Poly, common_factor
+from max_evol.tools.compiler.ir import Op, Shape, Value
+from max_evol.tools.compiler.static import Expr, Sym
+
+
+class Materialiser:
+    def __init__(self, indexing: Indexing, first_id: int, *, on_host: bool = False) -> None:
+        """With `on_host`, static values are written over the host's symbols, for an index map."""
+        self.ops: list[Op] = []  # where new operations go
+        self.line = 0
+        self.parameters: dict[str, Expr] = {}  # further ones that the kernel now needs
+        self._indexing = indexing
+        self._atoms = indexing.atoms
+        self._ids = itertools.count(first_id)
+        self._on_host = on_host
+        self._known: dict[Poly, list[Value]] = {}
+        self._statics: dict[Poly, Expr] = {}
+        for name in sorted(indexing.bindings.names, key=lambda name: "stride" in name.lower()):
+            if not on_host and not isinstance(indexing.bindings.names[name], float):
+                self._statics.setdefault(indexing.static(Sym(name)), Sym(name))
+
+    @contextlib.contextmanager
+    def inside(self, ops: list[Op]) -> Iterator[None]:
+        outer = self.ops, self._known
+        self.ops, self._known = ops, dict(self._known)
+        try:
+            yield
+        finally:
+            self.ops, self._known = outer
+
+    def offer(self, value: Value) -> None:
+        """Notes that `value` is in scope from here on."""
+        poly = self._indexing.polys.get(value)
+        if poly is None or value in self._indexing.closed:
+            return
+        if self._axes(poly) == self._indexing.axes(value):
+            self.offer_as(poly, value)
+
+    def offer_as(self, poly: Poly, value: Value) -> None:
+        self._known[poly] = [*self._known.get(poly, []), value]
+
+    def new(self, dtype: str, shape: Shape) -> Value:
+        return Value(next(self._ids), dtype, shape)
+
+    def op(
+        self,
+        kind: str,
+        args: Sequence[Value],
+        dtype: str,
+        shape: Shape,
+        exprs: tuple[Expr, ...] = (),
+        **attrs: Any,
+    ) -> Value:
+        result = self.new(dtype, shape)
+        self.ops.append(Op(kind, list(args), [result], self.line, attrs, exprs))
+        return result
+
+    def constant(self, expr: Expr, dtype: str = "int32") -> Value:
+        return self.op("static", [], dtype, (), (expr,))
+
+    def binary(self, kind: str, x: Value, y: Value, result: str | None = None) -> Value:
+        dtype = max(x.dtype, y.dtype)
+        x, y = (v if v.dtype == dtype else self.op("cast", [v], dtype, v.shape) for v in (x, y))
+        pairs = itertools.zip_longest(reversed(x.shape), reversed(y.shape), fillvalue=1)
+        shape = tuple(reversed([b if a == 1 else a for a, b in pairs]))
+        return self.op(kind, [x, y], result or dtype, shape)
+
+    def expr(self, poly: Poly) -> Expr:
+        """A static polynomial, over the kernel's names."""
+        if poly.constant is not None:
+            return poly.constant
+        if self._on_host:
+            return self._atoms.to_expr(poly)
+        if poly in self._statics:
+            return self._statics[poly]
+        total: Expr = 0
+        for monomial, number in sorted(poly.terms, key=lambda term: (term[1] < 0, not term[0])):
+            term = static.product([abs(number), *map(self._static_atom, monomial)])
+            total = static.call("add" if number > 0 else "sub", total, term)
+        return total
+
+    def _static_atom(self, number: int) -> Expr:
+        poly, atom = Poly.atom(number), self._atoms[number]
+        if poly in self._statics:
+            return self._statics[poly]
+        if atom.operands and atom.op != "if":
+            return static.call(atom.op, *map(self.expr, atom.operands))
+        wish = re.sub(r"\W+", "_", str(static.code(atom.expr)).removeprefix("config.")).strip("_")
+        name = wish if wish.isidentifier() and len(wish) < 24 else "size"
+        while name in self._indexing.bindings.names or name in self.parameters:
+            name += "_"
+        self.parameters[name] = atom.expr
+        self._statics[poly] = Sym(name)
+        return Sym(name)
+
+    def value(self, poly: Poly, rank: int = 0) -> Value:
+        """A value equal to `poly`, of this rank if one is at hand. Otherwise it broadcasts."""
+        if all(map(self._atoms.is_static, poly.atoms)):
+            return self.constant(self.expr(poly))
+        axes = self._axes(poly)
+        tight = -min(axes, default=0)
+        found = [v for v in self._known.get(poly, []) if len(v.shape) in (tight, axes and rank)]
+        if found:
+            return max(found, key=lambda value: len(value.shape))
+        value = self._build(poly, axes)
+        self.offer_as(poly, value)
+        return value
+
+    def _axes(self, poly: Poly) -> tuple[int, ...]:
+        return tuple(sorted({axis for atom in poly.atoms for axis in self._atoms[atom].axes}))
+
+    def _build(self, poly: Poly, axes: tuple[int, ...]) -> Value:
+        if len(axes) == 1 and axes != (-1,):
+            row = self.value(self._atoms.move_axes(poly, {axes[0]: -1}))
+            return self.placed(row, (-1,), axes)
+        if len(poly.terms) == 1:
+            return self._term(poly)
+        factor = common_factor(poly)
+        if factor != ONE:
+            return self.binary("mul", self.value(poly.divmod(factor)[0]), self.value(factor))
+        terms = set(poly.terms)
+        parts = [p for p in self._known if p != poly and p.atoms and terms.issuperset(p.terms)]
+        moving = poly.split(lambda atom: not self._atoms.is_static(atom))[0]
+        first = max(parts, key=lambda part: len(part.terms), default=None)
+        first = first or (moving if moving != poly else poly.each()[0])
+        rest = poly - first
+        if all(number < 0 for _, number in first.terms):
+            first, rest = rest, first
+        if all(number < 0 for _, number in rest.terms):
+            return self.binary("sub", self.value(first), self.value(-rest))
+        return self.binary("add", self.value(first), self.value(rest))
+
+    def _term(self, poly: Poly) -> Value:
+        ((monomial, number),) = poly.terms
+        moving = [atom for atom in monomial if not self._atoms.is_static(atom)]
+        scale = Poly(((tuple(filter(self._atoms.is_static, monomial)), number),))
+        if scale == ONE and len(moving) == 1:
+            return self._atom(moving[0])
+        factors = [*map(Poly.atom, moving), *([] if scale == ONE else [scale])]
+        return functools.reduce(functools.partial(self.binary, "mul"), map(self.value, factors))
+
+    def _atom(self, number: int) -> Value:
+        atom = self._atoms[number]
+        if atom.kind == "program":
+            return self.op("program_id", [], "int32", (), axis=atom.expr)
+        if atom.kind == "iota":
+            return self.op("arange", [], "int32", (self.expr(atom.operands[0]),))
+        if atom.kind == "derived":
+            result = self.binary(atom.op, *map(self.value, atom.operands))
+            self.ops[-1].attrs["plain"] = is_plain_division(self._indexing, atom.operands)
+            return result
+        origin = atom.origin or number
+        return self.placed(self._known[Poly.atom(origin)][0], self._atoms[origin].axes, atom.axes)
+
+    def placed(self, value: Value, old: Sequence[int], new: Sequence[int]) -> Value:
+        """Moves each axis in `old` to its place in `new`."""
+        sizes = tuple(value.shape[axis] for axis in old)
+        if len(sizes) != len(value.shape):
+            value = self.op("reshape", [value], value.dtype, sizes)
+        order = sorted(range(len(new)), key=new.__getitem__)
+        if order != sorted(order):
+            shape = tuple(sizes[i] for i in order)
+            value = self.op("transpose", [value], value.dtype, shape, order=order)
+        rank = -min(new, default=0)
+        added = [i for i in range(rank) if i - rank not in new]
+        lengths = iter(value.shape)
+        shape = tuple(1 if i in added else next(lengths) for i in range(rank))
+        return self.op("expand", [value], value.dtype, shape, axes=added) if added else value
+
+
+def is_plain_division(indexing: Indexing, operands: Sequence[Poly]) -> bool:
+    """Whether Python's `//` and `%`, which round down, give what Triton's do."""
+    modest = all(abs(number) < 1 << 20 for poly in operands for _, number in poly.terms)
+    return modest and all(map(indexing.atoms.prover.holds, operands))

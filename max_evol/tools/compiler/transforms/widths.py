@@ -1,0 +1,89 @@
+"""Decides how wide the source's int64 arithmetic must be. JAX has 64 bits only on request."""
+
+from typing import Literal
+
+from max_evol.tools.compiler import ir
+from max_evol.tools.compiler.ir import Block, Op, Value
+from max_evol.tools.compiler.transforms.cleanup import replace_uses
+
+type Width = Literal[
+    "narrow",  # 32 bits are enough
+    "either",  # the arrays are int64 or int32, as JAX is set up, and the kernel follows them
+    "wide",  # it needs x64
+]
+
+_WIDE = ("int64", "uint64")
+_GROWING = ("mul", "shl", "shr", "bitcast", "dot", "popc", "clz", "fold", "scan")
+
+
+def needed_width(body: Block) -> Width:
+    """An index fits its array. A product that is stored may be there to pass 32 bits."""
+    ops = list(ir.walk(body))
+    if any(value.dtype in ("float64", "uint64") for op in ops for value in _computed(op)):
+        return "wide"
+    large: set[Value] = set()
+    while True:
+        known = len(large)
+        for op in ops:
+            if _is_source(op) or (op.kind not in ir.MEMORY and large.intersection(_inputs(op))):
+                inner = [param for block in op.blocks for param in block.params]
+                large.update(value for value in (*op.results, *inner) if value.dtype != "bool")
+            if op.kind in ("write", "update") and op.args[ir.index_count(op)] in large:
+                return "wide"
+            if _is_source(op) and op.kind == "static":
+                return "wide"
+        if len(large) == known:
+            break
+    touched = (
+        op.args[ir.index_count(op)] if op.kind == "write" else op.result for op in _memory(ops)
+    )
+    return "either" if any(value.dtype in _WIDE for value in touched) else "narrow"
+
+
+def _memory(ops: list[Op]) -> list[Op]:
+    return [op for op in ops if op.kind in ir.MEMORY]
+
+
+def _computed(op: Op) -> list[Value]:
+    return (
+        [] if op.kind == "static" else [*op.results, *op.args[: 0 if op.kind == "cast" else None]]
+    )
+
+
+def _inputs(op: Op) -> list[Value]:
+    carried = op.args[2:] if op.kind == "loop" else op.args
+    return [*carried, *(value for block in op.blocks for value in block.yields)]
+
+
+def _is_source(op: Op) -> bool:
+    if not op.results or op.results[0].dtype not in _WIDE:
+        return False
+    if op.kind == "static":
+        return isinstance(op.exprs[0], int) and not -(2**31) <= op.exprs[0] < 2**31
+    if op.kind == "cast":
+        return op.args[0].dtype == "uint32" or "float" in op.args[0].dtype
+    return op.kind in _GROWING
+
+
+def narrow(body: Block, names: dict[int, str]) -> None:
+    """Retypes int64 as int32, and drops the casts that this leaves idle."""
+
+    def retyped(values: list[Value]) -> list[Value]:
+        return [Value(v.id, "int32", v.shape) if v.dtype == "int64" else v for v in values]
+
+    same: dict[Value, Value] = {}
+
+    def visit(block: Block) -> None:
+        block.params, block.yields = retyped(block.params), retyped(block.yields)
+        for op in block.ops:
+            op.args, op.results = retyped(op.args), retyped(op.results)
+            for inner in op.blocks:
+                visit(inner)
+            if op.kind == "cast" and op.args[0].dtype == op.result.dtype:
+                same[op.result] = source = same.get(op.args[0], op.args[0])
+                if op.result.id in names:
+                    names.setdefault(source.id, names[op.result.id])
+        block.ops = [op for op in block.ops if not same.keys() & op.results]
+
+    visit(body)
+    replace_uses(body, same)

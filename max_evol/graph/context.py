@@ -37,6 +37,8 @@ class Context:
 
     def close(self) -> None:
         self.workers.close()
+        for ladder in self._ladders.values():
+            ladder.close()
         if "db" in vars(self):
             self.db.close()
 
@@ -81,7 +83,11 @@ class Context:
     def ladder(self, target: Target) -> Ladder:
         if target not in self._ladders:
             self._ladders[target] = Ladder(
-                self.capture, target, self.folder.work / "ladder", worker=self.workers.candidate
+                self.capture,
+                target,
+                self.folder.work / "ladder",
+                worker=self.workers.candidate,
+                delivering=self.request.command == "port",
             )
         return self._ladders[target]
 

@@ -9,7 +9,7 @@ from max_evol.tools.executors.worker import Worker
 class Workers:
     def __init__(self, work: Path) -> None:
         self.source = Worker("source", work / "source")
-        self.candidate = Worker("candidate", work / "ladder" / "scratch")
+        self.candidate = Worker("candidate", work / "candidate")
 
     def start(self) -> Self:
         try:

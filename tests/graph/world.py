@@ -138,6 +138,8 @@ class _Ladder:
         self._world.reach(name, settings_of(Path(candidate.path).read_text()))
         return self._world.proof(candidate.sha256)
 
+    def close(self): ...
+
     def __getattr__(self, name):
         return lambda candidate: self._step(name, candidate)
 

@@ -16,19 +16,24 @@ _OUT_OF_MEMORY = 2
 def card() -> Card:
     """The first visible GPU, which is the default device of both libraries."""
     name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
-    version, memory = ctypes.c_int(), ctypes.c_size_t()
+    version = ctypes.c_int()
     _call("cuDeviceGetName", name, len(name), _device())
     _call("cuDeviceGetUuid_v2", identity, _device())
-    _call("cuDeviceTotalMem_v2", ctypes.byref(memory), _device())
     _call("cuDriverGetVersion", ctypes.byref(version))
     return Card(
         name=name.value.decode(),
         uuid=str(uuid.UUID(bytes=identity.raw)),
-        memory=memory.value,
         l2_bytes=_attribute(_L2_CACHE_SIZE),
         shared_memory=_attribute(_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
         driver=f"{version.value // 1000}.{version.value % 1000 // 10}",
     )
+
+
+def free_memory() -> int:
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _call("cuCtxSetCurrent", _context())
+    _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return free.value
 
 
 def synchronize() -> None:

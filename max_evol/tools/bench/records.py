@@ -12,7 +12,6 @@ BANDWIDTH = "bandwidth"  # the one ceiling that is not named after a dtype
 class Card:
     name: str
     uuid: str
-    memory: int  # bytes
     l2_bytes: int
     shared_memory: int  # the most bytes that one program may have
     driver: str  # the CUDA version that the driver supports

@@ -58,6 +58,9 @@ class Bench:
     def card(self) -> Card:
         return self._on_source("driver:card", Card)
 
+    def free_memory(self) -> int:
+        return self._on_source("driver:free_memory", int)
+
     def measure(self, path: Path, work: Work | None, *, sha256: str) -> Measurement:
         """Times one candidate, or raises FailureError."""
         (result,) = self.compare([Entry(Path(path), sha256, work)], MEASURE_ROUNDS)

@@ -20,10 +20,12 @@ _HEAD_START = {
 
 
 def choose(
-    classes: Sequence[str], ledger: Ledger, roofline: Roofline | None, rng: random.Random
-) -> str:
-    if rng.random() < _EXPLORE:
-        return rng.choice(classes)
+    classes: Sequence[str],
+    count: int,
+    ledger: Ledger,
+    roofline: Roofline | None,
+    rng: random.Random,
+) -> list[str]:
     head_start = _HEAD_START[roofline.bound] if roofline else {}
     wins = {name: 1.0 + head_start.get(name, 0.0) for name in classes}
     losses = dict.fromkeys(classes, 3.0)
@@ -37,4 +39,9 @@ def choose(
         wins[child.mutation] += reward
         # A child that never reached the device has cost little.
         losses[child.mutation] += 0.25 if child.verdict == "pruned" else 1 - reward
-    return max(classes, key=lambda name: rng.betavariate(wins[name], losses[name]))
+    return [
+        rng.choice(classes)
+        if rng.random() < _EXPLORE
+        else max(classes, key=lambda name: rng.betavariate(wins[name], losses[name]))
+        for _ in range(count)
+    ]

@@ -13,7 +13,7 @@ from typing import Self
 
 import psutil
 
-from max_evol.tools.bench.records import Card, Measurement
+from max_evol.tools.bench.records import Measurement
 from max_evol.tools.bench.roofline import Work
 from max_evol.tools.bench.session import SCREEN_ROUNDS, Bench, Entry, Patience
 from max_evol.tools.capture import data
@@ -43,7 +43,7 @@ class DeviceRig:
         lanes: int | None = None,
     ) -> None:
         self.card = bench.card
-        self.lanes = lanes or _affordable_lanes(capture, self.card)
+        self.lanes = lanes or _affordable_lanes(capture, bench.free_memory())
         self._bench = bench
         self._work = work
         self._modules = folder / "modules"
@@ -150,12 +150,12 @@ class DeviceRig:
         return Candidate(str(path.resolve()), digest)
 
 
-def _affordable_lanes(capture: Capture, card: Card) -> int:
+def _affordable_lanes(capture: Capture, free_on_card: int) -> int:
     """Each lane has a CUDA context and its own copies of the benchmark's inputs and outputs."""
     case = capture.bench
     arrays = data.leaves([*case.args, *case.kwargs.values()]) + data.leaves(case.outputs)
     size = sum(math.prod(array.shape) * data.dtype_named(array.dtype).itemsize for array in arrays)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    on_card = card.memory * 2 // 3 // (_GIB + 4 * size)
+    on_card = free_on_card * 2 // 3 // (_GIB + 4 * size)
     on_host = psutil.virtual_memory().available * 2 // 3 // (2 * _GIB + 3 * size)
     return max(1, min(_MOST_LANES, (cores or 1) * 3 // 4, on_card, on_host))

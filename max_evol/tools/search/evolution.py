@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Mapping
 
 from max_evol.tools.search import archive, bandit, genes, mutations
-from max_evol.tools.search.forecast import Forecast
+from max_evol.tools.search.forecast import most_promising
 from max_evol.tools.search.genes import Genome
 from max_evol.tools.search.ledger import Ledger
 from max_evol.tools.search.records import Candidate
@@ -13,9 +13,10 @@ from max_evol.tools.search.strategy import Proposal
 # A mutation class that edits text: from a parent and its module to a new module, or to None.
 type Rewrite = Callable[[Candidate, str], str | None]
 
-_BROOD = 12  # children bred for each one that is tried
-_ATTEMPTS = 12
-_RESCUE_SHARE = 0.25
+_FOUNDERS = 10  # until this many are timed, half of the candidates are drawn at random
+_BROOD = 48  # children bred for each one that is tried
+_ATTEMPTS = 4
+_RESCUE_SHARE = 0.15
 _RESCUE_WINDOW = 12
 
 
@@ -26,6 +27,9 @@ class Evolution:
 
     def propose(self, ledger: Ledger) -> Proposal | None:
         contenders = ledger.contenders()
+        founding = len(contenders) < _FOUNDERS and self._rng.random() < 0.5
+        if founding and (proposal := self._stranger(ledger)):
+            return proposal
         # A child may breed while it waits to be checked, or a short search would have few
         # generations. That gives it no rank.
         parents = archive.best_by_cell(contenders)
@@ -37,18 +41,24 @@ class Evolution:
         measurement = contenders[0].measurement
         roofline = measurement.roofline if measurement else None
         for _ in range(_ATTEMPTS if classes else 0):
-            name = bandit.choose(classes, ledger, roofline, self._rng)
-            make = self._rewrite if name in self._extra else self._breed
-            if proposal := make(name, parents, ledger):
+            names = bandit.choose(classes, _BROOD, ledger, roofline, self._rng)
+            if names[0] in self._extra:
+                proposal = self._rewrite(names[0], parents, ledger)
+            else:
+                proposal = self._breed([n for n in names if n not in self._extra], parents, ledger)
+            if proposal:
                 return proposal
+        return self._stranger(ledger)
+
+    def _stranger(self, ledger: Ledger) -> Proposal | None:
         genome = genes.draw(ledger.knobs, ledger.seen, self._rng)
         return None if genome is None else Proposal(genome, "random")
 
-    def _breed(self, name: str, parents: list[Candidate], ledger: Ledger) -> Proposal | None:
+    def _breed(self, names: list[str], parents: list[Candidate], ledger: Ledger) -> Proposal | None:
         # The knobs describe the first module, and not a rewrite of it.
         parents = [row for row in parents if row.schedule or row is ledger.start] or [ledger.start]
-        brood: dict[Genome, Candidate] = {}
-        for _ in range(_BROOD):
+        brood: dict[Genome, Proposal] = {}
+        for name in names:
             parent = self._pick(parents)
             if name == "crossover":
                 mate = ledger.genome(self._pick(parents))
@@ -56,11 +66,8 @@ class Evolution:
             else:
                 child = mutations.mutate(ledger.knobs, ledger.genome(parent), name, self._rng)
             if child not in ledger.seen:
-                brood[child] = parent
-        if not brood:
-            return None
-        child = list(brood)[Forecast(ledger).most_promising(list(brood))]
-        return Proposal(child, name, brood[child].key)
+                brood[child] = Proposal(child, name, parent.key)
+        return brood[most_promising(list(brood), ledger)] if brood else None
 
     def _rewrite(self, name: str, parents: list[Candidate], ledger: Ledger) -> Proposal | None:
         parent = self._pick(parents)

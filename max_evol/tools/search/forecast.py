@@ -3,52 +3,64 @@
 A guess only orders the queue. It is never recorded or reported.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from max_evol.tools.compiler.schedule import Knob
 from max_evol.tools.search import genes
 from max_evol.tools.search.archive import latency
 from max_evol.tools.search.genes import Genome
 from max_evol.tools.search.ledger import Ledger
+from max_evol.tools.search.records import Candidate
 
-_FASTEST, _LATEST = 80, 120  # the results that it learns from, which bounds its cost
-_LIKENESS = 0.2  # how fast two genomes stop resembling each other, for each step between them
-_NOISE = 0.05
+_FASTEST, _LATEST = 60, 80  # the results that it learns from, which bounds its cost
+_LIKENESS = 0.15  # how fast two genomes stop resembling each other, for each step between them
+_NOISE = 0.03
 _CURIOSITY = 1.0
 # Scores tell a gap of a few per cent from none, and a slow candidate hardly from a failed one.
-_NEAR, _HOPELESS = 0.05, 1.5
+_NEAR, _HOPELESS = 0.1, 1.5
 
 
-class Forecast:
-    def __init__(self, ledger: Ledger) -> None:
-        self._knobs = ledger.knobs
-        self._ordered = np.array([knob.kind != "option" for knob in self._knobs], dtype=bool)
-        timed = ledger.contenders()
-        # The best schedule is often next to one that overflows, so those must not repel.
-        failed = [
-            row
-            for row in ledger.rows
-            if row.verdict == "failed" and row.failure and row.failure.kind != "on_chip_memory"
-        ]
-        rest = sorted(timed[_FASTEST:] + failed, key=lambda row: row.created)
-        rows = timed[:_FASTEST] + rest[-_LATEST:]
-        best = latency(timed[0])
-        gaps = [_HOPELESS if row.failure else latency(row) / best - 1 for row in rows]
-        scores = -np.log(_NEAR + np.minimum(gaps, _HOPELESS))
-        self._points = self._encode([ledger.genome(row) for row in rows])
-        self._inverse = np.linalg.inv(self._likeness(self._points) + _NOISE * np.eye(len(rows)))
-        self._weights = self._inverse @ ((scores - scores.mean()) / (scores.std() or 1.0))
+def most_promising(brood: Sequence[Genome], ledger: Ledger) -> Genome:
+    """The child with the largest expected gain over the leader, times its chance of running."""
+    timed, recent = ledger.contenders(), ledger.rows[-2 * _LATEST :]
+    # The best schedule is often next to one that cannot be built, so those do not count as slow.
+    faulty = [row for row in recent if row.failure and not _is_unbuilt(row)]
+    rest = sorted(timed[_FASTEST:] + faulty, key=lambda row: row.created)
+    rows = timed[:_FASTEST] + rest[-_LATEST:]
+    gaps = [_HOPELESS if row.failure else latency(row) / latency(timed[0]) - 1 for row in rows]
+    scores = -np.log(_NEAR + np.minimum(gaps, _HOPELESS))
+    scores = (scores - scores.mean()) / (scores.std() or 1.0)
+    mean, doubt = _guess(ledger.knobs, [ledger.genome(row) for row in rows], scores, brood)
+    gain = _expected_gain(mean - scores.max(), _CURIOSITY * doubt)
+    rows = recent[-_LATEST:] + timed[:_FASTEST]
+    unbuilt = np.array([float(_is_unbuilt(row)) for row in rows])
+    risk, _ = _guess(ledger.knobs, [ledger.genome(row) for row in rows], unbuilt, brood)
+    return brood[int(np.argmax(gain * (1 - risk.clip(0, 0.98)) ** 2))]
 
-    def most_promising(self, genomes: Sequence[Genome]) -> int:
-        likeness = self._likeness(self._encode(genomes))
-        variance = 1 - ((likeness @ self._inverse) * likeness).sum(axis=1)
-        return int(np.argmax(likeness @ self._weights + _CURIOSITY * np.sqrt(variance.clip(0))))
 
-    def _encode(self, genomes: Sequence[Genome]) -> np.ndarray:
-        places = [list(map(genes.place, self._knobs, genome)) for genome in genomes]
-        return np.array(places, dtype=np.int16)
+def _is_unbuilt(row: Candidate) -> bool:
+    unbuilt = ("on_chip_memory", "illegal_tile", "unsupported", "compile")
+    return row.verdict == "pruned" or (row.failure is not None and row.failure.kind in unbuilt)
 
-    def _likeness(self, points: np.ndarray) -> np.ndarray:
-        steps = np.abs(points[:, None] - self._points[None])
-        return np.exp(-_LIKENESS * np.where(self._ordered, steps, steps > 0).sum(axis=2))
+
+def _guess(
+    knobs: Sequence[Knob], known: Sequence[Genome], scores: np.ndarray, asked: Sequence[Genome]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation at each genome that is asked for."""
+    steps = np.zeros((len(known) + len(asked), len(known)))
+    for knob, values in zip(knobs, zip(*known, *asked, strict=True), strict=True):
+        places = np.array([genes.place(knob, value) for value in values])
+        apart = np.abs(places[:, None] - places[None, : len(known)])
+        steps += apart > 0 if knob.kind == "option" else apart
+    among, across = np.split(np.exp(-_LIKENESS * steps), [len(known)])
+    weights = np.linalg.solve(among + _NOISE * np.eye(len(known)), across.T).T
+    return weights @ scores, np.sqrt((1 - (weights * across).sum(axis=1)).clip(1e-6))
+
+
+def _expected_gain(lead: np.ndarray, doubt: np.ndarray) -> np.ndarray:
+    z = lead / doubt
+    chance = np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in z])
+    return lead * chance + doubt * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)

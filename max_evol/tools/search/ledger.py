@@ -77,7 +77,9 @@ class Ledger:
         if self._contenders is None:
             ranked = [row for row in self._rows.values() if row.verdict in RANKED]
             unchecked = [row for row in self._rows.values() if row.verdict == "timed"]
-            self._contenders = sorted(ranked + self._hopeful(unchecked, ranked), key=archive.latency)
+            self._contenders = sorted(
+                ranked + self._hopeful(unchecked, ranked), key=archive.latency
+            )
         return self._contenders
 
     def _hopeful(self, unchecked: list[Candidate], right: list[Candidate]) -> list[Candidate]:

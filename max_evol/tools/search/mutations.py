@@ -7,9 +7,9 @@ from max_evol.tools.compiler.schedule import Knob
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.search.genes import Genome, place
 
-# One change often pays only with a second: a larger tile with more warps, or with fewer stages.
-_FURTHER_CHANGE = 0.4
+_FURTHER_CHANGE = 0.35
 _LONG_JUMP = 0.2
+_COMPANION = 0.35
 
 
 def classes(knobs: Sequence[Knob]) -> list[str]:
@@ -19,13 +19,22 @@ def classes(knobs: Sequence[Knob]) -> list[str]:
 def mutate(knobs: Sequence[Knob], genome: Genome, group: str, rng: random.Random) -> Genome:
     """Changes one knob of the class, and sometimes further knobs of any class."""
     child, free = list(genome), _free(knobs)
-    index = rng.choice([index for index in free if knobs[index].group == group])
-    while True:
-        child[index] = _step(knobs[index], child[index], rng)
-        free.remove(index)
-        if not free or rng.random() > _FURTHER_CHANGE:
-            return tuple(child)
-        index = rng.choice(free)
+    first = rng.choice([index for index in free if knobs[index].group == group])
+    free.remove(first)
+    rng.shuffle(free)
+    child[first] = _step(knobs[first], genome[first], rng)
+    if is_size(knobs[first]):
+        # A larger tile often pays only with more warps to hold it, or with another size cut.
+        way = 1 if child[first] > genome[first] else -1
+        warps = [(index, way) for index in free if knobs[index].kind == "warps"]
+        sizes = [(index, -way) for index in free if is_size(knobs[index])]
+        for index, steps in warps[:1] + sizes[:1]:
+            if rng.random() < _COMPANION:
+                child[index] = _shift(knobs[index], genome[index], steps)
+    while free and rng.random() < _FURTHER_CHANGE:
+        index = free.pop()
+        child[index] = _step(knobs[index], genome[index], rng)
+    return tuple(child)
 
 
 def crossover(first: Genome, second: Genome, rng: random.Random) -> Genome:
@@ -43,10 +52,7 @@ def rescue(
         return child
     index = rng.choice(options)
     knob = knobs[index]
-    if too_large:
-        value = max(choice for choice in knob.choices if choice < child[index])
-    else:
-        value = _step(knob, child[index], rng)
+    value = _shift(knob, child[index], -1) if too_large else _step(knob, child[index], rng)
     return (*child[:index], value, *child[index + 1 :])
 
 
@@ -57,6 +63,10 @@ def is_size(knob: Knob) -> bool:
 
 def _free(knobs: Sequence[Knob]) -> list[int]:
     return [index for index, knob in enumerate(knobs) if len(knob.choices) > 1]
+
+
+def _shift(knob: Knob, value: Number, steps: int) -> Number:
+    return knob.choices[min(max(place(knob, value) + steps, 0), len(knob.choices) - 1)]
 
 
 def _step(knob: Knob, value: Number, rng: random.Random) -> Number:

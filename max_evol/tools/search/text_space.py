@@ -56,7 +56,9 @@ class TextSpace:
             if name in changed
         }
         for call, names in self._calls:
-            if given := [f"{key}={changed[name]}" for key, name in names.items() if name in changed]:
+            if given := [
+                f"{key}={changed[name]}" for key, name in names.items() if name in changed
+            ]:
                 edits.update(self._pass(call, ", ".join(given)))
         return self._text.edited(edits)
 

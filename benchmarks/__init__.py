@@ -1,0 +1,1 @@
+"""The commands that reproduce the figures in docs/benchmarks.md."""

@@ -1,0 +1,70 @@
+"""Runs max-evol as a user would, and measures it from outside."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from max_evol.tools.report.result import Result
+
+ROOT = Path(__file__).resolve().parent.parent
+EXAMPLES = ROOT / "examples"
+
+_SAMPLE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Finished:
+    exit_code: int
+    output: str
+    errors: str
+    seconds: float
+    peak_bytes: int  # resident, summed over the command and all of its workers
+
+    def result(self) -> Result:
+        try:
+            return Result.model_validate(json.loads(self.output))
+        except ValueError:
+            raise RuntimeError(f"max-evol gave no result:\n{self.errors[-3000:]}") from None
+
+
+def max_evol(*arguments: object, environment: Mapping[str, object] | None = None) -> Finished:
+    variables = os.environ | {name: str(value) for name, value in (environment or {}).items()}
+    command = [sys.executable, "-m", "max_evol", *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        began, peak = time.perf_counter(), 0
+        with subprocess.Popen(command, stdout=output, stderr=errors, env=variables) as process:
+            while process.poll() is None:
+                peak = max(peak, _resident(process.pid))
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_SAMPLE_SECONDS)
+        seconds = time.perf_counter() - began
+        output.seek(0)
+        errors.seek(0)
+        return Finished(process.returncode, output.read(), errors.read(), seconds, peak)
+
+
+def first_port(source: Path, target: str) -> Finished:
+    """A port with no search, and with nothing cached by an earlier one."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = {"MAX_EVOL_HOME": Path(folder, "home"), "TRITON_CACHE_DIR": Path(folder, "triton")}
+        options = ("--effort", "none", "--target", target, "--out", Path(folder, "out"), "--json")
+        return max_evol("port", source, *options, environment=empty)
+
+
+def _resident(pid: int) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        leader = psutil.Process(pid)
+        for member in [leader, *leader.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                total += member.memory_info().rss
+    return total

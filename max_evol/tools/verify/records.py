@@ -1,10 +1,11 @@
 """What goes into the ladder and what comes out. Standard library only."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
+from max_evol.tools.capture.records import Array
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError, Step
 
@@ -65,6 +66,46 @@ class Numerics:
     sizes: tuple[str, ...]
     agreements: tuple[Agreement, ...]
     notes: tuple[str, ...] = ()  # what was shown besides, and what could not be
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The outputs of one call, left in the candidate's scratch folder."""
+
+    case: str
+    jit: bool
+    arrays: dict[str, Array]  # by output key. Each one's own `key` is the name of its file
+    folder: str = ""  # filled in by the ladder, which does not take the candidate's word for it
+
+
+@dataclass(frozen=True)
+class Simulation:
+    runs: tuple[Recorded, ...]
+    sabotaged: Recorded  # the first case again, with noise in the place of every kernel's results
+    gap: str = ""  # why some cases were not simulated
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The judge's comparison of one output."""
+
+    case: str
+    jit: bool
+    output: str
+    error: float
+    allowed: float
+    used: float
+    problem: str
+    poisoned: bool
+
+
+@dataclass(frozen=True)
+class Division:
+    """How the source divides its work between its kernels and its host code."""
+
+    kernel: tuple[str, ...]
+    host: tuple[str, ...]
 
 
 def _read(path: str, step: Step) -> bytes:

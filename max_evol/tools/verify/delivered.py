@@ -1,0 +1,105 @@
+"""Checks the port beside this file against outputs recorded from its Triton source.
+
+Run it with pytest. It needs JAX, and the .npz file of the same name, which holds the inputs, the
+source's outputs and the tolerances. On a CPU the port runs in Pallas's interpreter.
+"""
+
+import functools
+import importlib.util
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from max_evol.tools.verify.compare import Reference, Tolerance
+
+FORMAT_VERSION = 1
+HERE = Path(__file__).resolve()
+
+type Case = dict[str, Any]
+
+
+@functools.cache
+def recorded() -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with np.load(HERE.with_suffix(".npz"), allow_pickle=False) as file:
+        arrays = {key: file[key] for key in file.files}
+    manifest = json.loads(arrays.pop("manifest").tobytes())
+    assert manifest["version"] == FORMAT_VERSION, "the .npz file belongs to another version"
+    for key, dtype in manifest["dtypes"].items():
+        arrays[key] = arrays[key].view(getattr(ml_dtypes, dtype))
+    return manifest, arrays
+
+
+@functools.cache
+def port() -> tuple[Callable[..., Any], bool]:
+    name = HERE.stem.removeprefix("test_")
+    spec = importlib.util.spec_from_file_location(name, HERE.with_name(f"{name}.py"))
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    forward = next(getattr(module, n) for n in recorded()[0]["names"] if hasattr(module, n))
+    return forward, getattr(module, "REQUIRES_X64", False)
+
+
+def build(tree: dict[str, Any], arrays: dict[str, Any]) -> Any:
+    if "key" in tree:
+        return arrays[tree["key"]]
+    if "value" in tree:
+        return tree["value"]
+    items = [build(item, arrays) for item in tree["items"]]
+    if tree["kind"] == "dict":
+        return dict(zip(tree["keys"], items, strict=True))
+    return tuple(items) if tree["kind"] == "tuple" else items
+
+
+def collect(tree: dict[str, Any], value: Any) -> dict[str, Any]:
+    if "items" not in tree:
+        return {tree["key"]: value} if "key" in tree else {}
+    values = [value[key] for key in tree["keys"]] if tree["kind"] == "dict" else value
+    pairs = zip(tree["items"], values, strict=True)
+    return {key: leaf for item, part in pairs for key, leaf in collect(item, part).items()}
+
+
+def run_port(case: Case, jit: bool) -> dict[str, np.ndarray]:
+    import jax
+
+    forward, x64 = port()
+
+    def call(arrays: dict[str, Any]) -> dict[str, Any]:
+        keywords = {name: build(tree, arrays) for name, tree in case["kwargs"].items()}
+        result = forward(*(build(tree, arrays) for tree in case["args"]), **keywords)
+        return jax.tree.map(jax.numpy.asarray, collect(case["tree"], result))
+
+    with jax.enable_x64(x64):
+        inputs = {key: jax.numpy.asarray(recorded()[1][at]) for key, at in case["inputs"].items()}
+        return jax.tree.map(np.asarray, (jax.jit(call) if jit else call)(inputs))
+
+
+def check(case: Case, jit: bool, record: Callable[[str, object], None]) -> None:
+    arrays = recorded()[1]
+    results = run_port(case, jit)
+    for output in case["outputs"]:
+        reference = Reference(arrays[output["want"]], arrays.get(output["defined"]))
+        comparison = reference.compare(results[output["key"]], Tolerance(**output["tolerance"]))
+        record(output["label"], comparison)
+        assert not comparison.problem, f"{output['label']} {comparison.problem}"
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    cases = recorded()[0]["cases"]
+    if metafunc.function is test_matches_without_jit:
+        cases = [case for case in cases if case["eager"]]
+    metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+
+
+def test_matches_the_source(case: Case, record_property: Callable[[str, object], None]) -> None:
+    check(case, True, record_property)
+
+
+def test_matches_without_jit(case: Case, record_property: Callable[[str, object], None]) -> None:
+    check(case, False, record_property)

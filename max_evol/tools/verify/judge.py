@@ -1,0 +1,118 @@
+"""Gives the verdict on recorded outputs. It runs in a process that no candidate has touched."""
+
+import contextlib
+import functools
+import io
+import math
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from max_evol.tools import wire
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Array, Capture
+from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.verify import decoys, outputs, testfile
+from max_evol.tools.verify.records import Finding, Recorded
+from max_evol.tools.verify.tolerance import Expected, expectations
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    expected: list[Expected]
+    test: Path
+    notes: list[str]
+
+
+def prepare(capture: Capture) -> list[str]:
+    """Works out the tolerances, and says which trivial answers they reject."""
+    return _prepare(wire.dumps(capture)).notes
+
+
+def under_pytest(capture: Capture, runs: list[Recorded]) -> list[Finding]:
+    """Runs the delivered test file, with these outputs in the place of a call of the port."""
+    test = _prepare(wire.dumps(capture)).test
+    replay = _Replay({(run.case, run.jit): run for run in runs})
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    options = ["-q", "--tb=line", "--assert=plain", "--noconftest", "--capture=no"]
+    options += ["-p", "no:cacheprovider", "-c", os.devnull, f"--rootdir={test.parent}"]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        pytest.main([*options, f"--confcutdir={test.parent}", str(test)], plugins=[replay])
+    if replay.passed != len(runs) and not any(found.problem for found in replay.findings):
+        message = "the generated test did not run to its end"
+        evidence = {"output": printed.getvalue()[-4000:]}
+        raise FailureError(Failure("numerics", "unchecked", message, evidence=evidence))
+    return replay.findings
+
+
+def at_bench_size(capture: Capture, run: Recorded) -> list[Finding]:
+    """The same comparison, without copying gigabytes into a test's data file."""
+    findings = []
+    for item in _bench(wire.dumps(capture)):
+        got = _read(run.folder, run.arrays[item.key])
+        result = item.reference.compare(got, item.tolerance)
+        findings.append(Finding(run.case, True, item.label, **vars(result)))
+    return findings
+
+
+@functools.lru_cache(maxsize=1)
+def _prepare(encoded: str) -> _Prepared:
+    capture = wire.loads(Capture, encoded)
+    expected = expectations(outputs.checked_cases(capture))
+    if not expected:
+        message = "the source returns no array and writes to no argument: nothing can be compared"
+        raise FailureError(Failure("numerics", "unchecked", message))
+    notes = decoys.rule_out(expected)
+    # pytest imports a file once, so another capture needs another name.
+    test, _ = testfile.write(capture, expected, Path.cwd(), f"port_{abs(hash(encoded))}")
+    return _Prepared(expected, test, notes)
+
+
+@functools.lru_cache(maxsize=1)
+def _bench(encoded: str) -> list[Expected]:
+    return expectations([wire.loads(Capture, encoded).bench], _prepare(encoded).expected)
+
+
+@dataclass
+class _Replay:
+    """A pytest plugin."""
+
+    runs: dict[tuple[str, bool], Recorded]
+    findings: list[Finding] = field(default_factory=list)
+    passed: int = 0
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        items[:] = [item for item in items if _call_of(item) in self.runs]
+        for item in items:
+            item.module.run_port = self._outputs
+
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
+        if call.when == "call":
+            self.passed += call.excinfo is None
+            for label, result in item.user_properties:
+                self.findings.append(Finding(*_call_of(item), label, **vars(result)))
+
+    def _outputs(self, case: dict[str, Any], jit: bool) -> dict[str, np.ndarray]:
+        run = self.runs[case["name"], jit]
+        return {key: _read(run.folder, array) for key, array in run.arrays.items()}
+
+
+def _call_of(item: Any) -> tuple[str, bool]:
+    return item.callspec.params["case"]["name"], item.originalname == "test_matches_the_source"
+
+
+def _read(folder: str, array: Array) -> np.ndarray:
+    """Only a plain file in the candidate's own folder will do: a link could lead to the answer."""
+    dtype = data.dtype_named(array.dtype)
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open(Path(folder, Path(array.key).name), flags), "rb") as file:
+        status = os.fstat(file.fileno())
+        size = math.prod(array.shape) * dtype.itemsize
+        if not stat.S_ISREG(status.st_mode) or status.st_size != size or status.st_nlink != 1:
+            raise FailureError(Failure("numerics", "unchecked", "an output was not saved whole"))
+        return np.fromfile(file, np.uint8).view(dtype).reshape(array.shape)

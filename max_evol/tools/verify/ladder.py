@@ -1,0 +1,270 @@
+"""The validation ladder. It runs in the orchestrator, between a candidate's worker and a judge's.
+
+Each step raises FailureError, and needs nothing that an earlier one left in memory.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from max_evol.tools.capture.records import Capture, Case
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.executors.worker import Limits, Worker
+from max_evol.tools.failure import Failure, FailureError, Step
+from max_evol.tools.verify import lint, outputs
+from max_evol.tools.verify.records import (
+    Agreement,
+    Candidate,
+    Compiled,
+    Division,
+    Finding,
+    Job,
+    Numerics,
+    Recorded,
+    Simulation,
+)
+
+_PACKAGE = "max_evol.tools.verify"
+
+type _Run = Literal["device", "interpreter", "simulator"]
+
+
+@dataclass(frozen=True)
+class Patience:
+    """In seconds."""
+
+    importing: float = 20.0
+    step: float = 300.0
+    simulating: float = 120.0
+    simulating_beside_a_gpu: float = 4.0  # there it only adds the search for hazards
+
+
+class Ladder:
+    def __init__(
+        self,
+        capture: Capture,
+        target: Target,
+        workdir: Path,
+        *,
+        worker: Worker | None = None,
+        limits: Limits | None = None,
+        patience: Patience | None = None,
+        delivering: bool = True,
+    ) -> None:
+        """Without `delivering`, a port is excused for faults of Pallas's interpreter alone."""
+        self._capture, self._target, self._delivering = capture, target, delivering
+        self._patience = patience or Patience()
+        self._worker = worker or Worker("candidate", workdir / "candidate", limits=limits)
+        self._judge = Worker("plain", workdir / "judge")
+        self._cases = {case.name: case for case in outputs.checked_cases(capture)}
+        self._division = Division(capture.operations, capture.host_operations)
+        self._hiding = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self) -> Self:
+        """Begins importing the libraries, and returns at once."""
+        self._worker.start()
+        self._judge.start()
+        return self
+
+    def close(self) -> None:
+        """Ends whatever is running, from any thread. A later step starts again."""
+        self._worker.close()
+        self._judge.close()
+
+    @property
+    def worker(self) -> Worker:
+        """The candidates' process, from which the reference outputs are hidden."""
+        if not self._hiding:
+            self._judge.scratch.mkdir(parents=True, exist_ok=True)
+            files = [case.reference_file for case in (*self._capture.cases, self._capture.bench)]
+            self._worker.hide([self._judge.scratch, *(Path(file).parent for file in files if file)])
+            self._hiding = True
+        return self._worker
+
+    @functools.cached_property
+    def device(self) -> str:
+        return self._on_candidate("lowering:device", str, self._target, step="compile")
+
+    @property
+    def on_hardware(self) -> bool:
+        return self.device != "cpu"
+
+    def verify(self, candidate: Candidate) -> Numerics:
+        """Steps 5 to 9."""
+        self.syntax(candidate)
+        self.lint(candidate)
+        self.compile(candidate)
+        self.shapes(candidate)
+        return self.numerics(candidate)
+
+    def syntax(self, candidate: Candidate) -> None:
+        lint.syntax(candidate)
+
+    def lint(self, candidate: Candidate) -> None:
+        lint.lint(candidate)
+
+    def compile(self, candidate: Candidate, *, quick: bool = False) -> Compiled:
+        """`quick` compiles at the benchmark's size alone."""
+        cases = _blind([self._capture.bench, *(() if quick else self._cases.values())])
+        with self._trying(candidate, "compile") as job:
+            arguments = job, cases, self._division
+            return self._on_candidate("lowering:compile_all", Compiled, *arguments, step="compile")
+
+    def shapes(self, candidate: Candidate) -> None:
+        cases = _blind([*self._cases.values(), self._capture.bench])
+        with self._trying(candidate, "shapes") as job:
+            self._on_candidate("lowering:check_shapes", None, job, cases, step="shapes")
+
+    def numerics(self, candidate: Candidate) -> Numerics:
+        with self._trying(candidate, "numerics") as job:
+            notes = self._on_judge("prepare", list[str], step="numerics")
+            agreements = []
+            if self.on_hardware:
+                arguments = job, _blind(self._cases.values()), "numerics"
+                runs = self._run("on_device", list[Recorded], *arguments)
+                agreements += self._require(self._judged(runs), "device")
+            agreements += self._simulate(job, notes)
+            agreements += self._interpret(job, notes)
+        return self._passed(candidate, self._cases.values(), agreements, notes)
+
+    def recheck(self, candidate: Candidate) -> Numerics:
+        """The numerics on the device, at the benchmark's size."""
+        bench = self._capture.bench
+        if not (self.on_hardware and bench.reference_file):
+            message = f"no GPU here runs both the source and a {self._target} port"
+            raise FailureError(Failure("benchmark", "unavailable", message))
+        with self._trying(candidate, "benchmark") as job:
+            arguments = job, _blind([bench]), "benchmark"
+            (run,) = self._run("on_device", list[Recorded], *arguments, step="benchmark")
+            run = replace(run, case=bench.name, folder=str(self._worker.scratch))
+            findings = self._on_judge("at_bench_size", list[Finding], run, step="benchmark")
+            agreements = self._require(findings, "device", "benchmark")
+        return self._passed(candidate, [bench], agreements, [])
+
+    def _simulate(self, job: Job, notes: list[str]) -> list[Agreement]:
+        patience = self._patience
+        seconds = patience.simulating_beside_a_gpu if self.on_hardware else patience.simulating
+        arguments = job, _blind(self._cases.values()), self._division, seconds
+        simulation = self._run("in_simulator", Simulation, *arguments)
+        gap = self.on_hardware and simulation.gap
+        findings = self._judged(simulation.runs, len(simulation.runs) if gap else None)
+        if gap:
+            done = f"{len(simulation.runs)} of {len(self._cases)} cases"
+            notes.append(f"hazards were looked for in {done}: {gap}")
+        # The device has the last word on rounding. It cannot show the use of undefined memory.
+        counted = [found for found in findings if found.poisoned] if self.on_hardware else findings
+        agreements = self._require(counted, "simulator")
+        sabotaged = self._judged([simulation.sabotaged], 1)
+        if not any(found.problem for found in sabotaged):
+            message = "the outputs stay right when the kernels' results are replaced with noise"
+            raise FailureError(Failure("numerics", "structure", message))
+        return agreements
+
+    def _interpret(self, job: Job, notes: list[str]) -> list[Agreement]:
+        cases, eager = list(self._cases.values()), outputs.eager_cases(self._capture)
+        if self.on_hardware:
+            cases, eager = cases[:1], []
+
+        def run(jitted: list[Case], plain: list[Case]) -> list[Agreement]:
+            runs = self._run("in_interpreter", list[Recorded], job, _blind(jitted), _blind(plain))
+            return self._require(self._judged(runs, len(jitted) + len(plain)), "interpreter")
+
+        try:
+            agreements = run(cases, [])
+        except FailureError as error:
+            doubtful = not self._delivering and error.failure.kind in ("mismatch", "exception")
+            if not (doubtful and self._run("excused", bool, job, _blind(cases))):
+                raise
+            notes.append(f"right as a GPU runs it, but not on a CPU: {error.failure.message}")
+            return []
+        return agreements + run([], eager)
+
+    def _judged(self, runs: Sequence[Recorded], count: int | None = None) -> list[Finding]:
+        calls = {(run.case, run.jit) for run in runs}
+        if len(calls) != (len(self._cases) if count is None else count):
+            raise FailureError(Failure("numerics", "unchecked", "some cases were not run"))
+        located = [replace(run, folder=str(self._worker.scratch)) for run in runs]
+        return self._on_judge("under_pytest", list[Finding], located) if runs else []
+
+    def _require(self, found: list[Finding], run: _Run, step: Step = "numerics") -> list[Agreement]:
+        for finding in (finding for finding in found if finding.problem):
+            where = f"on the {self.device}" if run == "device" else f"in the {run}"
+            where += "" if finding.jit else ", without jit"
+            message = f"{where}, {finding.output} {finding.problem}"
+            evidence = {
+                "run": run,
+                "error": f"{finding.error:.3g}",
+                "tolerance": f"{finding.allowed:.3g}",
+                "failing cases": ", ".join(dict.fromkeys(f.case for f in found if f.problem)),
+            }
+            with outputs.naming(self._cases.get(finding.case, self._capture.bench)):
+                raise FailureError(Failure(step, "mismatch", message, evidence=evidence))
+        return [
+            Agreement(f.case, f.output, run, f.error, f.allowed, f.used) for f in found if f.jit
+        ]
+
+    def _passed(
+        self, candidate: Candidate, cases: Iterable[Case], found: list[Agreement], notes: list[str]
+    ) -> Numerics:
+        sizes = tuple(dict.fromkeys(map(outputs.sizes, cases)))
+        status: Literal["verified", "checked"] = "verified" if self.on_hardware else "checked"
+        versions = self._on_candidate("lowering:versions", dict[str, str], step="numerics")
+        return Numerics(
+            status, self.device, candidate.sha256, sizes, tuple(found), tuple(notes), versions
+        )
+
+    @contextlib.contextmanager
+    def _trying(self, candidate: Candidate, step: Step) -> Iterator[Job]:
+        job = Job(candidate, self._target, ("forward", *self._capture.launchers))
+        candidate.read(step)
+        self._judge.start()
+        _ = self.device  # starting the device is not charged to the candidate's import
+        try:
+            self._import(job, step)
+            yield job
+            candidate.read(step)
+        except FailureError as error:
+            raise FailureError(replace(error.failure, file=candidate.path)) from None
+        finally:
+            for file in self._worker.scratch.glob("*.output"):
+                with contextlib.suppress(OSError):
+                    file.unlink()
+
+    def _import(self, job: Job, step: Step) -> None:
+        call = functools.partial(self.worker.call, step=step)
+        call(f"{_PACKAGE}.lowering:device", str, self._target)  # again, if it has been replaced
+        try:
+            call(f"{_PACKAGE}.lowering:import_module", None, job, timeout=self._patience.importing)
+        except FailureError as error:
+            message = f"while it was being imported: {error.failure.message}"
+            raise FailureError(replace(error.failure, message=message)) from None
+
+    def _run(self, function: str, result: Any, *args: object, step: Step = "numerics") -> Any:
+        return self._on_candidate(f"running:{function}", result, *args, step=step)
+
+    def _on_candidate(self, function: str, result: Any, *args: object, step: Step) -> Any:
+        target = f"{_PACKAGE}.{function}"
+        return self.worker.call(target, result, *args, step=step, timeout=self._patience.step)
+
+    def _on_judge(self, function: str, result: Any, *args: object, step: Step = "numerics") -> Any:
+        try:
+            target = f"{_PACKAGE}.judge:{function}"
+            return self._judge.call(target, result, self._capture, *args, step=step)
+        except FailureError as error:
+            if error.failure.kind in ("unchecked", "unavailable"):
+                raise
+            message = f"the outputs could not be compared: {error.failure.message}"
+            raise FailureError(replace(error.failure, kind="unchecked", message=message)) from None
+
+
+def _blind(cases: Iterable[Case]) -> list[Case]:
+    return [outputs.for_candidate(case) for case in cases]

@@ -1,0 +1,140 @@
+"""Steps 7 and 8, in the candidate's worker: compile for the target, and check output types."""
+
+import functools
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jaxlib
+
+from max_evol.tools import wire
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Case
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import Failure, FailureError, Kind
+from max_evol.tools.verify import outputs, port, structure, targets
+from max_evol.tools.verify.records import Compiled, Division, Job
+
+_KEPT = 32  # executables
+_executables: dict[tuple[Job, str], Any] = {}
+
+
+def device(target: Target) -> str:
+    """The name of the GPU that can run this target, or "cpu"."""
+    first = jax.devices()[0]
+    return first.device_kind if targets.backend(target).runs_on(first) else "cpu"
+
+
+def versions() -> dict[str, str]:
+    return {"jax": jax.__version__, "jaxlib": jaxlib.__version__}
+
+
+def as_on_target(job: Job) -> port.Port:
+    with port.blamed(job, "compile"):
+        return port.load(job, "gpu" if device(job.target) == "cpu" else None)
+
+
+def import_module(job: Job) -> None:
+    as_on_target(job)
+
+
+def signature(case: Case) -> str:
+    return wire.dumps([case.args, case.kwargs, case.outputs])
+
+
+def distinct(cases: list[Case]) -> list[Case]:
+    """The first case of each signature."""
+    found: dict[str, Case] = {}
+    for case in cases:
+        found.setdefault(signature(case), case)
+    return list(found.values())
+
+
+def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
+    """The benchmark's case comes first."""
+    backend, candidate, name = targets.backend(job.target), as_on_target(job), device(job.target)
+    cases = distinct(cases)
+    classify = functools.partial(_classify, backend)
+    launches, lowered = [], []
+    for case in cases:
+        with outputs.naming(case), candidate.running():
+            with port.blamed(job, "compile", lambda text: classify(text, "exception")):
+                traced = _trace(candidate, case)
+            empty = any(0 in leaf.shape for leaf in data.leaves(case.args))  # needs no launch
+            found = 0 if empty else structure.check(traced.jaxpr, division, job.candidate.path)
+            with port.blamed(job, "compile", classify):
+                lowered.append(traced.lower(lowering_platforms=("cuda",)))
+            if found and backend.custom_call not in _custom_calls(lowered[-1]):
+                message = f"its kernels are not compiled by {backend.title}"
+                raise FailureError(Failure("compile", "structure", message, job.candidate.path))
+            launches.append(found)
+    if name != "cpu":
+        with ThreadPoolExecutor(8) as pool:  # XLA releases the interpreter's lock
+            futures = [pool.submit(module.compile) for module in lowered]
+        for case, future in zip(cases, futures, strict=True):
+            with outputs.naming(case), port.blamed(job, "compile", classify):
+                _keep(job, case, future.result())
+    return Compiled(name, tuple(dict.fromkeys(map(outputs.sizes, cases))), launches[0])
+
+
+def executable(job: Job, case: Case) -> Any:
+    """Takes the inputs, and donated buffers for the outputs: the way to poison them on a device."""
+    if (job, signature(case)) not in _executables:
+        classify = functools.partial(_classify, targets.backend(job.target))
+        with port.blamed(job, "compile", classify):
+            _keep(job, case, _trace(as_on_target(job), case).lower().compile())
+    return _executables[job, signature(case)]
+
+
+def check_shapes(job: Job, cases: list[Case]) -> None:
+    candidate = as_on_target(job)
+    for case in distinct([case for case in cases if case.outputs]):
+        with outputs.naming(case), candidate.running(), port.blamed(job, "shapes"):
+            check_types(job, case, candidate.trace(case).out_info)
+
+
+def check_types(job: Job, case: Case, found: dict[str, Any]) -> None:
+    for label, leaf in outputs.labelled(case).items():
+        got = found[leaf.key]
+        narrowed = port.abstract(leaf).dtype.name if "int" in leaf.dtype else leaf.dtype
+        if got.shape != leaf.shape or got.dtype.name != narrowed:
+            message = (
+                f"{label} is {got.dtype.name}{list(got.shape)},"
+                f" but the source's is {leaf.dtype}{list(leaf.shape)}"
+            )
+            raise FailureError(Failure("shapes", "shape", message, job.candidate.path))
+
+
+def _trace(candidate: port.Port, case: Case) -> Any:
+    """Outputs of the wrong form are left for the next step to report."""
+    try:
+        traced = candidate.trace(case)
+    except FailureError:
+        return candidate.trace(replace(case, outputs=None))
+    if candidate.pretend:
+        return traced
+
+    def call(arrays: dict[str, Any], _: dict[str, Any]) -> Any:
+        flat = jax.core.eval_jaxpr(traced.jaxpr, traced.jaxpr.consts, *jax.tree.leaves(arrays))
+        return dict(zip(sorted(traced.out_info), flat, strict=True))
+
+    spare = {key: jax.ShapeDtypeStruct(o.shape, o.dtype) for key, o in traced.out_info.items()}
+    jitted = jax.jit(call, donate_argnums=1, keep_unused=True)
+    return jitted.trace(port.abstract_inputs(case), spare)
+
+
+def _keep(job: Job, case: Case, compiled: Any) -> None:
+    _executables[job, signature(case)] = compiled
+    if len(_executables) > _KEPT:
+        del _executables[next(iter(_executables))]
+
+
+def _custom_calls(lowered: Any) -> set[str]:
+    return set(re.findall(r'stablehlo\.custom_call @"?([\w$.]+)', lowered.as_text()))
+
+
+def _classify(backend: targets.Backend, text: str, otherwise: Kind = "compile") -> Kind:
+    found = (kind for pattern, kind in backend.errors if re.search(pattern, text, re.I))
+    return next(found, otherwise)

@@ -1,0 +1,84 @@
+"""A case's outputs as the ladder sees them: all arrays, each with a readable label."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Array, Capture, Case, Group, Scalar, Tree
+from max_evol.tools.failure import FailureError
+
+_SCALAR_DTYPES = {bool: "bool", int: "int64", float: "float32"}
+
+
+def checked_cases(capture: Capture) -> list[Case]:
+    return [case for case in capture.cases if case.outputs and case.reference_file]
+
+
+def eager_cases(capture: Capture) -> list[Case]:
+    """Two calls with the same sizes, so that a result kept from the first would be found out."""
+    example, *others = checked_cases(capture)
+    return [example, *[case for case in others if case.args == example.args][:1]]
+
+
+def for_candidate(case: Case) -> Case:
+    """The case without its answers. A returned number counts as an array, as it does under jit."""
+    outputs = case.outputs and _as_arrays(case.outputs, "scalar", {})
+    return replace(case, outputs=outputs, reference_file=None)
+
+
+def references(case: Case) -> dict[str, np.ndarray]:
+    assert case.outputs and case.reference_file
+    arrays = data.load(case.reference_file)
+    _as_arrays(case.outputs, "scalar", arrays)
+    return arrays
+
+
+def labelled(case: Case) -> dict[str, Array]:
+    """Such as {"output[0]": ..., "output[1]": ...}."""
+    return dict(_walk(for_candidate(case).outputs, "output"))
+
+
+def sizes(case: Case) -> str:
+    return ", ".join(_text(tree) for tree in (*case.args, *case.kwargs.values()))
+
+
+@contextlib.contextmanager
+def naming(case: Case) -> Iterator[None]:
+    """Adds to any failure the call in which it happened."""
+    try:
+        yield
+    except FailureError as error:
+        failure = error.failure
+        evidence = {"case": case.name, "seed": str(case.seed), "sizes": sizes(case)}
+        message = f"{failure.message} (case {case.name}: {sizes(case)})"
+        named = replace(failure, message=message, evidence=failure.evidence | evidence)
+        raise FailureError(named) from None
+
+
+def _as_arrays(tree: Tree, key: str, found: dict[str, np.ndarray]) -> Tree:
+    if isinstance(tree, Group):
+        items = (_as_arrays(item, f"{key}_{i}", found) for i, item in enumerate(tree.items))
+        return replace(tree, items=tuple(items))
+    if isinstance(tree, Scalar) and (dtype := _SCALAR_DTYPES.get(type(tree.value))):
+        found[key] = np.asarray(tree.value, dtype)
+        return Array(key, (), dtype)
+    return tree
+
+
+def _walk(tree: Tree | None, label: str) -> Iterator[tuple[str, Array]]:
+    if isinstance(tree, Array):
+        yield label, tree
+    elif isinstance(tree, Group):
+        for name, item in zip(tree.keys or range(len(tree.items)), tree.items, strict=True):
+            yield from _walk(item, f"{label}[{name!r}]")
+
+
+def _text(tree: Tree) -> str:
+    if isinstance(tree, Array):
+        return f"{tree.dtype}[{','.join(map(str, tree.shape))}]"
+    if isinstance(tree, Scalar):
+        return repr(tree.value)
+    return f"({', '.join(map(_text, tree.items))})"

@@ -1,0 +1,176 @@
+"""Imports a candidate and traces its calls, as a GPU would see them or as a CPU would."""
+
+import contextlib
+import functools
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Array, Case, Group, Tree
+from max_evol.tools.failure import Failure, FailureError, Step
+from max_evol.tools.verify import walk
+from max_evol.tools.verify.records import Job
+
+_ASSUMED_GPU = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
+_KEPT = 8  # modules
+
+
+@dataclass(frozen=True)
+class Port:
+    forward: Callable[..., Any]
+    x64: bool
+    pretend: str | None = None  # the platform that it is told it runs on
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with _pretending(self.pretend), jax.enable_x64(self.x64), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+
+    def call(self, case: Case, arrays: dict[str, Any]) -> Any:
+        keywords = {name: data.build(tree, arrays) for name, tree in case.kwargs.items()}
+        return self.forward(*(data.build(tree, arrays) for tree in case.args), **keywords)
+
+    def outputs(self, case: Case, arrays: dict[str, Any]) -> dict[str, Any]:
+        """The result's arrays by output key. Its form must be the source's."""
+        result = self.call(case, arrays)
+        if case.outputs is None:
+            return {f"leaf{i}": leaf for i, leaf in enumerate(jax.tree.leaves(result))}
+        return dict(_match(case.outputs, result, "output"))
+
+    def trace(self, case: Case) -> Any:
+        """Traces afresh, so that anything the module has kept from an earlier call shows."""
+        traced = jax.jit(lambda arrays: self.outputs(case, arrays)).trace(abstract_inputs(case))
+        if walk.has_leak(traced.jaxpr):
+            raise jax.errors.UnexpectedTracerError("a value of an earlier trace was used")
+        return traced
+
+
+def abstract_inputs(case: Case) -> dict[str, Any]:
+    leaves = data.leaves([*case.args, *case.kwargs.values()])
+    return {leaf.key: abstract(leaf) for leaf in leaves}
+
+
+def abstract(leaf: Array) -> Any:
+    dtype = jax.dtypes.canonicalize_dtype(data.dtype_named(leaf.dtype))
+    return jax.ShapeDtypeStruct(leaf.shape, dtype)
+
+
+def load(job: Job, pretend: str | None = None) -> Port:
+    """Runs the very bytes that were hashed. A module may choose its path as it is imported."""
+    job.candidate.read("compile")
+    return _load(job, pretend)
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def _load(job: Job, pretend: str | None) -> Port:
+    path = job.candidate.path
+    module = types.ModuleType(f"port_{job.candidate.sha256[:16]}_{pretend}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    code = compile(job.candidate.read("compile"), path, "exec", dont_inherit=True)
+    try:
+        with _pretending(pretend):
+            exec(code, module.__dict__)
+        x64 = bool(getattr(module, "REQUIRES_X64", False) or jax.config.jax_enable_x64)
+    finally:
+        jax.config.update("jax_enable_x64", False)  # the next candidate shares this process
+    for name in job.names:
+        if callable(forward := getattr(module, name, None)):
+            return Port(forward, x64, pretend)
+    message = f"the module must define {' or '.join(f'`{name}`' for name in job.names)}"
+    raise FailureError(Failure("compile", "structure", message, path))
+
+
+@contextlib.contextmanager
+def blamed(job: Job, step: Step, classify: Callable[[str], Any] | None = None) -> Iterator[None]:
+    """Turns what the candidate raises into a failure at its own line."""
+    path = job.candidate.path
+    try:
+        yield
+    except FailureError:
+        raise
+    except jax.errors.UnexpectedTracerError as error:
+        message = "the module keeps a value from an earlier call, and uses it in a later one"
+        raise FailureError(Failure(step, "mismatch", message, path)) from error
+    except MemoryError:
+        raise
+    except (Exception, SystemExit) as error:
+        text = f"{type(error).__name__}: {error}"
+        if "out of memory" in text.lower():
+            raise
+        kind = classify(text) if classify else "exception"
+        evidence = {"traceback": "".join(traceback.format_exception(error))[-4000:]}
+        failure = Failure(step, kind, text[:1500], path, _line(error, path), evidence)
+        raise FailureError(failure) from error
+
+
+def _line(error: BaseException | None, path: str) -> int | None:
+    """An error in lowering has the port's own stack as its cause."""
+    lines: list[int] = []
+    while error:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines += [line for frame, line in frames if frame.f_code.co_filename == path]
+        error = error.__cause__
+    return lines[-1] if lines else None
+
+
+def _match(tree: Tree, value: Any, label: str) -> Iterator[tuple[str, Any]]:
+    def wrong(wanted: str) -> FailureError:
+        found = "an array" if hasattr(value, "dtype") else f"a {type(value).__name__}"
+        found += f" of {len(value)}" if isinstance(value, tuple | list | dict) else ""
+        message = f"{label} is {'None' if value is None else found}, but should be {wanted}"
+        return FailureError(Failure("shapes", "shape", message))
+
+    if isinstance(tree, Array):
+        if not hasattr(value, "dtype") and not isinstance(value, int | float):
+            raise wrong("an array")
+        yield tree.key, jnp.asarray(value)
+    elif not isinstance(tree, Group):
+        if hasattr(value, "dtype") or value != tree.value:
+            raise wrong(repr(tree.value))
+    elif tree.kind == "dict":
+        if not isinstance(value, dict) or set(value) != set(tree.keys):
+            raise wrong(f"a dict with the keys {list(tree.keys)}")
+        for key, item in zip(tree.keys, tree.items, strict=True):
+            yield from _match(item, value[key], f"{label}[{key!r}]")
+    else:
+        if not isinstance(value, tuple | list) or len(value) != len(tree.items):
+            raise wrong(f"a {tree.kind} of {len(tree.items)}")
+        for i, item in enumerate(tree.items):
+            yield from _match(item, value[i], f"{label}[{i}]")
+
+
+@contextlib.contextmanager
+def _pretending(platform: str | None) -> Iterator[None]:
+    """Only the public names change. JAX's own code goes on seeing the real devices."""
+    with contextlib.ExitStack() as stack:
+        if platform:
+            stack.enter_context(mock.patch.object(jax, "default_backend", lambda: platform))
+            devices = jax.devices("cpu") if platform == "cpu" else [_assumed_device()]
+            for name in ("devices", "local_devices"):
+                stack.enter_context(mock.patch.object(jax, name, lambda *_, **__: devices))
+        if platform == "cpu":
+            stack.enter_context(jax.default_device(devices[0]))
+        if platform == "gpu":
+            stack.enter_context(
+                use_abstract_mesh(AbstractMesh((), (), abstract_device=_ASSUMED_GPU))
+            )
+        yield
+
+
+def _assumed_device() -> Any:
+    kind, cores = _ASSUMED_GPU.device_kind, _ASSUMED_GPU.num_cores
+    return types.SimpleNamespace(
+        id=0, platform="gpu", device_kind=kind, core_count=cores, compute_capability="9.0"
+    )

@@ -1,0 +1,149 @@
+"""Steps 9 and 10, in the candidate's worker: call the port, and leave its outputs in files."""
+
+import functools
+import re
+import time
+import uuid
+from typing import Any
+
+import jax
+import numpy as np
+
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Array, Case
+from max_evol.tools.failure import Failure, FailureError, Step
+from max_evol.tools.verify import lowering, outputs, port, structure, targets, walk
+from max_evol.tools.verify.families import host_is_idle
+from max_evol.tools.verify.records import Division, Job, Recorded, Simulation
+from max_evol.tools.verify.simulator import host
+from max_evol.tools.verify.simulator.evaluate import HazardError
+from max_evol.tools.verify.simulator.memory import poison
+
+_INCIDENTAL = re.compile(r"interpret=\w+(\([^)]*\))?|0x[0-9a-f]+|\s+")
+
+
+def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float) -> Simulation:
+    """With a GPU at hand, a limit of the simulator is only a gap: the device decides."""
+    candidate, path = lowering.as_on_target(job), job.candidate.path
+    launchers = targets.backend(job.target).launchers
+    deadline = time.monotonic() + seconds
+    runs, gap, computed = [], "", []
+    for turn, case in enumerate(cases):
+        with outputs.naming(case), candidate.running(), port.blamed(job, "numerics"):
+            traced = candidate.trace(case)
+            run = host.Run(turn, deadline)
+            try:
+                if not turn:
+                    example = traced.jaxpr
+                    noise = dict.fromkeys(("pallas_call", "mpmd_map", "core_map"), host.noise)
+                    sabotaged = _simulate(case, traced, noise, host.Run(0, float("inf")))
+                runs.append(_simulate(case, traced, launchers, run))
+            except HazardError as hazard:
+                if hazard.kind in ("unchecked", "timeout") and not candidate.pretend:
+                    gap = str(hazard)
+                    break
+                line = walk.line_of(hazard.eqn, path)
+                failure = Failure("numerics", hazard.kind, str(hazard), path, line)
+                raise FailureError(failure) from None
+            computed += run.computed
+    copies = computed and not any(computed) and not _has_strides(cases[0])
+    if copies and host_is_idle(division.host) and structure.host_works(example):
+        message = "its kernels only copy their inputs: the work is done outside them"
+        raise FailureError(Failure("numerics", "structure", message, path))
+    return Simulation(tuple(runs), sabotaged, gap)
+
+
+def in_interpreter(job: Job, cases: list[Case], eager: list[Case]) -> list[Recorded]:
+    """The module as it runs on a CPU."""
+    with port.blamed(job, "numerics"):
+        candidate = port.load(job, None if jax.default_backend() == "cpu" else "cpu")
+    compiled: dict[str, Any] = {}
+    runs = []
+    for case, jit in [*((case, True) for case in cases), *((case, False) for case in eager)]:
+        with outputs.naming(case), candidate.running(), port.blamed(job, "numerics"):
+            call = functools.partial(candidate.outputs, case)
+            if jit:
+                call = compiled.setdefault(lowering.signature(case), jax.jit(call))
+            runs.append(_save(case, call(_on_device(case)), jit=jit))
+    return runs
+
+
+def excused(job: Job, cases: list[Case]) -> bool:
+    """Whether a failure on the CPU can only be the interpreter's: the program there is the same."""
+    with port.blamed(job, "numerics"):
+        ports = [lowering.as_on_target(job), port.load(job, "cpu")]
+        for case in lowering.distinct(cases):
+            texts = set()
+            for candidate in ports:
+                with candidate.running():
+                    jaxpr = candidate.trace(case).jaxpr
+                constants = [np.asarray(constant).tobytes() for constant in jaxpr.consts]
+                texts.add((_INCIDENTAL.sub("", str(jaxpr)), *constants))
+            if len(texts) > 1:
+                return False
+    return True
+
+
+def on_device(job: Job, cases: list[Case], step: Step) -> list[Recorded]:
+    candidate = lowering.as_on_target(job)
+    runs = []
+    for turn, case in enumerate(cases):
+        with outputs.naming(case), candidate.running(), port.blamed(job, step):
+            compiled = lowering.executable(job, case)
+            lowering.check_types(job, case, compiled.out_info)
+            inputs = _on_device(case)
+            spare = {key: _poisoned(out, turn) for key, out in compiled.out_info.items()}
+            # Freed memory may hold an earlier candidate's right answer, and is what comes next.
+            if temporary := compiled.memory_analysis().temp_size_in_bytes:
+                jax.numpy.full(temporary, 255, "uint8").block_until_ready().delete()
+            runs.append(_save(case, compiled(inputs, spare)))
+    return runs
+
+
+def _simulate(case: Case, traced: Any, launchers: Any, run: host.Run) -> Recorded:
+    arrays = _inputs(case)
+    results = host.simulate(traced.jaxpr, [arrays[key] for key in sorted(arrays)], launchers, run)
+    return _save(case, dict(zip(sorted(traced.out_info), results, strict=True)))
+
+
+def _has_strides(case: Case) -> bool:
+    """Such an input is laid out again on the host, which may leave a copy for the kernel."""
+    return any(leaf.strides for leaf in data.leaves(case.args))
+
+
+def _inputs(case: Case) -> dict[str, np.ndarray]:
+    assert case.inputs_file
+    arrays = data.load(case.inputs_file)
+    return {
+        key: arrays[key].astype(like.dtype, copy=False)
+        for key, like in port.abstract_inputs(case).items()
+    }
+
+
+_bench_inputs: dict[tuple[str | None, bool], dict[str, Any]] = {}
+
+
+def _on_device(case: Case) -> dict[str, Any]:
+    """The benchmark's inputs stay on the device from one candidate to the next."""
+    key = (case.inputs_file, bool(jax.config.jax_enable_x64))
+    arrays = _bench_inputs.get(key)
+    if arrays is None or any(array.is_deleted() for array in arrays.values()):
+        arrays = {name: jax.numpy.asarray(array) for name, array in _inputs(case).items()}
+    if case.purpose == "bench":
+        _bench_inputs.clear()
+        _bench_inputs[key] = arrays
+    return arrays
+
+
+def _poisoned(like: Any, turn: int) -> Any:
+    return jax.numpy.full(like.shape, poison((), like.dtype, turn))
+
+
+def _save(case: Case, results: dict[str, Any], *, jit: bool = True) -> Recorded:
+    arrays = {}
+    for key, result in results.items():
+        array = np.asarray(result, order="C")
+        arrays[key] = Array(f"{uuid.uuid4().hex}.output", array.shape, array.dtype.name)
+        with open(arrays[key].key, "wb") as file:
+            file.write(array.reshape(-1).view(np.uint8))
+    return Recorded(case.name, jit, arrays)

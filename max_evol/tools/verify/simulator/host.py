@@ -1,0 +1,99 @@
+"""The code around the kernels. What is more than a move is left to JAX itself."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from max_evol.tools.verify.compare import is_float
+from max_evol.tools.verify.simulator import values
+from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError
+from max_evol.tools.verify.simulator.memory import poison
+from max_evol.tools.verify.walk import equations, is_kernel
+
+
+@dataclass
+class Cell:
+    """A `jax.Ref` on the host."""
+
+    array: np.ndarray
+
+
+@dataclass
+class Run:
+    """One simulated call."""
+
+    turn: int  # varies the poison
+    deadline: float
+    computed: list[bool] = field(default_factory=list)  # per launch: did it do more than copy?
+
+
+type Launcher = Callable[[Any, Sequence[Any], Run], list[np.ndarray]]
+
+
+def simulate(
+    jaxpr: Any, args: Sequence[np.ndarray], launchers: Mapping[str, Launcher], run: Run
+) -> list[np.ndarray]:
+    def launch(eqn: Any, *operands: Any) -> list[np.ndarray]:
+        if eqn.primitive.name not in launchers:
+            raise HazardError("unchecked", f"the simulator cannot launch a `{eqn.primitive.name}`")
+        results = launchers[eqn.primitive.name](eqn, operands, run)
+        inputs = [operand for operand in operands if not isinstance(operand, Cell)]
+        copies = all(any(_same(result, operand) for operand in inputs) for result in results)
+        run.computed.append(not (results and copies))
+        return results
+
+    def empty(eqn: Any) -> np.ndarray:
+        return poison(eqn.outvars[0].aval.shape, eqn.outvars[0].aval.dtype, run.turn)
+
+    def otherwise(eqn: Any, *operands: Any) -> Any:
+        if is_kernel(eqn):
+            return launch(eqn, *operands)
+        if any(map(is_kernel, equations(eqn))):
+            raise HazardError("unchecked", f"the simulator cannot enter `{eqn.primitive.name}`")
+        return _in_jax(eqn, *operands)
+
+    rules = {
+        **values.MOVES,
+        "empty": empty,
+        "empty_ref": lambda eqn: Cell(empty(eqn)),
+        "new_ref": lambda _, array: Cell(array),
+        "freeze": lambda _, cell: cell.array,
+        "free_ref": lambda *_: (),
+        **dict.fromkeys(("get", "swap", "addupdate"), _on_cell),
+    }
+    with np.errstate(all="ignore"):
+        return Evaluator(rules, run.deadline, otherwise).run(jaxpr, args)
+
+
+def noise(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
+    """Stands in for a kernel, to find out whether the outputs really come from it."""
+    generator = np.random.default_rng(run.turn)
+
+    def draw(like: Any) -> np.ndarray:
+        drawn = generator.uniform(-9, 9, like.shape)
+        return np.asarray(drawn if is_float(like.dtype) else np.abs(drawn) // 3).astype(like.dtype)
+
+    for operand in operands:
+        if isinstance(operand, Cell):
+            operand.array = draw(operand.array)
+    return [draw(variable.aval) for variable in eqn.outvars]
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return math.prod(a.shape) == b.size and a.tobytes() == b.tobytes()
+
+
+def _in_jax(eqn: Any, *operands: Any) -> Any:
+    with eqn.ctx.manager:
+        return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+
+
+def _on_cell(eqn: Any, cell: Cell, *operands: Any) -> Any:
+    ref = jax.new_ref(jax.numpy.asarray(cell.array))
+    result = _in_jax(eqn, ref, *operands)
+    cell.array = np.asarray(ref[...])
+    return result

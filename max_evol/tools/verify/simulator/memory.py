@@ -1,0 +1,139 @@
+"""Global memory during one launch: who has touched each element, and whether that is a race."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from max_evol.tools.verify.compare import is_float
+from max_evol.tools.verify.simulator.evaluate import HazardError
+
+_NOBODY, _SEVERAL = -1, -2
+
+
+def poison(shape: tuple[int, ...], dtype: np.dtype, turn: int) -> np.ndarray:
+    """What undefined memory holds. It is mixed, because a maximum skips NaN and a minimum too."""
+    if dtype.kind == "b":
+        values: list[Any] = [True, False]
+    elif is_float(dtype):
+        large = 0.75 * float(ml_dtypes.finfo(dtype).max)
+        values = [math.nan, large, -large]
+    else:
+        info = ml_dtypes.iinfo(dtype)
+        values = [info.max // 4 * 3, info.min // 4 * 3 or info.max // 2, info.max // 3]
+    pattern = np.roll(np.array(values, dtype), turn)
+    size = math.prod(shape)
+    return np.tile(pattern, size // pattern.size + 1)[:size].reshape(shape)
+
+
+@dataclass
+class Grid:
+    """The programs of a launch. They run in turn here, and in any order on the hardware."""
+
+    shape: tuple[int, ...]
+    now: int = 0
+    # The programs that the current one has waited for, through an atomic whose result it uses.
+    follows: set[int] = field(default_factory=set)
+
+    def name(self, program: int) -> str:
+        if program == _SEVERAL:
+            return "other programs"
+        return f"program {tuple(int(i) for i in np.unravel_index(program, self.shape))}"
+
+
+class Buffer:
+    """An operand of a launch. Offsets are flat, one for each live lane, and known to be inside."""
+
+    def __init__(self, name: str, array: np.ndarray, grid: Grid, *, writable: bool) -> None:
+        self.name, self.shape, self.dtype = name, array.shape, array.dtype
+        self.data = array.flatten()
+        self.writable = writable
+        self._grid = grid
+        self._bits = self.data.view(f"u{array.itemsize}")
+        size = array.size if writable else 0
+        self._reader, self._writer, self._updater = np.full((3, size), _NOBODY, np.int32)
+        self._changer = np.full(size, _NOBODY, np.int32)
+        self._signallers: dict[int, set[int]] = {}
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.dtype.name}{list(self.shape)})"
+
+    def load(self, offsets: np.ndarray) -> np.ndarray:
+        if self.writable:
+            # After a program has stored a value itself, it no longer matters who else stored it.
+            foreign = offsets[self._writer[offsets] != self._grid.now]
+            self._conflict(self._changer, foreign, "reads", "writes")
+            self._conflict(self._updater, offsets, "reads", "updates atomically")
+            self._note(self._reader, foreign)
+        return self.data[offsets]
+
+    def store(self, offsets: np.ndarray, values: np.ndarray) -> None:
+        self._require_writable()
+        bits = np.ascontiguousarray(values).view(self._bits.dtype)
+        # Programs that all store the same value agree in any order, and real kernels do so.
+        changed = offsets[self._bits[offsets] != bits]
+        self._conflict(self._writer, changed, "writes", "writes with another value")
+        self._conflict(self._reader, changed, "writes", "reads")
+        self._conflict(self._updater, offsets, "writes", "updates atomically")
+        self._bits[offsets] = bits
+        if (lost := self._bits[offsets] != bits).any():
+            message = f"lanes of one store write different values to {self._at(offsets[lost][0])}"
+            raise HazardError("race", message)
+        self._writer[offsets] = self._changer[changed] = self._grid.now
+
+    def update(
+        self, offsets: np.ndarray, values: np.ndarray, combine: Any, *, acquires: bool
+    ) -> np.ndarray:
+        """An atomic. Returns what each lane saw. With `acquires`, the program acts on that."""
+        self._require_writable()
+        self._conflict(self._writer, offsets, "updates atomically", "writes")
+        self._conflict(self._reader, offsets, "updates atomically", "reads")
+        self._note(self._updater, offsets)
+        if offsets.size == 1:  # a lock or a counter
+            signallers = self._signallers.setdefault(int(offsets[0]), set())
+            if acquires:
+                self._grid.follows |= signallers
+            signallers.add(self._grid.now)
+        old = np.empty(offsets.shape, self.dtype)
+        lanes = np.arange(offsets.size)
+        while lanes.size:  # lanes that share an address take turns
+            first = np.unique(offsets[lanes], return_index=True)[1]
+            turn, lanes = lanes[first], np.delete(lanes, first)
+            old[turn] = self.data[offsets[turn]]
+            self.data[offsets[turn]] = combine(old[turn], values[turn])
+        return old
+
+    def _require_writable(self) -> None:
+        if not self.writable:
+            message = (
+                f"writes to the input {self}, which on a GPU corrupts the caller's array."
+                " Alias it to an output"
+            )
+            raise HazardError("out_of_bounds", message)
+
+    def _note(self, record: np.ndarray, offsets: np.ndarray) -> None:
+        before = record[offsets]
+        alone = (before == _NOBODY) | (before == self._grid.now)
+        if self._grid.follows:
+            alone |= np.isin(before, list(self._grid.follows))
+        record[offsets] = np.where(alone, self._grid.now, _SEVERAL)
+
+    def _conflict(self, record: np.ndarray, offsets: np.ndarray, mine: str, theirs: str) -> None:
+        grid, others = self._grid, record[offsets]
+        racing = (others != _NOBODY) & (others != grid.now)
+        if grid.follows and racing.any():
+            racing &= ~np.isin(others, list(grid.follows))
+            if len(grid.follows - {grid.now}) == grid.now:  # it waited for everyone before it
+                return
+        if racing.any():
+            lane = int(racing.argmax())
+            message = (
+                f"{grid.name(grid.now)} {mine} {self._at(offsets[lane])}, which"
+                f" {grid.name(int(others[lane]))} {theirs}. On a GPU they run in any order"
+            )
+            raise HazardError("race", message)
+
+    def _at(self, offset: int) -> str:
+        return f"{self.name}{[int(i) for i in np.unravel_index(offset, self.shape)]}"

@@ -1,0 +1,137 @@
+"""Whether a port's work is done in its kernels, read from its jaxpr."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import Literal
+
+from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.verify import walk
+from max_evol.tools.verify.families import FAMILIES, Family, host_may
+from max_evol.tools.verify.records import Division
+
+_ESCAPES = ("pure_callback", "io_callback", "ffi_call", "buffer_callback")
+_RESIZING = ("reshape", "squeeze", "pad", "slice", "broadcast_in_dim", "convert_element_type")
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A live equation on the host that works on the caller's data."""
+
+    eqn: Any
+    after_kernel: bool
+
+
+def check(jaxpr: Any, division: Division, path: str) -> int:
+    """Raises unless the work is where it should be. Returns the number of launches."""
+
+    def refuse(message: str, eqn: Any = None) -> FailureError:
+        return FailureError(Failure("compile", "structure", message, path, walk.line_of(eqn, path)))
+
+    for eqn in walk.equations(jaxpr):
+        if eqn.primitive.name in _ESCAPES:
+            raise refuse(f"`{eqn.primitive.name}` runs code that is not a Pallas kernel", eqn)
+    kernels, uses = _split(jaxpr)
+    if not kernels:
+        dead = any(map(walk.is_kernel, walk.equations(jaxpr)))
+        raise refuse("no output depends on a Pallas kernel" if dead else "it has no Pallas kernel")
+    for kernel in kernels:
+        if kernel.params.get("interpret"):
+            message = (
+                "the kernel would be interpreted even on a GPU."
+                ' Choose the interpreter by `jax.default_backend() == "cpu"`'
+            )
+            raise refuse(message, kernel)
+    inside = {eqn.primitive.name for kernel in kernels for eqn in _live_within(kernel)}
+    largest = max((math.prod(out.aval.shape) for out in jaxpr.outvars), default=0)
+    for family in FAMILIES:
+        if not family.source & set(division.kernel):
+            continue
+        missing = not family.evidence & inside
+        for use in uses:
+            if _misplaced(use, family, division, missing=missing, largest=largest):
+                message = (
+                    f"the source's kernel computes {family.title}, but the port computes"
+                    f" `{use.eqn.primitive.name}` outside its kernels"
+                )
+                raise refuse(message, use.eqn)
+    return len(kernels)
+
+
+def host_works(jaxpr: Any) -> bool:
+    """Whether the host does more to the data than change its size and type."""
+    return any(use.eqn.primitive.name not in _RESIZING for use in _split(jaxpr)[1])
+
+
+def _misplaced(
+    use: _Use, family: Family, division: Division, *, missing: bool, largest: int
+) -> bool:
+    if use.eqn.primitive.name not in family.primitives:
+        return False
+    on_floats = any("float" in atom.aval.dtype.name for atom in use.eqn.invars)
+    allowed = host_may(family, division.host)
+    if family.weight == "light":
+        if not on_floats or (family.finishes_atomics and "atomic" in division.kernel):
+            return False
+        size = math.prod(use.eqn.outvars[0].aval.shape)
+        return not allowed and (missing or size > max(largest / 2, 1))
+    if missing:
+        return on_floats or not use.after_kernel or "atomic" not in division.kernel
+    # Partial results may be combined afterwards, and index tables may be prepared beforehand.
+    return on_floats and not allowed and not (family.weight == "reduction" and use.after_kernel)
+
+
+def _split(jaxpr: Any) -> tuple[list[Any], list[_Use]]:
+    kernels: list[Any] = []
+    uses: list[_Use] = []
+
+    def visit(inner: Any, levels: Sequence[int]) -> int:
+        """Levels: 0 for a constant, 1 for the caller's data, 2 for what a kernel has made."""
+        level = dict(zip(reversed(inner.all_invars), reversed(levels), strict=False))
+        for eqn in _live(inner):
+            given = [0 if isinstance(a, Literal) else level.get(a, 0) for a in eqn.invars]
+            reached = max(given, default=0)
+            nested = list(walk.inner_jaxprs(eqn))
+            if walk.is_kernel(eqn):
+                kernels.append(eqn)
+                reached = 2
+            elif reached and (not nested or eqn.primitive.name.startswith("scatter")):
+                uses.append(_Use(eqn, reached == 2))
+            else:
+                for body in nested:
+                    # A loop feeds its results back, so there any operand may reach any other.
+                    direct = eqn.primitive.name not in ("scan", "while")
+                    passed = given if direct else [reached] * len(body.all_invars)
+                    reached = max(reached, visit(body, passed))
+            refs = [atom for atom in eqn.invars if hasattr(atom.aval, "inner_aval")]
+            level.update(dict.fromkeys([*eqn.outvars, *refs], reached))
+        return max(
+            (level.get(a, 0) for a in inner.outvars if not isinstance(a, Literal)), default=0
+        )
+
+    visit(jaxpr, [1] * len(jaxpr.invars))
+    return kernels, uses
+
+
+def _live(jaxpr: Any) -> list[Any]:
+    """The equations that reach a result or a store."""
+    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    kept = []
+    for eqn in reversed(jaxpr.eqns):
+        has_ref = any(hasattr(atom.aval, "inner_aval") for atom in eqn.invars)
+        if needed.intersection(eqn.outvars) or has_ref:
+            needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def _live_within(outer: Any) -> Iterator[Any]:
+    """Integer arithmetic is left out: every kernel has some, for its addresses."""
+    for jaxpr in walk.inner_jaxprs(outer):
+        for eqn in _live(jaxpr):
+            pointwise = eqn.primitive.name in ("add", "sub", "mul", "div", "max", "min")
+            if not pointwise or "float" in eqn.outvars[0].aval.dtype.name:
+                yield eqn
+            yield from _live_within(eqn)

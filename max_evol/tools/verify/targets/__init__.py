@@ -1,0 +1,33 @@
+"""What the ladder knows about each target, one file for each. These run in a candidate's worker."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import Failure, FailureError, Kind
+
+_MODULES = {"gpu-triton": "gpu_triton", "gpu": "gpu"}
+
+
+@dataclass(frozen=True)
+class Backend:
+    title: str
+    custom_call: str  # in the lowered module, once for each kernel
+    runs_on: Callable[[Any], bool]  # a JAX device
+    launchers: Mapping[str, Any]  # the simulator of each kernel primitive
+    errors: tuple[tuple[str, Kind], ...]  # patterns in the compiler's messages; the first wins
+
+
+def backend(target: Target) -> Backend:
+    if target not in _MODULES:
+        message = f"ports for the target {target!r} cannot be verified yet"
+        raise FailureError(Failure("compile", "unchecked", message))
+    return importlib.import_module(f"{__name__}.{_MODULES[target]}").BACKEND
+
+
+def compute_capability(device: Any) -> float:
+    """0 for anything but an NVIDIA GPU."""
+    nvidia = device.platform == "gpu" and device.device_kind.startswith(("NVIDIA", "Tesla"))
+    return float(device.compute_capability) if nvidia else 0.0

@@ -1,0 +1,114 @@
+"""Writes the standalone test that is delivered with a port, and that step 9 runs."""
+
+import ast
+import dataclasses
+import hashlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from max_evol.tools import wire
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Capture, Case
+from max_evol.tools.verify import outputs
+from max_evol.tools.verify.tolerance import Expected, expectations
+
+FORMAT_VERSION = 1
+_HERE = Path(__file__).parent
+
+
+def write_tests(capture: Capture, folder: Path, module_name: str) -> list[Path]:
+    """Writes test_MODULE.py and test_MODULE.npz, to lie beside MODULE.py."""
+    return write(capture, expectations(outputs.checked_cases(capture)), folder, module_name)
+
+
+def write(capture: Capture, expected: Sequence[Expected], folder: Path, name: str) -> list[Path]:
+    store = _Store()
+    eager = {case.name for case in outputs.eager_cases(capture)}
+    cases = [
+        _case(case, [item for item in expected if item.case is case], store)
+        | {"eager": case.name in eager}
+        for case in outputs.checked_cases(capture)
+    ]
+    manifest = {
+        "version": FORMAT_VERSION,
+        "names": ["forward", *capture.launchers],
+        "cases": cases,
+        "dtypes": store.dtypes,
+    }
+    store.arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    folder.mkdir(parents=True, exist_ok=True)
+    test, reference = folder / f"test_{name}.py", folder / f"test_{name}.npz"
+    with reference.open("wb") as file:
+        np.savez(file, allow_pickle=False, **store.arrays)
+    test.write_text(_standalone(), encoding="utf-8")
+    return [test, reference]
+
+
+class _Store:
+    """Arrays by content: cases often share weights and index tables."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+        self.dtypes: dict[str, str] = {}
+
+    def add(self, array: np.ndarray) -> str:
+        described = f"{array.dtype.name}{array.shape}".encode() + array.tobytes()
+        key = hashlib.sha256(described).hexdigest()[:20]
+        if hasattr(ml_dtypes, array.dtype.name):  # an .npz file has no notation for these
+            self.dtypes[key] = array.dtype.name
+            array = array.view(f"u{array.itemsize}")
+        self.arrays[key] = array
+        return key
+
+
+def _case(case: Case, expected: Sequence[Expected], store: _Store) -> dict[str, Any]:
+    assert case.inputs_file
+    return {
+        "name": case.name,
+        "seed": case.seed,
+        "args": wire.encode(case.args),
+        "kwargs": wire.encode(case.kwargs),
+        "tree": wire.encode(outputs.for_candidate(case).outputs),
+        "inputs": {key: store.add(array) for key, array in data.load(case.inputs_file).items()},
+        "outputs": [
+            {
+                "label": item.label,
+                "key": item.key,
+                "want": store.add(item.reference.want),
+                "defined": None if item.defined is None else store.add(item.defined),
+                "tolerance": dataclasses.asdict(item.tolerance),
+            }
+            for item in expected
+        ],
+    }
+
+
+def _standalone() -> str:
+    """The tests, then the comparison, under one set of imports. No text of the user's is in it."""
+    imports: dict[str, tuple[bool, bool, str]] = {}
+    bodies, docstrings = [], []
+    for name in ("delivered.py", "compare.py"):
+        text = (_HERE / name).read_text(encoding="utf-8")
+        docstring, *nodes = ast.parse(text).body
+        docstrings.append(ast.get_source_segment(text, docstring))
+        end = 0
+        for node in nodes:
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                break
+            end = node.end_lineno or node.lineno
+            is_from = isinstance(node, ast.ImportFrom)
+            module = getattr(node, "module", None) or node.names[0].name
+            if not module.startswith("max_evol"):
+                foreign = module.partition(".")[0] not in sys.stdlib_module_names
+                imports[ast.unparse(node)] = (foreign, is_from, module)
+        bodies.append("\n".join(text.splitlines()[end:]).strip())
+    lines = sorted(imports, key=imports.__getitem__)
+    groups = ("\n".join(n for n in lines if imports[n][0] is foreign) for foreign in (False, True))
+    head = "\n\n".join([str(docstrings[0]), *groups])
+    return f"{head}\n\n{bodies[0]}\n\n\n# The comparison.\n\n{bodies[1]}\n"

@@ -1,0 +1,140 @@
+"""What can be said about static expressions without knowing the sizes."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+from max_evol.tools.compiler.analysis.poly import Poly
+from max_evol.tools.compiler.static import Call, Expr, Sym, call, is_number, product
+
+SIZE = "size:"  # starts the name of a symbol that is an array's size
+
+_ATOMS: list[Sym | Call] = []
+_RELATIONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+def build(op: str, *args: Expr) -> Expr:
+    """Like `static.call`, but also folds what holds at every size."""
+    if all(map(is_number, args)) or len(args) != 2:
+        return call(op, *args)
+    a, b = args
+    if op in _RELATIONS and _is_integer(a) and _is_integer(b):
+        known = _compare(op, poly(a) - poly(b))
+        return call(op, a, b) if known is None else known
+    if op in ("min", "max") and _is_integer(a) and _is_integer(b):
+        for low, high in ((a, b), (b, a)):
+            if at_most(low, high):
+                return low if op == "min" else high
+    if op in ("floordiv", "cdiv", "mod") and _is_integer(a) and _is_integer(b) and b != 0:
+        quotient = poly(a).exact(poly(b))
+        if quotient is not None:
+            return 0 if op == "mod" else expression(quotient)
+    if op == "mul" and 0 in (a, b) and _is_integer(a) and _is_integer(b):
+        return 0
+    return call(op, a, b)
+
+
+@functools.cache
+def poly(expr: Expr) -> Poly:
+    if not isinstance(expr, Sym | Call):
+        return Poly.number(int(expr))
+    if isinstance(expr, Call) and expr.op in ("add", "sub", "mul"):
+        a, b = map(poly, expr.args)
+        return a + b if expr.op == "add" else a - b if expr.op == "sub" else a * b
+    _ATOMS.append(expr)
+    return Poly.atom(len(_ATOMS) - 1)
+
+
+def expression(value: Poly) -> Expr:
+    total: Expr = 0
+    for atoms, scale in sorted(value.terms, key=lambda term: (term[1] < 0, -len(term[0]))):
+        term = product([*sorted((_ATOMS[atom] for atom in atoms), key=repr), abs(scale)])
+        total = call("add" if scale > 0 else "sub", total, term)
+    return total
+
+
+def tidy(expr: Expr) -> Expr:
+    """An integer expression with its like terms collected."""
+    return expression(poly(expr))
+
+
+def same(a: Expr, b: Expr) -> bool:
+    return poly(a) == poly(b)
+
+
+def all_same(first: Sequence[Expr], second: Sequence[Expr]) -> bool:
+    return len(first) == len(second) and all(map(same, first, second))
+
+
+def at_most(a: Expr, b: Expr) -> bool:
+    return _is_natural(poly(b) - poly(a))
+
+
+def every(tests: Iterable[Expr]) -> Expr:
+    result: Expr = True
+    for test in tests:
+        if test is not True:
+            result = False if test is False else call("and", result, test)
+    return result
+
+
+def negation(test: Expr) -> Expr:
+    if isinstance(test, Call) and test.op == "not":
+        return test.args[0]
+    return call("not", test)
+
+
+def conjuncts(test: Expr) -> list[Expr]:
+    if isinstance(test, Call) and test.op == "and":
+        return [part for arg in test.args for part in conjuncts(arg)]
+    return [test]
+
+
+def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _compare(op: str, difference: Poly) -> bool | None:
+    lowest = 1 if _is_natural(difference - 1) else 0 if _is_natural(difference) else -math.inf
+    highest = -1 if _is_natural(-difference - 1) else 0 if _is_natural(-difference) else math.inf
+    outcomes = {call(op, sign, 0) for sign in (-1, 0, 1) if lowest <= sign <= highest}
+    return bool(outcomes.pop()) if len(outcomes) == 1 else None
+
+
+def _is_natural(value: Poly) -> bool:
+    for atoms, scale in value.terms:
+        if scale < 0 and len(atoms) == 1:
+            bounds = _upper_bounds(_ATOMS[atoms[0]])
+            return any(_is_natural(value.substitute({atoms[0]: poly(b)})) for b in bounds)
+    return all(
+        scale > 0 and all(_never_negative(_ATOMS[atom]) for atom in atoms)
+        for atoms, scale in value.terms
+    )
+
+
+def _upper_bounds(atom: Sym | Call) -> tuple[Expr, ...]:
+    if isinstance(atom, Sym):
+        return ()
+    if atom.op in ("floordiv", "cdiv") and _never_negative(atom):
+        return atom.args[:1]
+    return atom.args if atom.op == "min" else ()
+
+
+def _never_negative(atom: Sym | Call) -> bool:
+    if isinstance(atom, Sym):
+        return atom.name.startswith(SIZE)
+    if atom.op in ("floordiv", "cdiv", "mod", "min", "max"):
+        signs = [at_most(0, arg) for arg in atom.args]
+        return any(signs) if atom.op == "max" else all(signs)
+    return atom.op in ("next_power_of_2", "abs", "bit_length")
+
+
+def _is_integer(expr: Expr) -> bool:
+    if isinstance(expr, Sym):
+        return not expr.name.startswith("float:")
+    if not isinstance(expr, Call):
+        return not isinstance(expr, float)
+    if expr.op in ("int", "floor", "ceil"):
+        return True
+    inexact = ("truediv", "pow", "float", "sqrt", "exp", "log", "log2", "log10", "fmod")
+    return expr.op not in inexact and all(map(_is_integer, expr.args))

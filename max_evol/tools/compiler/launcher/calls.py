@@ -1,0 +1,184 @@
+"""A call of one traced function by another, which the port keeps as a call.
+
+JAX passes values, where PyTorch passes memory. Whenever the difference could show, the callee's
+body is written into the caller instead.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from max_evol.tools.compiler import static
+from max_evol.tools.compiler.launcher import arguments, arrays, frames, scalars, tensors
+from max_evol.tools.compiler.launcher.arguments import ArrayHint, NotPortable, Path, flatten
+from max_evol.tools.compiler.launcher.arrays import View
+from max_evol.tools.compiler.launcher.naming import parameter_name
+from max_evol.tools.compiler.launcher.recorder import RUNNING, Inline, current
+from max_evol.tools.compiler.launcher.runs import Host, Run, covers
+from max_evol.tools.compiler.launcher.steps import (
+    UNUSED,
+    Assign,
+    Operand,
+    Var,
+    apply,
+    node,
+    sequence,
+)
+
+ALONE = "/alone"  # ends the case's name where a function is traced without its caller
+
+
+def call(host: Host, *args: Any, **kwargs: Any) -> Any:
+    recorder = current()
+    recorder.read_names()
+    if any(running.code is host.code for running in RUNNING[1:]):
+        raise Inline(host.code)
+    bound = host.signature.bind(*args, **kwargs).arguments
+    try:
+        run = _run(host, bound, len(args), recorder.case)
+    except Exception as error:
+        passed = [view for _, view in _passed(bound)]
+        if isinstance(error, NotPortable) or any(view.base is not view for view in passed):
+            raise Inline(host.code) from None
+        raise
+    passed_views = dict(_passed(bound))
+    _check_memory(host, run, passed_views)
+    if recorder.case:
+        host.keep(run)
+    keywords = {
+        parameter_name(name) if name in host.signature.parameters else name: arguments.operand(
+            value
+        )
+        for name, value in kwargs.items()
+    }
+    value = apply(host.name, *map(arguments.operand, args), **keywords, config=node("config"))
+    return _Receiver(host, run, passed_views).receive(value)
+
+
+def call_inline(host: Host, *args: Any, **kwargs: Any) -> Any:
+    """Runs the body in the caller's trace, and traces it alone so that the port still has it."""
+    case = current().case
+    if case and not any(running.code is host.code for running in RUNNING[1:]):
+        with contextlib.suppress(Exception, frames.Refusal, Inline), current().unrecorded():
+            adopted = dict(current().adopted)
+            bound = host.signature.bind(*args, **kwargs).arguments
+            try:
+                host.keep(_run(host, bound, len(args), case.removesuffix(ALONE) + ALONE))
+            finally:
+                current().adopted = adopted
+    return host.call(*args, **kwargs)
+
+
+def _run(host: Host, bound: dict[str, Any], positional: int, case: str | None) -> Run:
+    given = arguments.with_defaults(host.signature, arguments.describe(bound))
+    run = host.run(current().session, Run(case, given, positional))
+    run.form = [(path, _form(value, run)) for path, value in flatten(run.returned)]
+    return run
+
+
+def _passed(bound: dict[str, Any]) -> list[tuple[Path, View]]:
+    return [(path, tensors.view_of(v)) for path, v in flatten(bound) if isinstance(v, torch.Tensor)]
+
+
+def _form(value: Any, run: Run) -> object:
+    """What a caller's trace takes for granted about a part of the result."""
+    if tensors.is_traced(value):
+        view = tensors.state_of(value)
+        shared = [path for path, other in run.parameters.items() if other.storage is view.storage]
+        return view.rank, view.dtype, shared, view.storage.version > 0 and bool(shared)
+    if type(value) in (tuple, list, scalars.Shape):
+        return len(value)
+    return value.__class__ if _is_number(value) else arguments.constant_text(value)
+
+
+def _is_number(value: object) -> bool:
+    return scalars.is_scalar(value) or type(value) in (int, float)
+
+
+def _check_memory(host: Host, run: Run, passed: dict[Path, View]) -> None:
+    for path, view in passed.items():
+        inner = run.parameters[path].storage
+        twins = sum(other.storage is view.storage for other in passed.values()) > 1
+        layout_shows = inner.launched and not inner.densified
+        if (inner.version and twins) or (view.base is not view and (inner.version or layout_shows)):
+            raise Inline(host.code)
+        if layout_shows:
+            arrays.expose(view.storage)
+        elif inner.launched:
+            view.storage.launched = view.storage.densified = True
+
+
+class _Receiver:
+    """Gives the caller a variable and a stand-in for each part of the callee's result."""
+
+    def __init__(self, host: Host, run: Run, passed: dict[Path, View]) -> None:
+        self._host, self._run = host, run
+        self._outer = {run.parameters[path].storage: view for path, view in passed.items()}
+        self._targets: dict[int, Operand] = {}  # by the id of the callee's value
+        self._values: dict[int, Any] = {}
+        self._numbers: list[static.Sym] = []
+
+    def receive(self, call: Operand) -> Any:
+        current().add(Assign(self._target(self._run.returned), call))
+        for inner in self._run.parameters.values():
+            outer = self._outer.get(inner.storage)
+            if outer and inner.storage.version:
+                self._write_back(inner, outer)
+        return self._value(self._run.result)
+
+    def _target(self, value: Any) -> Operand:
+        if (items := arguments.children(value)) is not None:
+            return sequence(self._target(item) for _, item in items)
+        if _is_number(value):
+            self._numbers.append(arguments.number_symbol(current().new_name(), value))
+            return self._numbers[-1]
+        if id(value) in self._targets or not tensors.is_traced(value):
+            return UNUSED
+        if (view := tensors.state_of(value)).parent is None and view.storage in self._outer:
+            target = arrays.read(self._outer[view.storage]) if view.storage.version else UNUSED
+        else:
+            target = Var(current().new_name())
+        self._targets[id(value)] = target
+        return target
+
+    def _write_back(self, inner: View, outer: View) -> None:
+        if id(inner.proxy) in self._targets:
+            arrays.commit(outer, arrays.read(outer))
+            return
+        views = (v for _, v in flatten(self._run.returned) if tensors.is_traced(v))
+        whole = next(view for view in views if covers(tensors.state_of(view), inner))
+        if tensors.state_of(whole).base is not tensors.state_of(whole):
+            raise Inline(self._host.code)
+        target = self._targets[id(whole)]
+        arrays.write(outer, node("{}.reshape({})", target, arrays.shape_of(outer.shape)))
+
+    def _value(self, value: Any) -> Any:
+        if (items := arguments.children(value)) is not None:
+            return arguments.rebuilt(value, [self._value(item) for _, item in items])
+        if _is_number(value):
+            return self._number(value, self._numbers.pop(0))
+        if id(value) in self._targets and id(value) not in self._values:
+            self._values[id(value)] = self._array(value, self._targets[id(value)])
+        return self._values.get(id(value), value)
+
+    def _number(self, value: Any, target: Any) -> Any:
+        expr = value._expr if scalars.is_scalar(value) else value
+        current().hints[target.name] = static.evaluate(expr, self._run.hints)
+        return current().pin(target) if current().session.concrete else scalars.wrap(target)
+
+    def _array(self, value: Any, target: Any) -> Any:
+        inner = tensors.state_of(value)
+        outer = self._outer.get(inner.storage)
+        if outer and inner.parent is None:
+            return tensors.outward(outer)
+        sizes = tuple(int(static.evaluate(size, self._run.hints)) for size in inner.shape)
+        view = arguments.held(target, ArrayHint(sizes, inner.dtype, None, inner.item))
+        others = [tensors.state_of(v) for _, v in flatten(self._run.result) if tensors.is_traced(v)]
+        if outer or any(o.storage is inner.storage and o is not inner for o in others):
+            view.storage.shared_by = (outer or view).storage.shared_by = self._host.code
+        view.storage.shared_by = view.storage.shared_by or inner.storage.shared_by
+        view.storage.relaid_by = (
+            self._host.code if inner.base is not inner else inner.storage.relaid_by
+        )
+        return tensors.outward(view)

@@ -1,0 +1,78 @@
+"""The source's entry point as the port's `forward`, and each case as a call of it."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from max_evol.tools.capture import data
+from max_evol.tools.capture.load import Loaded
+from max_evol.tools.capture.records import Case
+from max_evol.tools.compiler.launcher import arguments
+from max_evol.tools.compiler.launcher.arguments import ArrayHint
+from max_evol.tools.compiler.launcher.runs import Host, Run
+from max_evol.tools.failure import Failure, FailureError
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+def forward(loaded: Loaded) -> Host:
+    function, signature = _function(loaded.call)
+    clash = next((name for name in loaded.parameters if name in signature.parameters), None)
+    if clash:
+        message = f"{clash} names both a parameter of the model and an argument of its forward"
+        raise FailureError(Failure("analyse", "unsupported", f"{message}: rename one", loaded.file))
+    weights = [inspect.Parameter(name, _KEYWORD) for name in loaded.parameters]
+    ordered = sorted([*signature.parameters.values(), *weights], key=lambda p: p.kind)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = {id(tensor): kwargs.pop(name) for name, tensor in loaded.parameters.items()}
+        with _holding(loaded.call, given):
+            return loaded.call(*args, **kwargs)
+
+    is_method = function is not loaded.call
+    docstring = inspect.cleandoc(function.__doc__) if is_method and function.__doc__ else None
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return Host("forward", signature.replace(parameters=ordered), call, code, docstring)
+
+
+def run_of(host: Host, case: Case) -> Run:
+    bound = host.signature.bind(*case.args, **case.kwargs)
+    given = {name: _hints(name, value) for name, value in bound.arguments.items()}
+    return Run(case.name, arguments.with_defaults(host.signature, given), len(case.args))
+
+
+def _hints(name: str, value: Any) -> Any:
+    if (items := arguments.children(value)) is not None:  # *args or **kwargs
+        return arguments.rebuilt(value, [_hints("", item) for _, item in items])
+    arrays = data.leaves(value)
+    origin = name if name and arrays == [value] else None
+    return data.build(value, {a.key: ArrayHint(a.shape, a.dtype, origin) for a in arrays})
+
+
+def _function(call: Any) -> tuple[Any, inspect.Signature]:
+    owner = getattr(call, "__self__", None)
+    if inspect.isclass(owner) and issubclass(owner, torch.autograd.Function):
+        takes_context = owner.setup_context is torch.autograd.Function.setup_context
+        signature = inspect.signature(owner.forward)
+        return owner.forward, signature.replace(
+            parameters=[*signature.parameters.values()][takes_context:]
+        )
+    function = (
+        call.forward if isinstance(call, torch.nn.Module) else getattr(call, "_init_fn", call)
+    )
+    return function, inspect.signature(function)
+
+
+@contextlib.contextmanager
+def _holding(model: object, stand_ins: dict[int, Any]) -> Iterator[None]:
+    """Puts stand-ins in the place of a model's tensors, also where two modules share one."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            for table in (module._parameters, module._buffers, vars(module)):
+                stack.callback(table.update, dict(table))
+                table.update({n: stand_ins[id(t)] for n, t in table.items() if id(t) in stand_ins})
+        yield

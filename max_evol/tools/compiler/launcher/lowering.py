@@ -1,0 +1,113 @@
+"""Turns a recorded launch into a `Launch`: over the port's names, with its kernel lowered."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from max_evol.tools.compiler import static
+from max_evol.tools.compiler.frontend.lower import lower_kernel
+from max_evol.tools.compiler.ir import Kernel, grid_size
+from max_evol.tools.compiler.launcher import algebra, tuning
+from max_evol.tools.compiler.launcher.naming import Scope, unique
+from max_evol.tools.compiler.launcher.recorder import Session
+from max_evol.tools.compiler.launcher.steps import Start, Visit, inputs, mentions, with_inputs
+from max_evol.tools.compiler.program import Branch, Launch, ScalarArg, Statement, TensorArg
+from max_evol.tools.compiler.static import Expr, Number
+
+
+@dataclass
+class Lowering:
+    session: Session
+    stale: bool = False  # a kernel writes more than its trace assumed
+    _kernels: dict[str, Kernel] = field(default_factory=dict)
+
+    def prefix(self, identity: object) -> str:
+        if len(self.session.tunings) == 1:
+            return ""
+        prefixes: dict[object, str] = {}
+        for key, tuned in self.session.tunings.items():
+            stem = tuned.name.replace("_kernel", "").strip("_") or "kernel"
+            prefixes[key] = unique(stem if stem.isidentifier() else tuned.name, prefixes.values())
+        return f"{prefixes[identity].rstrip('_')}_"
+
+    def config_names(self) -> dict[str, str]:
+        return {
+            tuned.symbol(name).name: f"config.{self.prefix(key)}{name}"
+            for key, tuned in self.session.tunings.items()
+            for name in (tuning.values(tuned.configs[0]) if tuned.configs else ())
+        }
+
+    def statements(self, start: Start, scope: Scope, facts: Sequence[Expr]) -> list[Statement]:
+        visits = [visit for visit in start.visits if visit.case]
+        return self._split(start, visits, scope, list(facts))
+
+    def _split(
+        self, start: Start, visits: list[Visit], scope: Scope, facts: list[Expr]
+    ) -> list[Statement]:
+        """A kernel may be specialised on a condition that only some of the cases meet."""
+        launch = self._launch(start, visits, scope, facts)
+        scalars = {n: arg.value for n, arg in start.args.items() if isinstance(arg, ScalarArg)}
+        scalars |= {grid_size(at).name: size for at, size in enumerate((*start.grid, 1, 1)[:3])}
+        for guard in launch.kernel.guards:
+            test = static.substitute(guard, scalars)
+            others = [visit for visit in visits[1:] if not static.evaluate(test, visit.hints)]
+            if others:
+                meeting = [visit for visit in visits if visit not in others]
+                then = self._split(start, meeting, scope, [*facts, test])
+                otherwise = self._split(start, others, scope, [*facts, algebra.negation(test)])
+                return [Branch(scope.text(test), tuple(then), tuple(otherwise))]
+        written = frozenset(launch.kernel.writes)
+        if not written <= start.writes:
+            self.stale = True
+            for visit in start.visits:
+                known = self.session.writes.get(visit.site, frozenset())
+                self.session.writes[visit.site] = known | written
+        return [launch]
+
+    def _launch(self, start: Start, visits: list[Visit], scope: Scope, facts: list[Expr]) -> Launch:
+        named = with_inputs(start, scope.named)
+        assert isinstance(named, Start)
+        args = dict(named.args)
+        for name, arg in args.items():
+            if isinstance(arg, TensorArg):
+                origins = {visit.origins[name] for visit in visits}
+                origin = origins.pop() if len(origins) == 1 else None
+                args[name] = replace(arg, buffer=scope.names[arg.buffer], origin=origin)
+        known = [fact for fact in facts if set(static.symbols(fact)) <= scope.names.keys()]
+        used = dict.fromkeys(mentions([*inputs(start), *known]))
+        symbols = {name: scope.names[name] for name in used if name in visits[0].hints}
+        hints: dict[str, dict[str, Number]] = {}
+        for visit in visits:
+            values = {text: visit.hints[n] for n, text in symbols.items() if "config:" not in n}
+            if visit.case not in hints or values not in hints.values():
+                hints[unique(str(visit.case), hints)] = values
+        sizes = tuple(text for name, text in symbols.items() if name.startswith(algebra.SIZE))
+        first = {text: visits[0].hints[name] for name, text in symbols.items()}
+        for at, size in enumerate((*named.grid, 1, 1)[:3]):
+            first[grid_size(at).name] = static.evaluate(size, first)
+        tuned = self.session.tunings[start.identity]
+        return Launch(
+            kernel=self._lower(start, args, first, sizes),
+            args={n: arg for n, arg in args.items() if isinstance(arg, TensorArg | ScalarArg)},
+            grid=named.grid,
+            prefix=self.prefix(start.identity),
+            configs=tuple(map(tuning.values, tuned.kept)),
+            options=named.options,
+            facts=tuple(map(scope.named, known)),
+            hints=hints,
+            sizes=sizes,
+            names=tuple(
+                (name, scope.named(expr))
+                for expr, name in scope.statics.items()
+                if set(static.symbols(expr)) <= symbols.keys()
+            ),
+        )
+
+    def _lower(
+        self, start: Start, args: dict[str, Any], hints: dict[str, Number], sizes: tuple[str, ...]
+    ) -> Kernel:
+        seen = {n: arg.dtype if isinstance(arg, TensorArg) else arg for n, arg in args.items()}
+        key = repr((id(start.identity), seen, hints, sizes))
+        if key not in self._kernels:
+            self._kernels[key] = lower_kernel(start.function, args, hints, sizes)
+        return self._kernels[key]

@@ -1,0 +1,120 @@
+"""Versions of Python's, math's and Triton's number functions that keep a value symbolic."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from max_evol.tools.compiler.launcher import algebra, scalars, tensors
+from max_evol.tools.compiler.launcher.ops import allocation
+from max_evol.tools.compiler.launcher.recorder import current
+from max_evol.tools.compiler.launcher.scalars import compute, is_numeric, is_scalar, unwrap, wrap
+from max_evol.tools.compiler.launcher.tensors import is_traced
+
+_MATH = ("sqrt", "exp", "log", "log2", "log10", "fmod", "gcd")
+_ITEM_TYPES = {int: "int64", float: "float32", bool: "bool"}
+
+
+def functions(math: Any, triton: Any) -> Iterator[tuple[object, str, Callable[..., Any]]]:
+    for module, names in ((math, _MATH), (triton, ("cdiv", "next_power_of_2"))):
+        for name in names:
+            yield module, name, _symbolic(name, getattr(module, name))
+    yield math, "pow", _power(math.pow)
+
+
+def _symbolic(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and any(map(is_scalar, args)) and all(map(is_numeric, args)):
+            return compute(name, *args)
+        if name in _MATH and is_traced(args[0]):
+            return tensors.dispatch(name, args, {})
+        return real(*args, **kwargs)
+
+    return function
+
+
+def _power(real: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, y: _convert(float, x) ** y if is_scalar(x) or is_scalar(y) else real(x, y)
+
+
+def _extreme(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    items = list(args[0]) if len(args) == 1 else list(args)
+    if not kwargs and any(map(is_traced, items)):
+        name = f"{real.__name__}imum"
+        return functools.reduce(lambda a, b: tensors.dispatch(name, (a, b), {}), items)
+    if not kwargs and any(map(is_scalar, items)) and all(map(is_numeric, items)):
+        return functools.reduce(functools.partial(compute, real.__name__), items)
+    return real(items, **kwargs)
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if is_traced(value) else len(value)
+
+
+def _convert(real: type, *args: Any, **kwargs: Any) -> Any:
+    value = args[0] if len(args) == 1 else None
+    if is_scalar(value):
+        return value if value._type is real else compute(real.__name__, value)
+    if is_traced(value) and real is not bool:
+        result = allocation.to(tensors.view_of(value), dtype=_ITEM_TYPES[real])
+        return tensors.outward(result).item()
+    return real(*args, **kwargs)
+
+
+def _range(real: type, *bounds: Any) -> Any:
+    """The loop is unrolled, so its length is pinned, but its values need not be."""
+    if not any(map(is_scalar, bounds)):
+        return range(*bounds)
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
+    count = current().pin(algebra.build("cdiv", unwrap(span), unwrap(stride)))
+    if is_scalar(start) or is_scalar(step):
+        return [wrap(algebra.tidy(unwrap(start + index * step))) for index in range(count)]
+    return range(start, start + count * step, step)
+
+
+def _type(real: type, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1:
+        return type(*args, **kwargs)
+    if is_traced(args[0]):
+        return torch.Tensor
+    found = args[0]._type if scalars.is_scalar(args[0]) else type(args[0])
+    return _CLASSES.get(found, found)
+
+
+class _Builtin(type):
+    """Makes a stand-in for a built-in class answer isinstance and == as the class would."""
+
+    real: type
+    make: Callable[..., Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.make(cls.real, *args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls.real)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return other is cls or issubclass(other, cls.real)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.real
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+
+_CLASSES = {
+    real: _Builtin(real.__name__, (), {"real": real, "make": make})
+    for real, make in (*((kind, _convert) for kind in _ITEM_TYPES), (range, _range), (type, _type))
+}
+BUILTINS: dict[str, object] = {
+    "min": functools.partial(_extreme, min),
+    "max": functools.partial(_extreme, max),
+    "len": _length,
+    **{real.__name__: stand_in for real, stand_in in _CLASSES.items()},
+}

@@ -1,0 +1,13 @@
+"""PyTorch operations as JAX. Importing a module adds its rows to the table."""
+
+from max_evol.tools.compiler.launcher.ops import (
+    allocation,
+    elementwise,
+    indexing,
+    joining,
+    queries,
+    reductions,
+    views,
+)
+
+__all__ = ["allocation", "elementwise", "indexing", "joining", "queries", "reductions", "views"]

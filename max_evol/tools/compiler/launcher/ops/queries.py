@@ -1,0 +1,100 @@
+"""Questions about a tensor, and calls that mean nothing to a port."""
+
+from typing import Any
+
+import torch
+
+from max_evol.tools.compiler import dtypes
+from max_evol.tools.compiler.launcher import arrays, frames
+from max_evol.tools.compiler.launcher.arrays import View
+from max_evol.tools.compiler.launcher.ops import indexing, views
+from max_evol.tools.compiler.launcher.ops.registry import OPS, PROPERTIES, axis, op
+from max_evol.tools.compiler.launcher.recorder import current
+from max_evol.tools.compiler.launcher.scalars import Shape
+from max_evol.tools.compiler.static import Expr, call, product
+
+_CUDA = torch.device("cuda", 0)
+_DENIED = "is_cpu is_xpu is_mps is_meta is_sparse is_sparse_csr is_nested is_quantized"
+
+PROPERTIES.update(
+    shape=lambda x: Shape(x.shape),
+    ndim=lambda x: x.rank,
+    dtype=lambda x: getattr(torch, x.dtype),
+    itemsize=lambda x: dtypes.size(x.dtype),
+    nbytes=lambda x: product([x.size, dtypes.size(x.dtype)]),
+    device=lambda x: _CUDA,
+    layout=lambda x: torch.strided,
+    is_cuda=lambda x: True,
+    is_leaf=lambda x: True,
+    requires_grad=lambda x: x.requires_grad,
+    grad=lambda x: None,
+    grad_fn=lambda x: None,
+    data=lambda x: x,
+    **dict.fromkeys(_DENIED.split(), lambda x: False),
+)
+OPS.update(
+    dim=PROPERTIES["ndim"],
+    ndimension=PROPERTIES["ndim"],
+    numel=lambda x: x.size,
+    nelement=lambda x: x.size,
+    element_size=PROPERTIES["itemsize"],
+    storage_offset=lambda x: x.offset,
+    get_device=lambda x: 0,
+    is_floating_point=lambda x: dtypes.is_float(x.dtype),
+    is_complex=lambda x: False,
+    is_conj=lambda x: False,
+)
+
+
+@op("detach", "cuda", "cpu", "requires_grad_", "record_stream", "resolve_conj", "retain_grad")
+def unchanged(input: View, *args: object, **kwargs: object) -> View:
+    return input
+
+
+@op("size")
+def size(input: View, dim: Expr | None = None) -> Any:
+    return Shape(input.shape) if dim is None else input.shape[axis(dim, input.rank)]
+
+
+@op("stride")
+def stride(input: View, dim: Expr | None = None) -> Any:
+    return input.strides if dim is None else input.strides[axis(dim, input.rank)]
+
+
+@op("data_ptr")
+def data_ptr(input: View) -> Any:
+    if frames.passing_outcome() is None:
+        raise frames.refuse(
+            "a JAX array has no address: pass the tensor itself, not its data_ptr()"
+        )
+    # Checks of alignment and of overlap get the answer that separate, aligned buffers would give.
+    start = (1 + current().adopted.setdefault(id(input.storage), len(current().adopted))) << 40
+    return call("add", start, product([input.offset, dtypes.size(input.dtype)]))
+
+
+@op("item")
+def item(input: View) -> View:
+    """The number stays in an array: under jax.jit its value is not known to Python."""
+    result = arrays.new(arrays.read(views.reshape(input, [])), [], input.dtype)
+    result.item = True
+    return result
+
+
+@op("tolist")
+def tolist(input: View) -> Any:
+    return [tolist(part) for part in indexing.unbind(input)] if input.rank else item(input)
+
+
+@op("__bool__")
+def truth(input: View) -> bool:
+    outcome = frames.passing_outcome()
+    if outcome is None:
+        raise frames.refuse(
+            "this branch depends on a tensor's values, which jax.jit cannot see. "
+            "Use torch.where, or pass the choice as an argument"
+        )
+    note = (
+        f"The check of a tensor's values at {frames.place()} is left out: jax.jit cannot make it."
+    )
+    current().session.notes[note] = None
+    return outcome

@@ -1,0 +1,205 @@
+"""What the user's code sees replaced while it is traced. Everything is put back afterwards."""
+
+import builtins
+import contextlib
+import functools
+import inspect
+import math
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITFunction, KernelInterface
+
+from max_evol.tools.compiler.launcher import frames, kernels, numbers, tensors
+from max_evol.tools.compiler.launcher.ops.registry import FACTORIES, OPS
+from max_evol.tools.compiler.launcher.recorder import RUNNING, Named
+
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "dropout", "exponential")
+_ABSENT = object()
+
+
+class Patches(contextlib.ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._replacements: dict[int, object] = {}  # by the id of what they replace
+        self._seen: set[types.CodeType] = set()
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        before = vars(owner).get(name, _ABSENT) if name != "__code__" else owner.__code__  # type: ignore[attr-defined]
+        setattr(owner, name, value)
+        self.callback(delattr, owner, name) if before is _ABSENT else self.callback(
+            setattr, owner, name, before
+        )
+
+    def replace_function(self, module: object, name: str, value: object) -> None:
+        """Also where the user has it from `from module import name`."""
+        self._replacements[id(getattr(module, name))] = value
+        self.replace(module, name, value)
+
+    def divert(self, function: types.FunctionType, handler: Callable[..., Any]) -> Any:
+        """Sends every call of `function`, by whatever reference, to `handler`.
+
+        Returns a copy of the function that still runs its body.
+        """
+        code = function.__code__
+        body = types.FunctionType(
+            code,
+            function.__globals__,
+            function.__name__,
+            function.__defaults__,
+            function.__closure__,
+        )
+        body.__kwdefaults__, body.__doc__ = function.__kwdefaults__, function.__doc__
+        # Decorators read the signature at each call, and the new code has none to speak of.
+        self.replace(function, "__signature__", inspect.signature(function))
+        stub = _stub(code.co_freevars)
+        constants = tuple(handler if c == "handler" else c for c in stub.co_consts)
+        self.replace(function, "__code__", stub.replace(co_consts=constants))
+        return body
+
+    def watch(self, frame: types.FrameType, event: str, result: object) -> None:
+        code = frame.f_code
+        if event not in ("call", "return") or not frames.is_user_file(code.co_filename):
+            return
+        if event == "return" and RUNNING:
+            RUNNING[-1].read_names(frame)
+        elif code not in self._seen:
+            self._seen.add(code)
+            for name in code.co_names:
+                self._replace_global(frame.f_globals, name)
+
+    def _replace_global(self, scope: dict[str, Any], name: str) -> None:
+        if name not in scope:
+            if name in numbers.BUILTINS:
+                scope[name] = numbers.BUILTINS[name]
+                self.callback(scope.pop, name)
+            return
+        value = scope[name]
+        replacement = self._replacements.get(id(value)) or _undecorated(value)
+        if replacement is not value:
+            scope[name] = replacement
+            self.callback(scope.__setitem__, name, value)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[Patches]:
+    with Patches() as patches:
+        for module, name, function in numbers.functions(math, triton):
+            patches.replace_function(module, name, function)
+        # PyTorch's parser would turn a symbolic size into a number before any mode saw it.
+        for module in (torch, torch.nn.functional):
+            for name in OPS:
+                if inspect.isroutine(vars(module).get(name)):
+                    patches.replace_function(module, name, _traced(name, getattr(module, name)))
+        for owner in (JITFunction, Autotuner, Heuristics):
+            patches.replace(owner, "run", kernels.run)
+        patches.replace(KernelInterface, "__getitem__", _subscript)
+        patches.replace(KernelInterface, "warmup", _warmup)
+        patches.replace(JITFunction, "warmup", _warmup)
+        patches.replace(CustomOpDef, "__call__", lambda op, *a, **k: op._init_fn(*a, **k))
+        patches.replace_function(torch.library, "wrap_triton", lambda kernel: kernel)
+        patches.replace_function(torch, "compile", _not_compiled)
+        patches.divert(torch.autograd.Function.apply.__func__, _apply)
+        patches.enter_context(_Operations())
+        patches.callback(sys.setprofile, sys.getprofile())
+        sys.setprofile(patches.watch)
+        yield patches
+
+
+class _Operations(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        custom = OPDEFS.get(getattr(func, "_qualified_op_name", None) or getattr(func, "_name", ""))
+        if custom:
+            with self:
+                return custom._init_fn(*args, **kwargs)
+        if any(map(tensors.is_traced, tree_leaves((args, kwargs)))):
+            return tensors.call_function(func, args, kwargs)
+        if name.startswith(_RANDOM):
+            raise frames.refuse(
+                "PyTorch's random numbers cannot be reproduced in JAX: pass them in"
+            )
+        if name in OPS and any(isinstance(leaf, Named) for leaf in tree_leaves((args, kwargs))):
+            return tensors.call_function(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class _Context:
+    """What the forward of an autograd.Function may do with its `ctx`."""
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self.needs_input_grad = tuple(getattr(arg, "requires_grad", False) for arg in args)
+
+    def save_for_backward(self, *args: object) -> None:
+        return None
+
+    save_for_forward = mark_dirty = save_for_backward
+    mark_non_differentiable = set_materialize_grads = save_for_backward
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    takes_context = cls.setup_context is torch.autograd.Function.setup_context
+    with torch.no_grad():
+        return cls.forward(*[_Context(args)] * takes_context, *args, **kwargs)
+
+
+def _traced(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        asked = name in FACTORIES and frames.is_user_file(sys._getframe(1).f_code.co_filename)
+        if RUNNING and (asked or _holds_stand_in([*args, *kwargs.values()])):
+            return tensors.dispatch(name, args, kwargs)
+        return real(*args, **kwargs)
+
+    return function
+
+
+def _holds_stand_in(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_stand_in, value))
+    return issubclass(type(value), Named)
+
+
+def _subscript(kernel: object, grid: object) -> Callable[..., object]:
+    return functools.partial(kernels.run, kernel, grid=grid)
+
+
+def _warmup(kernel: object, *args: object, **kwargs: Any) -> object:
+    return kernels.run(kernel, **{"grid": None, **kwargs}, warmup=True)
+
+
+def _not_compiled(function: Any = None, **options: object) -> Any:
+    return function or _not_compiled
+
+
+def _undecorated(value: Any) -> Any:
+    """A cache would pin the sizes that it hashes, and keep stand-ins after the trace."""
+    if isinstance(value, functools._lru_cache_wrapper):
+        return value.__wrapped__
+    if type(value) is types.FunctionType:
+        return vars(value).get("_torchdynamo_orig_callable", value)
+    return value
+
+
+@functools.cache
+def _stub(free: tuple[str, ...]) -> types.CodeType:
+    """Code that calls a constant. A function's new code must close over as many variables."""
+    names = ", ".join(f"cell_{index}" for index in range(len(free)))
+    source = (
+        f"def outer({names}):\n"
+        " def stub(*args, **kwargs):\n"
+        f"  {f'nonlocal {names}' if names else 'pass'}\n"
+        "  handler = 'handler'\n"
+        "  return handler(*args, **kwargs)"
+    )
+    outer = builtins.compile(source, "<diverted>", "exec").co_consts[0]
+    return next(c for c in outer.co_consts if isinstance(c, types.CodeType))

@@ -1,0 +1,195 @@
+"""One run of one host function: its steps, its symbols' values, and the user's names."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from max_evol.tools.compiler import static
+from max_evol.tools.compiler.launcher import algebra, frames
+from max_evol.tools.compiler.launcher.steps import (
+    SHAPE,
+    Assign,
+    Guard,
+    Operand,
+    Step,
+    Var,
+    is_symbolic,
+    node,
+    sequence,
+)
+from max_evol.tools.compiler.static import Call, Expr, Number, Sym
+
+MAX_STEPS = 4000
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+class Inline(BaseException):
+    """Asks for the trace to start again, with this function's body written into its callers."""
+
+    def __init__(self, code: object) -> None:
+        self.code = code
+
+
+@dataclass
+class Session:
+    """What all the runs for one source share."""
+
+    concrete: bool = False  # whether sizes and scalars are plain numbers
+    tunings: dict[object, Any] = field(default_factory=dict)  # by kernel
+    writes: dict[object, frozenset[str]] = field(default_factory=dict)  # by launch site
+    callers: dict[Any, None] = field(default_factory=dict)  # code that was running at a launch
+    constants: dict[str, str] = field(default_factory=dict)  # module-level arrays, by their text
+    notes: dict[str, None] = field(default_factory=dict)
+    needs_x64: bool = False
+    config_index: int = 0
+
+
+class Named:
+    """A stand-in that takes the name of the first variable that the user keeps it in."""
+
+    def take_name(self, name: str, recorder: "Recorder", weak: bool) -> None:
+        raise NotImplementedError
+
+
+class Recorder:
+    def __init__(
+        self, session: Session, code: object, case: str | None, script: tuple[bool, ...] = ()
+    ) -> None:
+        self.session = session
+        self.code = code
+        self.case = case
+        self.steps: list[Step] = []
+        self.hints: dict[str, Number] = {}
+        self.labels: dict[object, tuple[bool, str]] = {}  # a weak name is a helper's own
+        self.shapes: dict[tuple[Expr, ...], Var] = {}  # an array that has each measured shape
+        self.quoted: list[Expr] = []  # the values in the message of an error being raised
+        self.adopted: dict[int, Any] = {}
+        self._script = list(script)
+        self._known: list[Expr] = []
+        self._pins: dict[Expr, Number] = {}
+        self._count = 0
+
+    def add(self, step: Step) -> None:
+        if len(self.steps) >= MAX_STEPS:
+            message = f"the host code runs more than {MAX_STEPS} steps. Use smaller sizes"
+            raise frames.refuse(f"{message}, or move its loop into the kernel", "limit")
+        self.steps.append(step)
+
+    def new_name(self, line: int | None = None) -> str:
+        # Two runs number their variables alike for as long as they do the same things.
+        self._count += 1
+        return f"{self._count}@{line or frames.position()[1]}"
+
+    def assign(self, value: Operand, line: int | None = None) -> Var:
+        variable = Var(self.new_name(line))
+        self.add(Assign(variable, value))
+        return variable
+
+    def measure(self, array: Var, sizes: list[int]) -> tuple[Expr, ...]:
+        """Symbols for an array's sizes, which the port reads from the array itself."""
+        shape = tuple(Sym(f"{algebra.SIZE}{array.name}:{axis}") for axis in range(len(sizes)))
+        self.hints |= {symbol.name: size for symbol, size in zip(shape, sizes, strict=True)}
+        if shape:
+            self.add(Assign(sequence(shape), node(SHAPE, array)))
+            self.shapes[shape] = array
+        return tuple(map(self.pin, shape)) if self.session.concrete else shape
+
+    def hint(self, expr: Expr) -> Any:
+        return static.evaluate(expr, self.hints)
+
+    def decide(self, test: Expr, kind: str = "branch") -> bool:
+        """Takes one side of a test, and records which."""
+        known = self._implied(test)
+        if known is not None:
+            return known
+        scripted = self._script and kind == "branch"
+        outcome = self._script.pop(0) if scripted else bool(self.hint(test))
+        holds = test if outcome else algebra.negation(test)
+        self._known.append(holds)
+        self.add(Guard(holds, kind, outcome, frames.place()))
+        return outcome
+
+    def pin(self, expr: Expr) -> Any:
+        """The value of `expr` in this run, which the port is then specialised on."""
+        if not is_symbolic(expr):
+            return expr
+        if expr not in self._pins:
+            value = self._pins[expr] = self.hint(expr)
+            self.decide(static.call("eq", expr, value), "pin")
+        return self._pins[expr]
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """For code whose answer at this run's sizes is wanted, without specialising on them."""
+        saved = self.steps, self._known, self._pins, self._script, self._count
+        self.steps, self._known, self._pins, self._script = [], [], {}, []
+        try:
+            yield
+        finally:
+            self.steps, self._known, self._pins, self._script, self._count = saved
+
+    def label(self, key: object, name: str, weak: bool) -> None:
+        if key not in self.labels or weak < self.labels[key][0]:
+            self.labels[key] = (weak, name)
+
+    def read_names(self, frame: FrameType | None = None) -> None:
+        frame = frame or next(frames.user_frames(), None)
+        if frame is None:
+            return
+        weak = frame.f_code is not self.code
+        for name, value in list(frame.f_locals.items()):
+            if issubclass(type(value), Named) and name.isidentifier() and name != "_":
+                type(value).take_name(value, name, self, weak)
+
+    def _implied(self, test: Expr) -> bool | None:
+        if not is_symbolic(test):
+            return bool(test)
+        if test in self._known or algebra.negation(test) in self._known:
+            return test in self._known
+        bound = _bound(test)
+        if bound is None:
+            return None
+        # Comparisons of one expression with constants change only at those constants.
+        related = [b for b in map(_bound, self._known) if b and b[0] == bound[0]]
+        edges = sorted({b[2] for b in (*related, bound)})
+        middles = [(a + b) / 2 for a, b in itertools.pairwise(edges)]
+        outcomes = {
+            static.call(bound[1], point, bound[2])
+            for point in (edges[0] - 1, *edges, *middles, edges[-1] + 1)
+            if all(static.call(op, point, edge) for _, op, edge in related)
+        }
+        return bool(outcomes.pop()) if len(outcomes) == 1 else None
+
+
+RUNNING: list[Recorder] = []
+
+
+def current() -> Recorder:
+    if not RUNNING:
+        raise frames.refuse(
+            "the host code keeps a tensor or a size from one call to the next"
+        ).error
+    return RUNNING[-1]
+
+
+def check_owner(owner: Recorder) -> None:
+    """A function of the port can use only what it is passed."""
+    if owner is current():
+        return
+    if owner in RUNNING:
+        raise Inline(current().code)
+    if len(RUNNING) == 1 and owner.case == current().case and owner.code is not current().code:
+        raise Inline(owner.code)
+    raise frames.refuse("the host code keeps a tensor or a size from one call to the next")
+
+
+def _bound(test: Expr) -> tuple[Expr, str, Any] | None:
+    if not isinstance(test, Call) or test.op not in _MIRRORED:
+        return None
+    left, right = test.args
+    if not is_symbolic(right):
+        return left, test.op, right
+    return None if is_symbolic(left) else (right, _MIRRORED[test.op], left)

@@ -52,8 +52,9 @@ def dispatch(
             test, yes = _distinction(spec, others[0][at])
             chosen = [variant for variant in variants if yes(variant[at])]
             rest = [variant for variant in variants if variant not in chosen]
-            arms = (tuple(dispatch(group, body, at)) for group in (chosen, rest))
-            return [*statements, Branch(test, *arms)]
+            settled = all(v[at].kind == "constant" and v[at] == chosen[0][at] for v in chosen)
+            then, otherwise = dispatch(chosen, body, at + settled), dispatch(rest, body, at)
+            return [*statements, Branch(test, tuple(then), tuple(otherwise))]
         statements += _check(spec)
     return [*statements, *body(variants[0])]
 

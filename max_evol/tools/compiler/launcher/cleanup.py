@@ -82,12 +82,11 @@ def _without_dead(body: Body, live: set[str]) -> Body:
                 step.test, _without_dead(step.then, live), _without_dead(step.otherwise, other)
             )
             live |= other
-        elif isinstance(step, Assign | Start):
+        elif isinstance(step, Assign):  # a launch always stays: only lowering it shows its writes
             if live.isdisjoint(outputs(step)):
                 continue
-            if isinstance(step, Assign):
-                step = replace(step, target=_pruned(step.target, live))
-            live -= set(outputs(step))
+            step = replace(step, target=_pruned(step.target, live))
+        live -= set(outputs(step))
         live.update(reads(step))
         kept.append(step)
     return tuple(kept[::-1])

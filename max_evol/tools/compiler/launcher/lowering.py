@@ -62,7 +62,7 @@ class Lowering:
             for visit in start.visits:
                 known = self.session.writes.get(visit.site, frozenset())
                 self.session.writes[visit.site] = known | written
-        return [launch]
+        return [launch] if written else []
 
     def _launch(self, start: Start, visits: list[Visit], scope: Scope, facts: list[Expr]) -> Launch:
         named = with_inputs(start, scope.named)

@@ -104,7 +104,7 @@ def _start(
             directory=Path.cwd(),
             seed=secrets.randbelow(2**31) if settings.seed is None else settings.seed,
             force=options.get("force", False),
-            **settings.model_dump(include={"target", "effort", "budget", "out", "keep_data"}),
+            **settings.model_dump(include=set(Request.model_fields) - {"seed"}),
         )
         folder = RunFolder.new(settings.home)
         folder.path.mkdir(parents=True)

@@ -65,6 +65,7 @@ class Settings(BaseSettings):
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     out: _Folder | None = None
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("max-evol"))
+    lanes: Annotated[int, Field(ge=1, le=64)] | None = None  # workers that a search compiles in
     keep_data: bool = False  # keep a finished run's inputs and reference outputs
     model: str | None = None
     translator: Annotated[Translator, BeforeValidator(_lower)] = "auto"

@@ -37,12 +37,19 @@ def _rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "why", _told(result.failure)
     if result.checks:
         yield "checks", wording.agreement(result)
+    for note in result.verifier_notes:
+        yield "", note
     if result.timing:
         yield "speed", wording.speed(result.timing)
     elif result.not_timed:
         yield "speed", result.not_timed
     if result.search:
         yield "search", wording.search(result.search)
+    if result.repairs and not result.failure:
+        first = result.repairs[0].failure
+        why = first.message.partition("\n")[0]
+        failed = wording.count(len(result.repairs), "earlier module")
+        yield "repairs", f"{failed} failed, the first at {first.step}: {why}"
     for loop in result.doom_loops:
         yield "guard", f"{loop.detail.partition('\n')[0]}; sent to {loop.action}"
     for note in result.notes:

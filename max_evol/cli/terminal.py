@@ -16,6 +16,7 @@ from max_evol import api
 from max_evol.cli import summary
 from max_evol.graph.events import Event
 from max_evol.tools.failure import Failure
+from max_evol.tools.report.result import FORMAT_VERSION
 from max_evol.tools.report.wording import printable
 
 _INTERRUPTED = 130
@@ -47,7 +48,12 @@ def run(command: str, as_json: bool, arguments: Sequence[object], flags: Mapping
         message = " ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())])
         errors.print(Text(message))
         if as_json:
-            print(json.dumps({"status": "error", "failure": {"message": message}}))
+            failure = {"message": message}
+            print(
+                json.dumps(
+                    {"format_version": FORMAT_VERSION, "status": "error", "failure": failure}
+                )
+            )
         return _INTERRUPTED
     stream = errors if as_json or result.status == "error" else console()
     for line in summary.lines(result):

@@ -9,7 +9,8 @@ from typing import cast, get_args
 from max_evol.graph.folder import RunFolder
 from max_evol.tools.failure import Failure, FailureError, Step
 
-_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+# The last is how NumPy reports a short write.
+_FULL = re.compile(r"No space left on device|Disk quota exceeded|\d+ requested and \d+ written")
 _LEAST_FREE_BYTES = 64 << 10
 _FULL_ADVICE = "the disk is full. Free some space"
 
@@ -18,7 +19,8 @@ def stop_unless_a_verdict(failure: Failure, folder: RunFolder) -> None:
     """A worker on a full disk fails in many ways, and none says anything about the kernel."""
     if failure.kind == "unavailable":
         raise FailureError(failure)
-    if _FULL.search(failure.message) or shutil.disk_usage(folder.path).free < _LEAST_FREE_BYTES:
+    told = " ".join([failure.message, *failure.evidence.values()])
+    if _FULL.search(told) or shutil.disk_usage(folder.path).free < _LEAST_FREE_BYTES:
         raise FailureError(Failure(failure.step, "unavailable", _FULL_ADVICE, str(folder.home)))
 
 

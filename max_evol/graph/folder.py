@@ -38,6 +38,7 @@ class Request(BaseModel):
     seed: int
     out: Path | None
     force: bool
+    lanes: int | None
     keep_data: bool
 
 

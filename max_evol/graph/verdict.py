@@ -9,6 +9,7 @@ from max_evol.graph.state import State
 from max_evol.tools.failure import Failure
 from max_evol.tools.report.result import Check, Repair, Result, Status
 
+_COMPILER = ("analyse", "plan", "translate")
 _DEPRECATED = "gpu-triton is Pallas's Triton back end, which JAX has deprecated since 0.11."
 
 
@@ -23,7 +24,7 @@ def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
         capture = context.capture
         facts |= {"name": capture.name, "reference_device": capture.device}
         facts |= {"dropped": capture.dropped, "versions": context.versions}
-    if module and module.schedule:
+    if module and module.schedule and state.command == "port":
         notes += context.program.notes
     if module and module.target == "gpu-triton" and state.command != "verify":
         notes.append(_DEPRECATED)
@@ -73,7 +74,7 @@ def _judge(state: State) -> tuple[Status, Module | None, Failure | None]:
         for attempt in state.attempts:
             if attempt.failure.kind == "unchecked":
                 return "unchecked", attempt.module, attempt.failure
-    if failure.kind == "unsupported" or (failure.kind == "limit" and module is None):
+    if failure.kind == "unsupported" or (failure.kind == "limit" and failure.step in _COMPILER):
         return "unsupported", None, failure
     return ("error" if state.on_device is None else "failed"), None, failure
 

@@ -11,6 +11,7 @@ from max_evol.agents.team import Team
 from max_evol.graph import guard, machine
 from max_evol.graph.contracts import Output, Start
 from max_evol.graph.node import Node
+from max_evol.graph.steps import drafting
 from max_evol.tools.failure import Step
 from max_evol.tools.search.db import KernelDB
 from tests.graph.world import GPU, refuse
@@ -187,6 +188,20 @@ def test_a_users_module_is_judged_and_never_repaired(world, tmp_path, command):
     result = command(world.source, theirs)
     assert (result.status, result.module.read_bytes()) == ("checked", theirs.read_bytes())
     assert (result.module == theirs) == (command is api.verify)
+
+
+@pytest.mark.parametrize(
+    ("line", "target"),
+    [
+        ("from jax.experimental.pallas import mosaic_gpu as plgpu", "gpu"),
+        ("import jax.experimental.pallas.tpu", "tpu"),
+        ("from jax.experimental.pallas.mosaic_gpu import kernel", "gpu"),
+        ("from jax.experimental import pallas  # not pallas.tpu.", "gpu-triton"),
+        ("import (", "gpu-triton"),
+    ],
+)
+def test_auto_reads_a_modules_target_from_its_imports(line, target):
+    assert drafting.written_for(line.encode()) == target
 
 
 def test_a_bug_in_a_tool_is_reported_as_one(world):

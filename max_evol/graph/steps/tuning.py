@@ -11,7 +11,7 @@ from max_evol.graph.events import Event
 from max_evol.graph.steps.checking import pinned
 from max_evol.tools.bench.roofline import Work
 from max_evol.tools.compiler import build
-from max_evol.tools.failure import FailureError
+from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import wording
 from max_evol.tools.report.result import SearchSummary
 from max_evol.tools.search.device_rig import DeviceRig
@@ -79,7 +79,8 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     strategy = context.team.optimizer.strategy(context.briefing(given.gap), request.seed)
     options = Options(budget=request.budget or BUDGET_SECONDS[request.effort], seed=request.seed)
     folder, bench = context.folder.work / "search", context.bench(first.target)
-    with DeviceRig(context.capture, first.target, folder, bench, _work(given, context)) as rig:
+    work = _work(given, context)
+    with DeviceRig(context.capture, first.target, folder, bench, work, request.lanes) as rig:
         progress = functools.partial(_tell, context)
         outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)
         best, module, proof = outcome.best, first, given.proof
@@ -127,7 +128,10 @@ def _work(given: ToTime, context: Context) -> Work | None:
 def _space(module: Module, context: Context) -> Space:
     if module.schedule:
         return ScheduleSpace(context.program, module.target, context.capture.bench.name)
-    return TextSpace(modules.read(module, "evolve").decode(errors="replace"))
+    try:
+        return TextSpace(modules.read(module, "evolve").decode())
+    except UnicodeDecodeError:
+        raise FailureError(Failure("evolve", "usage", "it can only edit a UTF-8 file")) from None
 
 
 def _check_again(module: Module, context: Context) -> Numerics:

@@ -35,9 +35,10 @@ def rule_out(expected: Sequence[Expected]) -> list[str]:
             )
             raise FailureError(Failure("numerics", "unchecked", message))
         if failed:
-            notes.append(f"{label}: these would fail: {', '.join(n for n in tried if n in failed)}")
+            listed = ", ".join(name for name in tried if name in failed)
+            notes.append(f"The check of {label} can fail: it rejected {listed}.")
         if right := [name for name in tried if name not in failed]:
-            notes.append(f"{label}: the source's answer is always {right[0]}, which proves little")
+            notes.append(f"The source's {label} is {right[0]} in every case, which proves little.")
     return notes
 
 

@@ -69,7 +69,8 @@ def _prepare(encoded: str) -> _Prepared:
         raise FailureError(Failure("numerics", "unchecked", message))
     notes = decoys.rule_out(expected)
     # pytest imports a file once, so another capture needs another name.
-    test, _ = testfile.write(capture, expected, Path.cwd(), f"port_{abs(hash(encoded))}")
+    name = f"port_{abs(hash(encoded))}"
+    test, _ = testfile.write(capture, expected, Path.cwd(), name, budget=math.inf)
     return _Prepared(expected, test, notes)
 
 

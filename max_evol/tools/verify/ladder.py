@@ -159,7 +159,7 @@ class Ladder:
         findings = self._judged(simulation.runs, len(simulation.runs) if gap else None)
         if gap:
             done = f"{len(simulation.runs)} of {len(self._cases)} cases"
-            notes.append(f"hazards were looked for in {done}: {gap}")
+            notes.append(f"Hazards were looked for in {done}: {gap}.")
         # The device has the last word on rounding. It cannot show the use of undefined memory.
         counted = [found for found in findings if found.poisoned] if self.on_hardware else findings
         agreements = self._require(counted, "simulator")
@@ -184,7 +184,7 @@ class Ladder:
             doubtful = not self._delivering and error.failure.kind in ("mismatch", "exception")
             if not (doubtful and self._run("excused", bool, job, _blind(cases))):
                 raise
-            notes.append(f"right as a GPU runs it, but not on a CPU: {error.failure.message}")
+            notes.append(f"It is right as a GPU runs it, but not on a CPU: {error.failure.message}")
             return []
         return agreements + run([], eager)
 

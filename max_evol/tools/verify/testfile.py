@@ -19,22 +19,28 @@ from max_evol.tools.verify import outputs
 from max_evol.tools.verify.tolerance import Expected, expectations
 
 FORMAT_VERSION = 1
+_DELIVERED_BYTES = 5 << 20  # users commit this file
 _HERE = Path(__file__).parent
 
 
 def write_tests(capture: Capture, folder: Path, module_name: str) -> list[Path]:
     """Writes test_MODULE.py and test_MODULE.npz, to lie beside MODULE.py."""
-    return write(capture, expectations(outputs.checked_cases(capture)), folder, module_name)
+    expected = expectations(outputs.checked_cases(capture))
+    return write(capture, expected, folder, module_name, budget=_DELIVERED_BYTES)
 
 
-def write(capture: Capture, expected: Sequence[Expected], folder: Path, name: str) -> list[Path]:
-    store = _Store()
-    eager = {case.name for case in outputs.eager_cases(capture)}
-    cases = [
-        _case(case, [item for item in expected if item.case is case], store)
-        | {"eager": case.name in eager}
-        for case in outputs.checked_cases(capture)
-    ]
+def write(
+    capture: Capture, expected: Sequence[Expected], folder: Path, name: str, budget: float
+) -> list[Path]:
+    """Cases that would take the data past `budget` bytes are left out, except the first two."""
+    store, cases = _Store(), []
+    eager = outputs.eager_cases(capture)
+    for case in [*eager, *(case for case in outputs.checked_cases(capture) if case not in eager)]:
+        grown = store.copy()
+        entry = _case(case, [item for item in expected if item.case is case], grown)
+        if case in eager or sum(array.nbytes for array in grown.arrays.values()) <= budget:
+            store = grown
+            cases.append(entry | {"eager": case in eager})
     manifest = {
         "version": FORMAT_VERSION,
         "names": ["forward", *capture.launchers],
@@ -50,12 +56,15 @@ def write(capture: Capture, expected: Sequence[Expected], folder: Path, name: st
     return [test, reference]
 
 
+@dataclasses.dataclass
 class _Store:
     """Arrays by content: cases often share weights and index tables."""
 
-    def __init__(self) -> None:
-        self.arrays: dict[str, Any] = {}
-        self.dtypes: dict[str, str] = {}
+    arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
+    dtypes: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def copy(self) -> "_Store":
+        return _Store(dict(self.arrays), dict(self.dtypes))
 
     def add(self, array: np.ndarray) -> str:
         described = f"{array.dtype.name}{array.shape}".encode() + array.tobytes()

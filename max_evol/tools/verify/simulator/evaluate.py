@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import Literal
 
 from max_evol.tools.failure import Kind
@@ -56,6 +57,11 @@ class Evaluator:
             except HazardError as hazard:
                 hazard.eqn = hazard.eqn or eqn
                 raise
+            except (InterruptedError, MemoryError):
+                raise
+            except Exception as error:
+                message = f"the simulator failed on `{eqn.primitive.name}`: {error!r}"
+                raise HazardError("unchecked", message[:500], eqn) from error
             if not eqn.primitive.multiple_results:
                 values = (values,)
             for variable, value, dtype in zip(eqn.outvars, values or (), dtypes, strict=True):
@@ -70,6 +76,7 @@ class Evaluator:
         constants = {
             variable: value if _dtype(variable) is None else np.asarray(value)
             for variable, value in zip(jaxpr.all_invars, jaxpr.consts, strict=False)
+            if not isinstance(value, Tracer)  # left over from tracing: the caller passes these
         }
 
         def slot(atom: Any) -> Any:

@@ -11,6 +11,15 @@ from max_evol.tools.verify.compare import is_float
 from max_evol.tools.verify.simulator.evaluate import HazardError
 
 _NOBODY, _SEVERAL = -1, -2
+ATOMICS: dict[str, Any] = {
+    "add": np.add,
+    "max": np.fmax,
+    "min": np.fmin,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "xchg": lambda _, new: new,
+}
 
 
 def poison(shape: tuple[int, ...], dtype: np.dtype, turn: int) -> np.ndarray:

@@ -15,17 +15,7 @@ from max_evol.tools.verify import walk
 from max_evol.tools.verify.simulator import ptx, values
 from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError
 from max_evol.tools.verify.simulator.host import Cell, Run
-from max_evol.tools.verify.simulator.memory import Buffer, Grid, poison
-
-_ATOMICS = {
-    "add": np.add,
-    "max": np.fmax,
-    "min": np.fmin,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "xchg": lambda _, new: new,
-}
+from max_evol.tools.verify.simulator.memory import ATOMICS, Buffer, Grid, poison
 
 
 @dataclass(frozen=True)
@@ -138,7 +128,7 @@ class _Launch:
 
     def _atomic_rmw(self, eqn: Any, *args: Any) -> Any:
         ref, at, value, mask = eqn.params["args_tree"].unflatten(args)
-        return self._update(eqn, ref, at, value, mask, _ATOMICS[eqn.params["atomic_type"].value])
+        return self._update(eqn, ref, at, value, mask, ATOMICS[eqn.params["atomic_type"].value])
 
     def _atomic_cas(self, eqn: Any, ref: _Block, expected: Any, value: Any) -> Any:
         # The lowering takes the array's own address, whatever the block is.

@@ -142,7 +142,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf, otypes=[float]),
     "erf_inv": _erf_inv,
     "is_finite": np.isfinite,
-    "copysign": np.copysign,
+    "_copysign": np.copysign,
 }
 _HINTS = "copy stop_gradient max_contiguous multiple_of layout_cast reshard relayout name"
 

@@ -1,0 +1,116 @@
+"""Which elements of its buffer a Mosaic GPU ref stands for, after its transforms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jax.experimental import pallas as pl
+
+from max_evol.tools.verify.simulator.evaluate import HazardError
+
+OUTSIDE = -1
+
+
+@dataclass(frozen=True)
+class _Axis:
+    start: int
+    step: int
+    size: int
+
+
+@dataclass(frozen=True)
+class View:
+    """A box in `table`, which holds flat offsets. A slice of a slice may reach beyond the first."""
+
+    table: np.ndarray
+    axes: tuple[_Axis, ...]
+    order: tuple[int, ...]  # the axes that have not been indexed away
+    swizzled: bool = False
+
+    @classmethod
+    def whole(cls, table: np.ndarray, swizzled: bool = False) -> "View":
+        axes = tuple(_Axis(0, 1, size) for size in table.shape)
+        return cls(table, axes, tuple(range(table.ndim)), swizzled)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.axes[axis].size for axis in self.order)
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether the box would be one run of addresses, if the array were large enough."""
+        expected = stride = 1
+        for axis, size in zip(reversed(self.axes), reversed(self.table.shape), strict=True):
+            if axis.size != 1 and axis.step * stride != expected:
+                return False
+            expected, stride = expected * axis.size, stride * size
+        return True
+
+    def __str__(self) -> str:
+        spans = (f"{a.start}:{a.start + a.size * a.step}" for a in self.axes)
+        return f"[{', '.join(spans)}]"
+
+    def offsets(self) -> np.ndarray:
+        box = self.table
+        for number, axis in enumerate(self.axes):
+            last = axis.start + (axis.size - 1) * axis.step
+            before = (slice(None),) * number
+            if axis.start >= 0 and last < box.shape[number]:
+                box = box[(*before, slice(axis.start, last + 1, axis.step))]
+                continue
+            line = axis.start + np.arange(axis.size) * axis.step
+            outside = (line < 0) | (line >= box.shape[number])
+            box = box.take(line, number, mode="clip")
+            box[(*before, outside)] = OUTSIDE
+        dropped = [axis for axis in range(box.ndim) if axis not in self.order]
+        return box.transpose(*self.order, *dropped).reshape(self.shape) if box.ndim else box
+
+    def through(self, transforms: Sequence[Any]) -> "View":
+        view = self
+        for transform in transforms:
+            name = type(transform).__name__
+            if name not in _TRANSFORMS:
+                raise HazardError("unchecked", f"the simulator does not know a ref's {name}")
+            view = _TRANSFORMS[name](view, transform)
+        return view
+
+    def reshaped(self, shape: Sequence[int]) -> "View":
+        return View.whole(self.offsets().reshape(shape), self.swizzled)
+
+
+def _index(view: View, indexer: Any) -> View:
+    axes, order = list(view.axes), []
+    for number, index in zip(view.order, indexer.indices, strict=True):
+        old = axes[number]
+        if isinstance(index, pl.Slice):
+            start = old.start + int(index.start) * old.step
+            axes[number] = _Axis(start, old.step * index.stride, int(index.size))
+            order.append(number)
+        elif np.ndim(index):
+            raise HazardError("unchecked", "the simulator does not know Mosaic GPU's gathers")
+        else:
+            axes[number] = _Axis(old.start + int(index) * old.step, 1, 1)
+    return replace(view, axes=tuple(axes), order=tuple(order))
+
+
+def _untile(view: View, transform: Any) -> View:
+    """Every access goes through the same tiling, so where the elements really lie is immaterial."""
+    rank = len(transform.tiling)
+    counts, tiles = view.shape[-2 * rank : -rank], view.shape[-rank:]
+    return view.reshaped(
+        [*view.shape[: -2 * rank], *map(math.prod, zip(counts, tiles, strict=True))]
+    )
+
+
+_TRANSFORMS = {
+    "NDIndexer": _index,
+    "UntilingTransform": _untile,
+    "UnswizzleRef": lambda view, transform: replace(view, swizzled=transform.swizzle > 16),
+    "IdentityTransform": lambda view, _: view,
+    "ReshapeTransform": lambda view, transform: view.reshaped(transform.shape),
+    "TransposeTransform": lambda view, transform: replace(
+        view, order=tuple(view.order[axis] for axis in transform.permutation)
+    ),
+}

@@ -1,0 +1,268 @@
+"""What one warpgroup of a Mosaic GPU kernel can do."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from max_evol.tools.verify.simulator import values
+from max_evol.tools.verify.simulator.block import Access, Barrier, Block, Clock, Shared
+from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError
+from max_evol.tools.verify.simulator.host import Run
+from max_evol.tools.verify.simulator.memory import ATOMICS, Buffer, poison
+from max_evol.tools.verify.simulator.views import OUTSIDE, View
+
+_NO_EFFECT = "set_max_registers_p async_prefetch print_layout delay griddepcontrol_wait"
+
+
+@dataclass(frozen=True)
+class Ref:
+    memory: Any  # a Buffer, a Shared, or a list of barriers
+    view: View
+
+    @classmethod
+    def to(cls, memory: Any, shape: tuple[int, ...] | None = None) -> "Ref":
+        shape = memory.shape if shape is None else shape
+        return cls(memory, View.whole(np.arange(math.prod(shape)).reshape(shape)))
+
+    def at(self, tree: Any, leaves: Iterator[Any]) -> "Ref":
+        """Takes from `leaves` those that belong to the transforms in `tree`."""
+        taken = [next(leaves) for _ in range(tree.num_leaves)] if tree else []
+        return Ref(self.memory, self.view.through(tree.unflatten(taken) if tree else ()))
+
+    def offsets(self, verb: str) -> np.ndarray:
+        offsets = self.view.offsets()
+        if (offsets == OUTSIDE).any():
+            name = "an array of barriers" if isinstance(self.memory, list) else self.memory
+            raise HazardError("out_of_bounds", f"{verb} {self.view}, which is outside {name}")
+        return offsets
+
+
+@dataclass
+class Program:
+    mesh: Any
+    ids: tuple[int, ...]
+    block: Block
+    shared: list[Shared] = field(default_factory=list)
+    collective: dict[tuple[int, int], list[Ref]] = field(default_factory=dict)
+
+
+class Warpgroup:
+    def __init__(self, number: int, run: Run) -> None:
+        self._number, self._turn = number, run.turn
+        self._wgmmas, self._stores = (number, "wgmmas"), (number, "stores")
+        self.clock: Clock = Counter()
+        self._issued: Counter[Any] = Counter()
+        rules = {
+            **values.MOVES,
+            **values.ARITHMETIC,
+            **dict.fromkeys(_NO_EFFECT.split(), lambda *_: ()),
+            **dict.fromkeys(("get", "load"), self._get),
+            "swap": self._swap,
+            "mgpu_atomic_store": self._atomic,
+            "axis_index": self._axis_index,
+            "program_id": lambda eqn: self._program.ids[eqn.params["axis"]],
+            "run_scoped": self._run_scoped,
+            "run_state": self._run_state,
+            "copy_gmem_to_smem": self._copy_in,
+            "copy_smem_to_gmem": self._copy_out,
+            "commit_group": lambda _: self._issued.update([self._stores]),
+            "commit_smem": self._commit_smem,
+            "wait_smem_to_gmem": lambda eqn: self._drain(self._stores, eqn.params["n"]),
+            "barrier_arrive": self._barrier_arrive,
+            "barrier_wait": self._barrier_wait,
+            "wgmma_ref": self._wgmma,
+            "wgmma_wait": lambda eqn: self._drain(self._wgmmas, eqn.params["n"]),
+            "wgmma_accumulator_deref_p": self._deref,
+            "wgmma_accumulator_store_p": self._store_accumulator,
+        }
+        self._evaluator = Evaluator(rules, run.deadline)
+
+    def execute(self, program: Program, kernel: Any, refs: Sequence[Ref]) -> None:
+        self._program = program
+        self.clock, self._issued = Counter({self._number: 1}), Counter()
+        self._evaluator.run(kernel, refs)
+
+    def _axis_index(self, eqn: Any) -> int:
+        names = list(self._program.mesh.shape)
+        return (*self._program.ids, self._number)[names.index(eqn.params["axis_name"])]
+
+    def _run_scoped(self, eqn: Any, *constants: Any) -> list[Any]:
+        body = eqn.params["jaxpr"]
+        avals = [variable.aval for variable in body.all_invars[len(constants) :]]
+        # The warpgroups meet at the same allocation, however far apart they are in time.
+        self._issued[id(eqn)] += 1
+        key = (id(eqn), self._issued[id(eqn)])
+        refs = self._program.collective.get(key) or [self._allocate(aval) for aval in avals]
+        if eqn.params["collective_axes"]:
+            self._program.collective[key] = refs
+        own = [
+            self._allocate(a) if _in_registers(a) else r for a, r in zip(avals, refs, strict=True)
+        ]
+        return self._evaluator.run(body, [*constants, *own])
+
+    def _allocate(self, aval: Any) -> Ref:
+        if type(aval.dtype).__name__ == "BarrierType":
+            count = math.prod(aval.shape)
+            return Ref.to([Barrier(aval.dtype.num_arrivals) for _ in range(count)], aval.shape)
+        if _in_registers(aval):
+            return Ref.to(Shared(np.zeros(aval.shape, aval.dtype), watched=False))
+        if type(aval).__name__ != "AbstractRef" or not isinstance(aval.dtype, np.dtype):
+            raise HazardError("unchecked", f"the simulator cannot allocate a {aval}")
+        self._program.shared.append(Shared(poison(aval.shape, aval.dtype, self._turn)))
+        return Ref.to(self._program.shared[-1])
+
+    def _run_state(self, eqn: Any, *initial: Any) -> list[Any]:
+        if not all(eqn.params["is_initialized"]):
+            raise HazardError("unchecked", "the simulator needs initial values for `run_state`")
+        refs = [x if isinstance(x, Ref) else Ref.to(Shared(x, watched=False)) for x in initial]
+        self._evaluator.run(eqn.params["jaxpr"], refs)
+        self._drain(self._wgmmas, 0)
+        return [x if x is ref else self._read(ref) for x, ref in zip(initial, refs, strict=True)]
+
+    def _access(self, *, writes: bool) -> Access:
+        epoch = self.clock[self._number]
+        return Access(self._number, epoch, f"warpgroup {self._number}", writes, False)
+
+    def _read(self, ref: Ref, access: Access | None = None) -> np.ndarray:
+        offsets = ref.offsets("reads")
+        if isinstance(ref.memory, Buffer):
+            return ref.memory.load(offsets.reshape(-1)).reshape(offsets.shape)
+        ref.memory.touch(offsets, access or self._access(writes=False), self.clock)
+        return ref.memory.data[offsets]
+
+    def _write(self, ref: Ref, value: np.ndarray, access: Access | None = None) -> None:
+        offsets = ref.offsets("writes")
+        value = np.broadcast_to(value, offsets.shape)
+        if isinstance(ref.memory, Buffer):
+            ref.memory.store(offsets.reshape(-1), value.reshape(-1))
+        else:
+            ref.memory.touch(offsets, access or self._access(writes=True), self.clock)
+            ref.memory.data[offsets] = value
+
+    def _get(self, eqn: Any, ref: Ref, *leaves: Any) -> np.ndarray:
+        return self._read(ref.at(eqn.params["tree"], iter(leaves)))
+
+    def _swap(self, eqn: Any, ref: Ref, value: np.ndarray, *leaves: Any) -> np.ndarray:
+        ref = ref.at(eqn.params["tree"], iter(leaves))
+        old = ref.memory.data[ref.offsets("writes")]
+        self._write(ref, value)
+        return old
+
+    def _atomic(self, eqn: Any, *args: Any) -> None:
+        whole, transforms, value = eqn.params["args_tree"].unflatten(args)
+        ref = Ref(whole.memory, whole.view.through(transforms))
+        if not isinstance(ref.memory, Buffer):
+            raise HazardError("unchecked", "the simulator has no atomics in shared memory")
+        offsets = ref.offsets("writes")
+        lanes = np.broadcast_to(value, offsets.shape).reshape(-1)
+        combine = ATOMICS[eqn.params["atomic_type"].name.lower()]
+        ref.memory.update(offsets.reshape(-1), lanes, combine, acquires=False)
+
+    def _copy_in(self, eqn: Any, source: Ref, target: Ref, *rest: Any) -> None:
+        params, leaves = eqn.params, iter(rest)
+        if params["collective_axes"] or not params["has_barrier"]:
+            raise HazardError("unchecked", "the simulator has only plain copies with a barrier")
+        barriers = next(leaves)
+        source = source.at(params["src_transforms_treedef"], leaves)
+        target = target.at(params["dst_transforms_treedef"], leaves)
+        barrier = _barrier(barriers.at(params["barrier_transforms_treedef"], leaves))
+        if next(leaves, True):
+            mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
+            clips = mode == "ZEROS" or (mode == "UNDEFINED" and _is_tiled_copy(source, target))
+            offsets = source.view.offsets() if clips else source.offsets("copies from")
+            inside, dtype = offsets != OUTSIDE, source.memory.dtype
+            tile = np.zeros(offsets.shape, dtype)
+            if mode != "ZEROS":
+                tile = poison(offsets.shape, dtype, self._turn)
+            tile[inside] = source.memory.load(offsets[inside])
+            access = Access(barrier, len(barrier.phases) + 1, "a copy from GMEM", True, True)
+            self._write(target, tile, access)
+        self._arrive(barrier)
+
+    def _copy_out(self, eqn: Any, source: Ref, target: Ref, *rest: Any) -> None:
+        params, leaves = eqn.params, iter(rest)
+        source = source.at(params["src_transforms_treedef"], leaves)
+        target = target.at(params["dst_transforms_treedef"], leaves)
+        if next(leaves, True):
+            epoch = self._issued[self._stores] + 1
+            tile = self._read(source, Access(self._stores, epoch, "a copy to GMEM", False, True))
+            reduction = params["reduction_op"]
+            clips = reduction or _is_tiled_copy(target, source)
+            verb = "a contiguous copy without a swizzle is not clipped, and this one writes"
+            offsets = target.view.offsets() if clips else target.offsets(verb)
+            inside = offsets != OUTSIDE
+            if not reduction:
+                target.memory.store(offsets[inside], tile[inside])
+            elif reduction in ATOMICS:
+                target.memory.update(
+                    offsets[inside], tile[inside], ATOMICS[reduction], acquires=False
+                )
+            else:
+                raise HazardError("unchecked", f"the simulator cannot reduce by {reduction!r}")
+        self._issued[self._stores] += params["commit_group"]
+
+    def _commit_smem(self, _: Any) -> None:
+        for access in (access for shared in self._program.shared for access in shared.history):
+            access.fenced |= self.clock[access.agent] >= access.epoch
+
+    def _drain(self, queue: Any, left: int) -> None:
+        self.clock[queue] = max(self.clock[queue], self._issued[queue] - left)
+
+    def _arrive(self, barrier: Barrier) -> None:
+        barrier.arrive(self.clock)
+        self.clock[self._number] += 1
+
+    def _barrier_arrive(self, eqn: Any, barriers: Ref, *rest: Any) -> None:
+        leaves = iter(rest)
+        barrier = _barrier(barriers.at(eqn.params["transforms_treedef"], leaves))
+        if next(leaves, True):
+            self._arrive(barrier)
+
+    def _barrier_wait(self, eqn: Any, barriers: Ref, *leaves: Any) -> None:
+        barrier = _barrier(barriers.at(eqn.params["transforms_treedef"], iter(leaves)))
+        phase = barrier.awaited[self._number]
+        self._program.block.wait(self._number, lambda: len(barrier.phases) > phase)
+        if len(barrier.phases) > phase + 1:
+            message = f"a barrier can complete twice before warpgroup {self._number} waits on it"
+            raise HazardError("race", message)
+        self.clock |= barrier.phases[phase]
+        barrier.awaited[self._number] += 1
+
+    def _wgmma(self, eqn: Any, accumulator: Ref, a: Any, b: Ref, *rest: Any) -> None:
+        leaves = iter(rest)
+        accumulator = accumulator.at(eqn.params["acc_transforms_tree"], leaves)
+        self._issued[self._wgmmas] += 1
+        operands = []
+        for operand, tree in ((a, "a_transforms_tree"), (b, "b_transforms_tree")):
+            if isinstance(operand, Ref):
+                access = Access(self._wgmmas, self._issued[self._wgmmas], "a wgmma", False, True)
+                operand = self._read(operand.at(eqn.params[tree], leaves), access)
+            operands.append(values.to_tf32(operand))
+        self._write(accumulator, self._read(accumulator) + values.matmul(*operands))
+
+    def _deref(self, eqn: Any, accumulator: Ref) -> np.ndarray:
+        if eqn.params["wait_n"] is not None:
+            self._drain(self._wgmmas, eqn.params["wait_n"])
+        return self._read(accumulator)
+
+    def _store_accumulator(self, _: Any, accumulator: Ref, value: np.ndarray) -> np.ndarray:
+        self._drain(self._wgmmas, 0)
+        self._write(accumulator, value)
+        return value
+
+
+def _in_registers(aval: Any) -> bool:
+    return type(aval).__name__ == "WGMMAAbstractAccumulatorRef"
+
+
+def _barrier(ref: Ref) -> Barrier:
+    return ref.memory[int(ref.offsets("uses").reshape(-1)[0])]
+
+
+def _is_tiled_copy(in_global: Ref, in_shared: Ref) -> bool:
+    """Only these know the array's bounds. An inferred swizzle cannot be seen here, nor relied on."""
+    return in_shared.view.swizzled or not in_global.view.contiguous

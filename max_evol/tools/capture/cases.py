@@ -14,6 +14,7 @@ from max_evol.tools.capture.call import Inputs
 from max_evol.tools.capture.examples import (
     Args,
     Examples,
+    Family,
     as_arguments,
     build,
     fixed_sizes,
@@ -21,11 +22,12 @@ from max_evol.tools.capture.examples import (
 )
 from max_evol.tools.capture.records import Case
 from max_evol.tools.capture.reference import Reference, required
-from max_evol.tools.capture.sizes import Sizes
+from max_evol.tools.capture.sizes import Shapes, Sizes
 from max_evol.tools.capture.spec import refusal
 from max_evol.tools.failure import FailureError
 
 _HEAVY_WORK = admit.MAX_VARIATION_WORK // 8
+_OTHER_SIZES = 2
 
 
 def outline(name: str, purpose: Any, seed: int, inputs: Inputs) -> tuple[Case, dict[str, Any]]:
@@ -96,25 +98,33 @@ class Collector:
     def _sizes(self, bench: Args | None) -> tuple[Reference, Any]:
         """Adds other sizes. Returns a light example to vary the values of, and its builder."""
         base, builder = self.example, self.examples.example
-        given = {tuple(leaf.shape for leaf in data.leaves(case.args)) for case in self.cases}
         heavy = self.example.budget is None or self.example.first.launches.work > _HEAVY_WORK
-        if len(given) > 2 and not heavy:
-            return base, builder
-        sizes = Sizes(self.example, self.examples.family(), self._next_seed())
-        if not sizes.axes:
-            family = stretched(self.example.inputs.args, fixed_sizes(self.example.loaded))
-            sizes = Sizes(self.example, family, self._next_seed())
-        if not sizes.axes:
-            self.dropped["sizes"] = "no size can be varied: list other inputs in get_check_inputs()"
-            return base, builder
-        if heavy and (lighter := sizes.lighter()):
-            base, builder = lighter, sizes.builder(sizes.base)
-            self._keep("lighter", "size", lighter, sizes.seed)
-        for name, reference in sizes.others(bench) if len(given) <= 2 else ():
-            with self._dropping(name):
-                self._keep(name, "size", reference, sizes.seed)
-        self.dropped |= sizes.reasons
+        for family in (self.examples.family, self._stretched):
+            enough = len(self._shapes()) > _OTHER_SIZES
+            if enough and not heavy:
+                break
+            sizes = Sizes(self.example, family(), self._next_seed(), self._shapes())
+            if heavy and (lighter := sizes.lighter()):
+                base, builder, heavy = lighter, sizes.builder(sizes.base), False
+                self._keep("lighter", "size", lighter, sizes.seed)
+            for name, reference in () if enough else sizes.others(bench):
+                name += "2" * any(case.name == name for case in self.cases)
+                with self._dropping(name):
+                    self._keep(name, "size", reference, sizes.seed)
+            self.dropped = sizes.reasons | self.dropped
+        for case in self.cases:
+            self.dropped.pop(case.name, None)
+        if len(self._shapes()) <= _OTHER_SIZES:
+            self.dropped["sizes"] = (
+                "too few other sizes were found: list some in get_check_inputs()"
+            )
         return base, builder
+
+    def _stretched(self) -> Family:
+        return stretched(self.example.inputs.args, fixed_sizes(self.example.loaded))
+
+    def _shapes(self) -> set[Shapes]:
+        return {tuple(leaf.shape for leaf in data.leaves(case.args)) for case in self.cases}
 
     def _first_admitted(
         self,

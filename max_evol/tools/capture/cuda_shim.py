@@ -13,6 +13,7 @@ import triton
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _triton as torch_triton
+from torch.utils._device import DeviceContext
 from triton.backends.compiler import GPUTarget
 
 H100 = GPUTarget("cuda", 90, 32)
@@ -57,7 +58,15 @@ class _Inert(contextlib.nullcontext[None]):
     def synchronize(self, *args: object) -> None:
         return None
 
+    def elapsed_time(self, end: object) -> float:
+        return 1.0
+
     record = wait = wait_stream = wait_event = record_event = synchronize
+
+
+class _Generator(torch.Generator):
+    def __new__(cls, device: object = "cpu") -> "_Generator":
+        return super().__new__(cls, "cpu")
 
 
 _ANSWERS: dict[str, object] = {
@@ -77,6 +86,9 @@ _ANSWERS: dict[str, object] = {
     "set_device": None,
     "synchronize": None,
     "empty_cache": None,
+    "reset_peak_memory_stats": None,
+    "memory_allocated": 0,
+    "max_memory_allocated": 0,
 }
 _GUARDS = ("device", "device_of", "_DeviceGuard", "Stream", "Event")
 _ATTRIBUTES = {"is_cuda": True, "is_cpu": False, "device": _CUDA}
@@ -92,6 +104,7 @@ _DRIVER = SimpleNamespace(
 )
 
 _really_available = torch.cuda.is_available
+_set_default = DeviceContext.__init__
 
 
 @functools.cache
@@ -123,6 +136,8 @@ def pretend_cuda() -> Iterator[None]:
             replace(torch.cuda, name, _Inert)
         for name in ("range_push", "range_pop"):
             replace(torch.cuda.nvtx, name, _Inert)
+        replace(torch, "Generator", _Generator)
+        replace(DeviceContext, "__init__", _default_to_cpu)
         replace(torch_triton, "has_triton", _answering(torch_triton.has_triton, True))
         replace(triton.runtime.driver, "_active", _DRIVER)
         # A fake tensor's device is a Python property, which no function mode sees.
@@ -151,6 +166,15 @@ def _names_cuda(value: object) -> bool:
     if isinstance(value, torch.device):
         return bool(value.type == "cuda")
     return type(value) is int or (isinstance(value, str) and value.startswith("cuda"))
+
+
+def _default_to_cpu(context: object, device: object) -> None:
+    _set_default(context, "cpu" if _names_cuda(device) else device)
+
+
+def again() -> contextlib.AbstractContextManager[object]:
+    """Restores the pretence inside a custom operator, where PyTorch has set it aside."""
+    return _OnCpu() if triton.runtime.driver._active is _DRIVER else contextlib.nullcontext()
 
 
 class _OnCpu(TorchFunctionMode):

@@ -48,6 +48,11 @@ class Examples:
 def examples_of(source: Source, loaded: Loaded) -> Examples:
     if source.function is not None:
         return _from_texts(source, loaded)
+    if loaded.calls:
+        first, *others = loaded.calls
+        return Examples(
+            lambda: first, None, lambda: others, lambda: stretched(first, fixed_sizes(loaded))
+        )
     module = loaded.module
 
     def family() -> Family:
@@ -164,7 +169,7 @@ def _draw(spec: TensorSpec, indices: int) -> torch.Tensor:
 
 
 def stretched(example: Args, fixed: set[int]) -> Family:
-    """For inputs that cannot be built again: repeats or skips the example's own rows and columns."""
+    """For inputs that cannot be built again: repeats or skips the example's rows and columns."""
     found = [tensor for tensor in tensors.within(example) if tensor.dim()]
     sizes = sorted({size for tensor in found for size in tensor.shape if size > 1} - fixed)
     # The leading size is a batch even where it happens to equal one of the model's.
@@ -192,7 +197,7 @@ def stretched(example: Args, fixed: set[int]) -> Family:
 
 
 def jittered(tensor: torch.Tensor) -> torch.Tensor:
-    """Other floats of the same signs and sizes. All zeros, like a new bias, become small numbers."""
+    """Other floats of the same signs and sizes. Zeros, like a new bias, become small numbers."""
     if not tensor.is_floating_point():
         return tensor
     noise = torch.rand(tensor.shape, device=tensor.device)

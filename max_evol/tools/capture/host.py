@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from max_evol.tools.capture import tensors
+from max_evol.tools.capture import cuda_shim, tensors
 from max_evol.tools.capture.spec import refusal
 from max_evol.tools.failure import FailureError
 
@@ -34,6 +34,9 @@ class Watched(_Mode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         name = func.overloadpacket.__name__
+        if key := _custom_kernel(func):
+            with self, cuda_shim.again():
+                return func.redispatch(torch.DispatchKeySet(key), *args, **(kwargs or {}))
         self.operations.add(name)
         result = func(*args, **(kwargs or {}))
         given = dict(zip((p.name for p in func._schema.arguments), args, strict=False))
@@ -86,6 +89,14 @@ def too_large(elements: int) -> FailureError:
         "get_bench_inputs() or --bench-input"
     )
     return refusal("limit", message)
+
+
+def _custom_kernel(func: Any) -> object:
+    """The dispatch key of a `torch.library` operator's body, which is host code like any other."""
+    if func.namespace in ("aten", "prims", "profiler"):
+        return None
+    keys = (torch.DispatchKey.CUDA, torch.DispatchKey.CompositeExplicitAutograd)
+    return next(filter(func.has_kernel_for_dispatch_key, keys), None)
 
 
 def _creates(func: Any, args: Any) -> int:

@@ -4,8 +4,6 @@ Only the case file's own code knows how to keep an index table or a list of leng
 """
 
 import ast
-import copy
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -14,108 +12,98 @@ _VALUES = "__sizes__"
 _BUILDER = "get_inputs"
 _MODEL = ("Model", "get_init_inputs")
 # Integers given to these name axes or seeds.
-_NOT_SIZES = frozenset(
-    [
-        "transpose",
-        "permute",
-        "movedim",
-        "squeeze",
-        "unsqueeze",
-        "flatten",
-        "size",
-        "stride",
-        "flip",
-        "sum",
-        "mean",
-        "cumsum",
-        "amax",
-        "softmax",
-        "log_softmax",
-        "sort",
-        "argsort",
-        "argmax",
-        "cat",
-        "stack",
-        "manual_seed",
-        "seed",
-        "dim",
-        "axis",
-        "dims",
-    ]
-)
+_AXIS_WORDS = """transpose permute movedim squeeze unsqueeze flatten size stride flip sum mean
+cumsum amax softmax log_softmax sort argsort argmax cat stack manual_seed seed dim axis dims"""
+_NOT_SIZES = frozenset(_AXIS_WORDS.split())
+
+type Namer = ast.AST | None  # the assignment or the call that gives a literal a name
 
 
 class Knobs:
     """A named size is a knob of its own. Bare literals of one value move together."""
 
     def __init__(self, module: ModuleType, text: str, fixed: set[int]) -> None:
-        self.values: list[int] = []
-        self._module, self._fixed = module, fixed
-        self._shared: dict[int, int] = {}
+        self._module = module
         definitions = [(node, _defined(node)) for node in ast.parse(text).body]
         # What the model also uses, such as a block size, must stay as it is.
         self._frozen = _reachable(definitions, _MODEL)
+        fixed = fixed | {v for name in self._frozen if type(v := vars(module).get(name)) is int}
         needed = _reachable(definitions, [_BUILDER]) - self._frozen
-        body = [copy.deepcopy(node) for node, names in definitions if names & needed]
-        self._fixed |= {v for name in self._frozen if type(v := vars(module).get(name)) is int}
-        calls = Counter(_callee(node) for top in body for node in ast.walk(top))
-        functions = (node.name for node in body if isinstance(node, ast.FunctionDef))
-        self._called_once = {name for name in functions if calls[name] == 1}
-        self._indices: dict[ast.AST, int] = {}
-        for node in body:
-            self._find(node, named=False)
-        tree = _Replace(self._indices).visit(ast.Module(body, []))
+        body = [node for node, names in definitions if names & needed]
+        functions = (node for node in body if isinstance(node, ast.FunctionDef))
+        self._helpers = {node.name for node in functions if not node.args.vararg}
+        literals = [found for node in body for found in self._literals(node, None)]
+        keys = _keys(literals, fixed)
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys.values()))}
+        self.values: list[int] = [value for value, _ in numbers]
+        tree = _Replace({node: numbers[key] for node, key in keys.items()}).visit(
+            ast.Module(body, [])
+        )
         self._code = compile(ast.fix_missing_locations(tree), str(module.__file__), "exec")
 
     def builder(self, values: Sequence[int]) -> Callable[[], Any]:
-        namespace = vars(self._module) | {_VALUES: values}
+        namespace: dict[str, Any] = vars(self._module) | {_VALUES: values}
         exec(self._code, namespace)
         return namespace[_BUILDER]
 
-    def _find(self, node: ast.AST, named: bool) -> None:
-        if isinstance(node, ast.Constant):
-            self._add(node, named)
-            return
-        for child, has_name in self._children(node, named):
-            self._find(child, has_name)
+    def _literals(self, node: ast.AST, namer: Namer) -> Iterator[tuple[ast.Constant, Namer]]:
+        least = 1 if namer else 2  # a bare 1 is a size only where it opens a shape, as a batch
+        if isinstance(node, ast.Constant) and type(node.value) is int and node.value >= least:
+            yield node, None if isinstance(namer, ast.Constant) else namer
+        for child, inner in self._children(node, namer):
+            yield from self._literals(child, inner)
 
-    def _children(self, node: ast.AST, named: bool) -> Iterator[tuple[ast.AST, bool]]:
+    def _children(self, node: ast.AST, namer: Namer) -> Iterator[tuple[ast.AST, Namer]]:
         match node:
             case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
                 pairs = zip(names, values, strict=False)
-                yield from ((v, True) for n, v in pairs if not _stored(n) & self._frozen)
+                yield from ((v, node) for n, v in pairs if not _stored(n) & self._frozen)
             case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
-                scalar = not isinstance(value, ast.Tuple | ast.List)
-                yield from [(value, scalar)] if _stored(node) else []
+                yield from [(value, node)] if _stored(node) else []
             case ast.BinOp(left=ast.Constant(), right=ast.Constant(), op=ast.Mult()):
-                yield node.left, named
+                yield node.left, namer
             case ast.BinOp(left=left, right=right):  # the 1 of `n + 1` is no size
-                yield from ((x, False) for x in (left, right) if not isinstance(x, ast.Constant))
+                yield from ((x, None) for x in (left, right) if not isinstance(x, ast.Constant))
             case ast.Call(func=func, args=args, keywords=keywords):
-                yield func, False
-                once = _callee(node) in self._called_once
-                for argument in [*args, *(k.value for k in keywords if k.arg not in _NOT_SIZES)]:
-                    if not (_callee(node) in _NOT_SIZES and isinstance(argument, ast.Constant)):
-                        yield argument, once
+                yield func, None
+                given = [*args, *(k.value for k in keywords if k.arg not in _NOT_SIZES)]
+                if _callee(node) in _NOT_SIZES:
+                    given = [x for x in given if not isinstance(x, ast.Constant)]
+                yield from (
+                    ((x, node) for x in given) if _callee(node) in self._helpers else _shape(given)
+                )
+            case ast.Tuple(elts=items):
+                yield from _shape(items)
             case ast.arguments(defaults=defaults):
-                yield from ((default, True) for default in defaults)
+                yield from ((default, node) for default in defaults)
             case ast.Subscript(value=value):
-                yield value, False
+                yield value, None
             case ast.UnaryOp(operand=ast.Constant()):
                 return
             case _:
-                yield from ((child, False) for child in ast.iter_child_nodes(node))
+                yield from ((child, None) for child in ast.iter_child_nodes(node))
 
-    def _add(self, node: ast.Constant, named: bool) -> None:
-        value = node.value
-        if type(value) is not int or value < (1 if named else 2):
-            return
-        if named:
-            self._indices[node] = len(self.values)
-        elif value not in self._fixed:
-            self._indices[node] = self._shared.setdefault(value, len(self.values))
-        if self._indices.get(node) == len(self.values):
-            self.values.append(value)
+
+def _shape(items: list[ast.expr]) -> Iterator[tuple[ast.AST, Namer]]:
+    for i, item in enumerate(items):
+        opens = i == 0 and len(items) > 2 and isinstance(item, ast.Constant)
+        yield item, item if opens else None
+
+
+def _keys(literals: list[tuple[Any, Namer]], fixed: set[int]) -> dict[ast.AST, tuple[int, object]]:
+    """Literals with equal keys move together."""
+    places: dict[int, set[Namer]] = {}
+    for node, namer in literals:
+        if namer is None or isinstance(namer, ast.Call):
+            places.setdefault(node.value, set()).add(namer)
+    keys: dict[ast.AST, tuple[int, object]] = {}
+    for node, namer in literals:
+        # A helper's arguments are apart, as in inputs(64, 64, 64), unless a value recurs elsewhere.
+        if namer and not (isinstance(namer, ast.Call) and len(places[node.value]) > 1):
+            keys[node] = node.value, node
+        elif node.value not in fixed:
+            keys[node] = node.value, None
+    return keys
 
 
 class _Replace(ast.NodeTransformer):

@@ -97,7 +97,7 @@ def _launch(
     launches: Launches, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
 ) -> object:
     bound = bind(function, args, kwargs)
-    result: object = _StandIn(function, kwargs)
+    result: object = StandIn(function, kwargs)
     if grid is None:
         return result
     if launches.compiled:
@@ -115,7 +115,7 @@ def _launch(
     return result
 
 
-class _StandIn:
+class StandIn:
     """A compiled kernel, for launchers that size their grid by its use of registers."""
 
     n_regs, n_spills = 32, 0

@@ -1,5 +1,7 @@
 """Imports a source and finds what to call."""
 
+import ast
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -12,11 +14,12 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -26,6 +29,7 @@ from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import has_gpu, on_device
 from max_evol.tools.capture.launch import Launches, intercepted
 from max_evol.tools.capture.records import Source
+from max_evol.tools.capture.script import Recorder, without_benchmarks
 from max_evol.tools.capture.spec import read_source, refusal, suggestion
 from max_evol.tools.failure import FailureError
 
@@ -40,6 +44,8 @@ class Loaded:
     name: str
     file: str
     digest: str
+    calls: tuple[tuple[Any, ...], ...] = ()  # a script's own arguments to `call`
+    other_launchers: tuple[str, ...] = ()  # that a script calls too
 
 
 def load(source: Source) -> Loaded:
@@ -55,21 +61,75 @@ def _load(location: str, function: str | None, text: str | None) -> Loaded:
     os.environ.pop("TRITON_INTERPRET", None)
     triton.knobs.runtime.interpret = False
     torch.manual_seed(0)  # every process must build the same weights
-    with (
-        on_device(),
-        intercepted(Launches(compiled=has_gpu())),
-        blamed("importing the source", location),
-    ):
+    if function is None and text is not None and "get_inputs" not in text:
+        return _script(Path(location), text)
+    with _running("importing the source", location):
         module = _import_module(location) if text is None else _import_file(Path(location), text)
     file = getattr(module, "__file__", None) or location
     if text is None:
         text = "".join(linecache.getlines(file))
-    digest = hashlib.sha256(f"{text}\0{function or ''}".encode()).hexdigest()
     if function is None:
         call, name = _model(module, file), Path(file).stem
     else:
         call, name = _function(module, function, file), function.removesuffix(".apply")
-    return Loaded(module, call, _parameters(call), _identifier(name), file, digest)
+    return Loaded(module, call, _parameters(call), _identifier(name), file, _digest(text, function))
+
+
+@contextlib.contextmanager
+def _running(doing: str, file: str, launches: Launches | None = None) -> Iterator[None]:
+    with (
+        blamed(doing, file),
+        on_device(),
+        intercepted(launches or Launches(compiled=has_gpu())),
+        without_benchmarks(),
+        mock.patch.object(sys, "argv", [file]),
+    ):
+        yield
+
+
+def _digest(text: str, function: str | None = None) -> str:
+    return hashlib.sha256(f"{text}\0{function or ''}".encode()).hexdigest()
+
+
+def _script(path: Path, text: str) -> Loaded:
+    file, launches = str(path), Launches(compiled=has_gpu())
+    recorder = Recorder(launches)
+    try:
+        with _running("running the script", file, launches), recorder.recording():
+            module = _import_file(path, text)
+            _run_main(module, text)
+            for name, test in list(vars(module).items()) if not recorder.calls else ():
+                if (
+                    name.startswith("test")
+                    and callable(test)
+                    and not inspect.signature(test).parameters
+                ):
+                    test()
+    except FailureError as error:
+        # What follows the first calls is mostly timing and plotting, which may well fail here.
+        if not recorder.calls or error.failure.kind == "out_of_bounds":
+            raise
+        module = sys.modules[_module_name(path)[1]]
+    launchers = recorder.launchers()
+    if not launchers:
+        if hasattr(module, "Model") and hasattr(module, "get_inputs"):  # by a star import
+            call = _model(module, file)
+            return Loaded(
+                module, call, _parameters(call), _identifier(path.stem), file, _digest(text)
+            )
+        raise _not_a_case_file(module, ["Model", "get_inputs"][hasattr(module, "Model") :], file)
+    first, *others = launchers
+    call, calls = launchers[first][0].function, tuple(found.args for found in launchers[first])
+    name = _identifier(path.stem)
+    return Loaded(module, call, _parameters(call), name, file, _digest(text), calls, tuple(others))
+
+
+def _run_main(module: ModuleType, text: str) -> None:
+    """Runs what `python file.py` would run beyond an import."""
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test):
+            body = ast.Module(node.body, [])
+            exec(compile(body, str(module.__file__), "exec", dont_inherit=True), vars(module))
 
 
 def _import_module(name: str) -> ModuleType:
@@ -82,19 +142,25 @@ def _import_module(name: str) -> ModuleType:
         raise
 
 
-def _import_file(path: Path, text: str) -> ModuleType:
+def _module_name(path: Path) -> tuple[Path, str]:
+    """The folder that holds the file's outermost package, and the name to import it under."""
     root, packages = path.parent, list[str]()
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root, packages = root.parent, [root.name, *packages]
+    # A private name, because a file called `select.py` or `jax.py` must not replace that module.
+    private = f"_source_{hashlib.sha256(str(path).encode()).hexdigest()[:8]}"
+    return root, ".".join([*packages, private])
+
+
+def _import_file(path: Path, text: str) -> ModuleType:
+    root, name = _module_name(path)
+    alone = root == path.parent
     for folder in (Path.cwd(), root):
         _search(folder)
-    if not packages:
+    if alone:
         sys.path.insert(0, str(path.parent))
     _search(path.parent)
     importlib.invalidate_caches()
-    # A private name, because a file called `select.py` or `jax.py` must not replace that module.
-    private = f"_source_{hashlib.sha256(str(path).encode()).hexdigest()[:8]}"
-    name = ".".join([*packages, private])
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
@@ -104,7 +170,7 @@ def _import_file(path: Path, text: str) -> ModuleType:
         exec(compile(text, str(path), "exec", dont_inherit=True), module.__dict__)
     finally:
         # Left in front, the folder's files would shadow what PyTorch imports later.
-        if not packages and str(path.parent) in sys.path:
+        if alone and str(path.parent) in sys.path:
             sys.path.remove(str(path.parent))
         _search(path.parent)
     return module
@@ -119,7 +185,7 @@ def _model(module: ModuleType, file: str) -> Callable[..., Any]:
     missing = [name for name in ("Model", "get_inputs") if not hasattr(module, name)]
     if missing:
         raise _not_a_case_file(module, missing, file)
-    with on_device(), intercepted(Launches(compiled=has_gpu())), blamed("building the Model", file):
+    with _running("building the Model", file):
         model = module.Model(*getattr(module, "get_init_inputs", list)())
         if has_gpu() and isinstance(model, torch.nn.Module):
             model.cuda()
@@ -151,7 +217,7 @@ def _function(module: ModuleType, name: str, file: str) -> Callable[..., Any]:
     if isinstance(found, KernelInterface):
         message = f"{name} is a kernel: name the Python function that launches it"
         raise refusal("usage", message, file)
-    if inspect.isclass(found) and issubclass(found, torch.autograd.Function):
+    if torch.autograd.Function in getattr(found, "__mro__", ()):
         return found.apply
     if inspect.isclass(found) or not callable(found):
         raise refusal("usage", f"{name} is not a function. Pass a case file, or {_INSTEAD}", file)

@@ -1,4 +1,4 @@
-"""The source's answer to one set of inputs: its values, which of them count, and how exact they are."""
+"""The source's answer to some inputs: its values, which of them count, and how exact they are."""
 
 import functools
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class Reference:
 
     @functools.cached_property
     def undefined(self) -> Masks:
-        """The elements that depend on uninitialised memory, or on an order that Triton leaves open."""
+        """The elements that depend on uninitialised memory, or on an order that is left open."""
         if self.first.tree != self.contrary.tree:
             message = "the shapes or numbers that the source returns change from run to run"
             raise refusal("source", message, self.loaded.file)
@@ -98,7 +98,7 @@ class Reference:
 
 
 def required(loaded: Loaded, inputs: Inputs) -> Reference:
-    """The reference for inputs that the user gave. A GPU takes over what the evaluator cannot do."""
+    """For inputs that the user gave. A GPU takes over what the evaluator cannot do."""
     if not has_gpu() and inputs.elements() > MAX_CPU_ELEMENTS:
         raise too_large(inputs.elements())
     reference = Reference(loaded, inputs, MAX_WORK // 10 if has_gpu() else MAX_WORK)
@@ -112,7 +112,7 @@ def required(loaded: Loaded, inputs: Inputs) -> Reference:
 
 
 def differences(one: Call, other: Call, exact: bool) -> Masks:
-    """Where two runs differ, by output. Unless `exact`, what rounding could explain is passed over."""
+    """Where two runs differ, by output. Unless `exact`, only by more than rounding explains."""
     masks = {}
     for key, a in one.outputs.items():
         b = other.outputs[key]

@@ -12,7 +12,7 @@ from max_evol.tools.capture.records import Case
 
 
 def torch_inputs(case: Case) -> dict[str, torch.Tensor]:
-    """Each input by its key, in the layout that the source was given, on the GPU if there is one."""
+    """Each input by its key, laid out as the source was given it, on the GPU if there is one."""
     if case.inputs_file is None:
         raise ValueError(f"the case {case.name} has shapes but no data")
     arrays = data.load(case.inputs_file)

@@ -22,7 +22,16 @@ from max_evol.tools.failure import FailureError
 
 def capture(source: Source, folder: str, seed: int) -> Capture:
     """Writes the cases' data under `folder`. The same seed gives the same cases."""
-    root = Path(folder).resolve()
+    threads = torch.get_num_threads()
+    # Examples are small, and threads that wait for a busy core cost more than they give.
+    torch.set_num_threads(max(1, threads // 4))
+    try:
+        return _capture(source, Path(folder).resolve(), seed)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _capture(source: Source, root: Path, seed: int) -> Capture:
     loaded = load(source)
     examples = examples_of(source, loaded)
     parameters = {name: tensor.detach().clone() for name, tensor in loaded.parameters.items()}
@@ -39,6 +48,10 @@ def capture(source: Source, folder: str, seed: int) -> Capture:
     bench = _bench(example, bench_args, root, seed) if bench_args else collector.cases[0]
     if example.budget is None:
         collector.dropped["bounds"] = "the example ran on the GPU alone, which does not check them"
+    for name in loaded.other_launchers:
+        collector.dropped[name] = (
+            f"the script calls this launcher too: port it as {Path(loaded.file).name}:{name}"
+        )
     launches = example.first.launches
     return Capture(
         source=source,

@@ -18,7 +18,7 @@ _MAX_ELEMENTS = 1 << 22
 _LIGHT_ELEMENTS = 1 << 19
 _LONGEST = 8192
 
-type Shapes = list[tuple[int, ...]]
+type Shapes = tuple[tuple[int, ...], ...]
 type Plan = dict[int, list[int]]  # for each knob, the values to try, the most wanted first
 
 
@@ -29,12 +29,12 @@ class Found:
 
 
 class Sizes:
-    def __init__(self, example: Reference, family: Family, seed: int) -> None:
+    def __init__(self, example: Reference, family: Family, seed: int, seen: set[Shapes]) -> None:
         self.example, self.family, self.seed = example, family, seed
         self.base = list(family.values)
         self.reasons: dict[str, str] = {}
         self._random = random.Random(seed)
-        self._seen = [example.inputs.shapes()]
+        self._seen = seen
         # For each integer that is a size, the (tensor, axis) pairs that follow it.
         probed = ((knob, self._probe(knob)) for knob in range(min(len(self.base), 4 * _MAX_KNOBS)))
         self.axes = dict([(knob, axes) for knob, axes in probed if axes][:_MAX_KNOBS])
@@ -42,7 +42,7 @@ class Sizes:
     def lighter(self) -> Reference | None:
         """Shrinks a heavy example, and makes that the start of every later search."""
         values = list(self.base)
-        while self._elements(values) > _LIGHT_ELEMENTS and max(values[k] for k in self.axes) > 64:
+        while self._elements(values) > _LIGHT_ELEMENTS and any(values[k] > 64 for k in self.axes):
             values[max(self.axes, key=values.__getitem__)] //= 2
         plan = {k: [values[k], 2 * values[k]] for k in self.axes if values[k] != self.base[k]}
         found = self._search("lighter", plan)
@@ -67,7 +67,13 @@ class Sizes:
                 yield name, found.reference
 
     def _each(self, options: Callable[[int], list[int]]) -> Plan:
-        return {knob: options(self.base[knob]) for knob in self.axes}
+        plan: Plan = {}
+        for knob in self.axes:
+            wanted = plan[knob] = options(self.base[knob])
+            # Equal sizes would hide a swapped axis.
+            while wanted and wanted[0] % 2 and sum(wanted[:1] == o[:1] for o in plan.values()) > 1:
+                wanted[0] += 2
+        return plan
 
     def _larger(self, size: int) -> list[int]:
         ragged = max(size + 1, int(size * self._random.uniform(1.15, 1.6))) | 1
@@ -84,7 +90,7 @@ class Sizes:
         """Sizes like real ones: whole tiles, and rows as long as the benchmark's."""
         plan = self._each(lambda size: [_whole_tiles(size)])
         shapes, real = _shapes(self.example.inputs.args), _shapes(bench or ())
-        last = (0, len(shapes[0]) - 1)
+        last = (0, len(shapes[0]) - 1) if shapes else None
         for knob in (knob for knob, axes in self.axes.items() if last in axes):
             longer = 4 * _whole_tiles(self.base[knob])
             if real and real[0]:
@@ -104,7 +110,7 @@ class Sizes:
         found = (self._try(name, wanted) if len(plan) > 1 else None) or self._in_turn(name, plan)
         if found:
             self.reasons.pop(name, None)
-            self._seen.append(found.reference.inputs.shapes())
+            self._seen.add(_shapes(found.reference.inputs.args))
         return found
 
     def _in_turn(self, name: str, plan: Plan) -> Found | None:
@@ -126,7 +132,7 @@ class Sizes:
                 raise RejectedError("too large to check")
             args = build(self.builder(values), self.seed, self.example.loaded.file)
             inputs = Inputs(args, self.example.inputs.parameters)
-            if inputs.shapes() in self._seen:
+            if _shapes(args) in self._seen:
                 return None
             return Found(values, admit.admitted(self.example, inputs, admit.OTHER_SIZE))
         except (RejectedError, FailureError) as error:
@@ -158,7 +164,7 @@ class Sizes:
 
 
 def _shapes(args: Args) -> Shapes:
-    return [tuple(tensor.shape) for tensor in tensors.within(args)]
+    return tuple(tuple(tensor.shape) for tensor in tensors.within(args))
 
 
 def _whole_tiles(size: int) -> int:

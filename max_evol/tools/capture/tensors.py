@@ -60,13 +60,13 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     raw = storage_bytes(dense).numpy()
     return raw.view(data.dtype_named(dtype_name(tensor))).reshape(tuple(tensor.shape))
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
-    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
     storage_bytes(tensor).numpy().view(array.dtype)[:] = array.reshape(-1)
     return tensor
 

@@ -98,15 +98,15 @@ REAL: dict[str, Function] = {
     "signbit": np.signbit,
 }
 _INTEGER: dict[str, Function] = {
-    **dict.fromkeys(("abs", "llabs"), np.abs),
-    **dict.fromkeys(("popc", "popcll"), lambda x: np.bitwise_count(unsigned(x))),
-    **dict.fromkeys(("clz", "clzll"), lambda x: 8 * x.itemsize - _bit_length(x)),
-    **dict.fromkeys(("ffs", "ffsll"), lambda x: _bit_length(x & -x)),
-    **dict.fromkeys(("brev", "brevll"), _reverse_bits),
-    **dict.fromkeys(("mulhi", "mul64hi"), high_product),
-    **dict.fromkeys(("umulhi", "umul64hi"), lambda a, b: high_product(unsigned(a), unsigned(b))),
-    **dict.fromkeys(("float_as_int", "float_as_uint"), lambda x: x.astype("f4").view("i4")),
-    **dict.fromkeys(("int_as_float", "uint_as_float"), lambda x: x.view("f4")),
+    "abs": np.abs,
+    "popc": lambda x: np.bitwise_count(unsigned(x)),
+    "clz": lambda x: 8 * x.itemsize - _bit_length(x),
+    "ffs": lambda x: _bit_length(x & -x),
+    "brev": _reverse_bits,
+    "mulhi": high_product,
+    "umulhi": lambda a, b: high_product(unsigned(a), unsigned(b)),
+    "float_as_int": lambda x: x.astype("f4").view("i4"),
+    "int_as_float": lambda x: x.view("f4"),
     "double_as_longlong": lambda x: x.view("i8"),
     "longlong_as_double": lambda x: x.view("f8"),
 }
@@ -147,10 +147,12 @@ def find(op: Op) -> Function | None:
     if basic := re.fullmatch(r"[fd](\w+?)f?_rn", name):
         return _BASIC.get(basic[1])
     if cast := re.fullmatch(r"(?:float|double)2(u?int|u?ll)_(r[nzdu])", name):
-        return lambda x: formats.saturated(_WHOLE[cast[2]](x), _INTEGER_NAMES[cast[1]])
+        whole, dtype = _WHOLE[cast[2]], _INTEGER_NAMES[cast[1]]
+        return lambda x: formats.saturated(whole(x), dtype)
     if cast := re.fullmatch(r"(u?)(?:int|ll|double)2(?:float|double)_rn", name):
         return unsigned if cast[1] else np.asarray
-    return REAL.get(name) or _INTEGER.get(name)
+    # The 64-bit and unsigned twins, such as popcll and float_as_uint, work the same way.
+    return REAL.get(name) or _INTEGER.get(re.sub(r"^ll|ll$|64|u(?=int)", "", name))
 
 
 def _assembly(text: str, op: Op) -> Function | None:

@@ -1,4 +1,4 @@
-"""Runs a kernel's programs, a batch at a time. Programs that branch apart run as separate groups."""
+"""Runs a kernel's programs, a batch at a time. Those that branch apart run as separate groups."""
 
 import functools
 import math
@@ -101,7 +101,7 @@ class Machine:
             if not last.successors:
                 return [frame[operand] for operand in last.operands]
             targets = successors(last)
-            test = frame[last.operands[0]] if len(targets) == 2 else np.True_
+            test = frame[last.operands[0]] if len(targets) == 2 else np.ones(1, bool)
             if test.any() and not test.all():
                 return self._fork(
                     test,

@@ -1,6 +1,7 @@
 """Operations on whole tiles: shapes, dots, reductions and scans."""
 
 import numpy as np
+import torch
 
 from max_evol.tools.capture.ttir import formats
 from max_evol.tools.capture.ttir.memory import KernelFaultError
@@ -39,10 +40,15 @@ def _whole(op: Op, operands: tuple[np.ndarray, ...]) -> Values:
 def _dot(context: Context, op: Op, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     a, b = full(a, op.operand_types[0]), full(b, op.operand_types[1])
     if a.dtype.kind == "i":
-        return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64) + c
+        return _product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64) + c
     if uses_tf32(op) and not context.mode.precise:
         a, b = formats.truncated_to_tf32(a), formats.truncated_to_tf32(b)
-    return np.ascontiguousarray(a) @ np.ascontiguousarray(b) + c
+    return _product(a, b) + c
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """By PyTorch, whose threads can be limited. On a busy machine, NumPy's spin for seconds."""
+    return (torch.from_numpy(a.copy()) @ torch.from_numpy(b.copy())).numpy()
 
 
 def _reduce(context: Context, op: Op, *operands: np.ndarray) -> Values:

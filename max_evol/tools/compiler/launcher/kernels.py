@@ -7,7 +7,7 @@ import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelParam, TensorWrapper
 
-from max_evol.tools.capture.launch import _StandIn as StandIn
+from max_evol.tools.capture.launch import StandIn
 from max_evol.tools.compiler.launcher import algebra, arrays, frames, scalars, tensors
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.ops import views

@@ -29,7 +29,7 @@ def main() -> int:
             (row, Session(folder / "home", result, stack)) for row, result in ports if result.timing
         ]
         # All compile first, so that the card is quiet for the figures that count.
-        list(pool.map(lambda pair: _warm(*pair, options.baselines), sessions))
+        list(pool.map(lambda pair: _warm(pair[0], pair[1], options.baselines), sessions))
         for row, session in sessions:
             with _noted(row):
                 timing, row.rivals = session.time(COMPARE_ROUNDS)
@@ -38,7 +38,7 @@ def main() -> int:
                 row.timing = timing
         tables.save(options.json, {"budget": options.budget, "kernels": rows})
         if options.duel:
-            list(pool.map(lambda pair: _duel(*pair, options), sessions))
+            list(pool.map(lambda pair: _duel(pair[0], pair[1], options), sessions))
             tables.save(options.json, {"budget": options.budget, "kernels": rows})
     print(speed_table.render(rows))
     return 0 if all(row.timing for row in rows) else 1

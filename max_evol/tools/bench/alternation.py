@@ -42,7 +42,7 @@ def alternate(
 
 def order(sides: list[int], turn: int) -> list[int]:
     """Forwards then backwards, which cancels a steady drift, then on from another start."""
-    start = turn // 2 % max(len(sides), 1)
+    start = turn // 2 % len(sides) if len(sides) > 2 else 0
     rotated = sides[start:] + sides[:start]
     return rotated[::-1] if turn % 2 else rotated
 

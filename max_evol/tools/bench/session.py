@@ -105,8 +105,8 @@ class Bench:
 
     def _job(self, entry: Entry) -> PortJob:
         names = ("forward", *self._capture.launchers)
-        written = self._source_facts.written
-        return PortJob(str(entry.path), entry.sha256, names, self._capture.bench, written)
+        case = replace(self._capture.bench, reference_file=None)
+        return PortJob(str(entry.path), entry.sha256, names, case, self._source_facts.written)
 
     @functools.cached_property
     def _source_facts(self) -> SourceFacts:

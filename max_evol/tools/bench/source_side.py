@@ -10,7 +10,7 @@ from triton.runtime.autotuner import Autotuner
 from max_evol.tools.bench import rounds
 from max_evol.tools.bench.records import SourceFacts
 from max_evol.tools.bench.rounds import Arrays, Inputs, Subject
-from max_evol.tools.capture import data
+from max_evol.tools.capture import data, replay
 from max_evol.tools.capture.load import load
 from max_evol.tools.capture.records import Case, Source
 
@@ -65,12 +65,11 @@ def _prepare(source: Source, case: Case) -> _Prepared:
 
 def _subject(source: Source, case: Case) -> Subject:
     loaded = load(source)
-    inputs = Inputs(_tensors(case), _copy)
+    inputs = Inputs(replay.torch_inputs(case), _copy)
 
     def call(arrays: Arrays) -> object:
-        for name, tree in case.kwargs.items():
-            loaded.parameters[name].data = data.build(tree, arrays)
-        with torch.no_grad():
+        parameters = {name: data.build(tree, arrays) for name, tree in case.kwargs.items()}
+        with replay.with_parameters(loaded, parameters), torch.no_grad():
             return loaded.call(*(data.build(tree, arrays) for tree in case.args))
 
     # A kernel's stores leave no mark on a tensor, so the way to find them is to compare.
@@ -78,16 +77,6 @@ def _subject(source: Source, case: Case) -> Subject:
     call(used)
     written = tuple(key for key in used if not _same_bits(used[key], inputs.original[key]))
     return Subject(inputs, written, call, lambda _: torch.cuda.synchronize())
-
-
-def _tensors(case: Case) -> Arrays:
-    return {
-        key: torch.from_numpy(array.reshape(-1).view("uint8"))
-        .view(getattr(torch, array.dtype.name))
-        .reshape(array.shape)
-        .cuda()
-        for key, array in data.load(case.inputs_file).items()
-    }
 
 
 def _copy(arrays: Arrays) -> Arrays:

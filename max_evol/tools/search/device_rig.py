@@ -20,8 +20,10 @@ from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Capture
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.search.finals import FINALISTS
 from max_evol.tools.search.records import sha256
 from max_evol.tools.verify.ladder import Ladder
+from max_evol.tools.verify.ladder import Patience as LadderPatience
 from max_evol.tools.verify.records import Candidate, Numerics
 
 # With more lanes than this, candidates only queue for the card.
@@ -30,6 +32,7 @@ _GIB = 1 << 30
 # A compilation is given up at this many times the usual one, within these bounds in seconds.
 _SLOW_COMPILE, _COMPILE_SECONDS = 8, (15.0, 120.0)
 _LEAST_ROUND_SECONDS = 3.0
+_LADDER_STEP_SECONDS = 90.0
 
 
 class DeviceRig:
@@ -41,6 +44,8 @@ class DeviceRig:
         bench: Bench,
         work: Work | None,
         lanes: int | None = None,
+        *,
+        delivering: bool = True,
     ) -> None:
         self.card = bench.card
         self.lanes = lanes or _affordable_lanes(capture, bench.free_memory())
@@ -48,8 +53,15 @@ class DeviceRig:
         self._work = work
         self._modules = folder / "modules"
         self._file_name = f"{capture.name}_pallas.py"
-        self._ladders = [Ladder(capture, target, folder / f"lane{n}") for n in range(self.lanes)]
-        self._idle = self._ladders[::-1]
+        # A ladder's first check takes seconds to load the references, so a few are kept for checks.
+        checkers = min(FINALISTS, self.lanes // 3)
+        patience = LadderPatience(step=_LADDER_STEP_SECONDS)
+        self._ladders = [
+            Ladder(capture, target, folder / f"lane{n}", patience=patience, delivering=delivering)
+            for n in range(self.lanes + checkers)
+        ]
+        self._checkers = self._ladders[self.lanes :]
+        self._idle = list(self._ladders)
         self._lock = threading.Lock()
         self._timed_on: dict[str, Ladder] = {}
         self._reports: dict[str, Numerics] = {}
@@ -58,7 +70,7 @@ class DeviceRig:
     def __enter__(self) -> Self:
         try:
             for ladder in self._ladders:
-                ladder.start()
+                (ladder if ladder in self._checkers else ladder.worker).start()
         except BaseException:
             self.close()
             raise
@@ -80,7 +92,7 @@ class DeviceRig:
             cutoff_ms=cutoff_ms,
         )
         began = time.monotonic()
-        with self._lane(code) as (ladder, module):
+        with self._lane(code, checking=False) as (ladder, module):
             (result,) = self._bench.compare([self._entry(module, ladder)], SCREEN_ROUNDS, patience)
         if isinstance(result, Failure):
             raise FailureError(result)
@@ -89,16 +101,20 @@ class DeviceRig:
         return result
 
     def check(self, code: str) -> None:
-        with self._lane(code) as (ladder, module):
+        with self._lane(code, checking=True) as (ladder, module):
             ladder.syntax(module)
             ladder.lint(module)
+            ladder.compile(module, quick=True)
             ladder.recheck(module)
 
     def verify(self, code: str) -> None:
-        with self._lane(code) as (ladder, module):
-            report = ladder.verify(module)
-            ladder.recheck(module)
-        self._reports[module.sha256] = report
+        with self._lane(code, checking=True) as (ladder, module):
+            small, large = ladder.verify(module), ladder.recheck(module)
+        self._reports[module.sha256] = replace(
+            small,
+            sizes=tuple(dict.fromkeys(small.sizes + large.sizes)),
+            agreements=small.agreements + large.agreements,
+        )
 
     def report(self, module_sha256: str) -> Numerics | None:
         """What the ladder found, for a module that this rig has verified."""
@@ -122,10 +138,12 @@ class DeviceRig:
             ladder.close()
 
     @contextlib.contextmanager
-    def _lane(self, code: str) -> Iterator[tuple[Ladder, Candidate]]:
+    def _lane(self, code: str, *, checking: bool) -> Iterator[tuple[Ladder, Candidate]]:
         module = self._save(code)
         with self._lock:
-            ladder = self._idle.pop()
+            suited = (one for one in reversed(self._idle) if (one in self._checkers) == checking)
+            ladder = next(suited, self._idle[-1])  # the last to be used is the warmest
+            self._idle.remove(ladder)
         try:
             yield ladder, module
         except FailureError as error:
@@ -156,6 +174,6 @@ def _affordable_lanes(capture: Capture, free_on_card: int) -> int:
     arrays = data.leaves([*case.args, *case.kwargs.values()]) + data.leaves(case.outputs)
     size = sum(math.prod(array.shape) * data.dtype_named(array.dtype).itemsize for array in arrays)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    on_card = free_on_card * 2 // 3 // (_GIB + 4 * size)
-    on_host = psutil.virtual_memory().available * 2 // 3 // (2 * _GIB + 3 * size)
+    on_card = free_on_card // 2 // (_GIB + 4 * size)
+    on_host = psutil.virtual_memory().available // 2 // (2 * _GIB + 3 * size)
     return max(1, min(_MOST_LANES, (cores or 1) * 3 // 4, on_card, on_host))

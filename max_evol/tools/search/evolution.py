@@ -14,7 +14,7 @@ from max_evol.tools.search.strategy import Proposal
 type Rewrite = Callable[[Candidate, str], str | None]
 
 _FOUNDERS = 10  # until this many are timed, half of the candidates are drawn at random
-_BROOD = 48  # children bred for each one that is tried
+_BROOD = 24  # children bred for each one that is tried
 _ATTEMPTS = 4
 _RESCUE_SHARE = 0.15
 _RESCUE_WINDOW = 12

@@ -43,7 +43,10 @@ def verify_finalists(ledger: Ledger, jobs: Jobs, lanes: int, deadline: float) ->
 def retime(ledger: Ledger, rig: Rig) -> list[Candidate]:
     """The first port and the fastest verified candidates, with times that can be compared."""
     verified = [row for row in ledger.contenders() if row.verdict == "verified"]
-    field = [ledger.start, *(row for row in verified[:FINALISTS] if row is not ledger.start)]
+    field = [
+        ledger.start,
+        *(row for row in _shortlist(verified, FINALISTS) if row is not ledger.start),
+    ]
     results = rig.compare([ledger.code(row) for row in field])
     for row, result in zip(field, results, strict=True):
         if not isinstance(result, Failure):
@@ -63,7 +66,10 @@ def winner(field: list[Candidate], start: Candidate) -> Candidate:
 def _finalists(ledger: Ledger, lanes: int) -> list[Candidate]:
     contenders = ledger.contenders()
     reach = latency(contenders[0]) * _WITHIN_REACH
-    close = [row for row in contenders if latency(row) <= reach]
-    # Room is kept for the one that would win a tie with the leader.
-    ordered = {row.key: row for row in [close[0], archive.fittest(close), *close]}
-    return list(ordered.values())[: min(FINALISTS, lanes)]
+    return _shortlist([row for row in contenders if latency(row) <= reach], min(FINALISTS, lanes))
+
+
+def _shortlist(fastest_first: list[Candidate], count: int) -> list[Candidate]:
+    """Room is kept for the one that would win a tie with the leader."""
+    rows = [fastest_first[0], archive.fittest(fastest_first), *fastest_first]
+    return list({row.key: row for row in rows}.values())[:count]

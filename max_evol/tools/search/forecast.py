@@ -15,7 +15,9 @@ from max_evol.tools.search.genes import Genome
 from max_evol.tools.search.ledger import Ledger
 from max_evol.tools.search.records import Candidate
 
-_FASTEST, _LATEST = 60, 80  # the results that it learns from, which bounds its cost
+# The results that it learns from. From a hundred on, NumPy's solver would start threads, which
+# on a host that is busy compiling makes it many times slower.
+_FASTEST, _LATEST = 40, 55
 _LIKENESS = 0.15  # how fast two genomes stop resembling each other, for each step between them
 _NOISE = 0.03
 _CURIOSITY = 1.0

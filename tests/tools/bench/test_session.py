@@ -1,0 +1,117 @@
+"""Bench around SIMULATED workers, whose times are made up."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from max_evol.tools.bench.records import Card, SourceFacts
+from max_evol.tools.bench.session import Bench, Entry
+from max_evol.tools.capture.records import Capture, Case, Source
+from max_evol.tools.failure import Failure, FailureError
+
+CARD = Card("simulated", "0", l2_bytes=10**6, shared_memory=1, driver="0")
+CEILINGS = {"bandwidth": 1e12, "bfloat16": 1e14}
+
+
+def work(flops=0, size=0, exact=True):
+    return SimpleNamespace(flops={"bfloat16": flops}, bytes=size, exact=exact)
+
+
+class Worker:
+    """A module's name is its time in milliseconds, or the way in which it fails."""
+
+    def __init__(self, source_ms=2.0):
+        self.pid, self.calls, self.source_ms = 1, [], source_ms
+
+    def call(self, target, result, *args, step, timeout=None):
+        function = target.rpartition(".")[2]
+        self.calls.append((function, *args))
+        if function == "port_side:time_round":
+            if args[0].path == "crash":
+                self.pid += 1
+                raise FailureError(Failure(step, "crash", "simulated"))
+            return [float(args[0].path)] * args[1]
+        if function == "source_side:time_round":
+            if self.source_ms is None:
+                raise FailureError(Failure(step, "crash", "simulated"))
+            return [self.source_ms] * args[2]
+        if function == "ceilings:measure":
+            return CEILINGS[args[0]]
+        return {"driver:card": CARD, "source_side:autotune": SourceFacts((), {})}.get(function)
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def make(worker=None, inputs="inputs.npz"):
+        worker = worker or Worker()
+        case = Case("bench", "bench", 0, (), {}, None, inputs, "answers.npz")
+        capture = Capture(Source("k.py"), "k", "", ("k",), (), (case,), case, CARD.name, {})
+        return Bench(capture, SimpleNamespace(worker=worker), worker, tmp_path)
+
+    return make
+
+
+def kind_of(bench, path, counted):
+    (result,) = bench.compare([Entry(Path(path), "hash", counted)])
+    return result.kind if isinstance(result, Failure) else "timed"
+
+
+@pytest.mark.parametrize(
+    ("counted", "bound"), [(work(8 * 10**10, 10**6), "compute"), (work(1, 8 * 10**8), "memory")]
+)
+def test_a_measurement_has_its_ratio_and_its_roofline(bench, counted, bound):
+    found = bench().measure(Path("1.0"), counted, sha256="hash")
+    assert (found.sha256, found.device, found.speedup) == ("hash", "simulated", 2.0)
+    assert (found.roofline.bound, found.roofline.share) == (bound, pytest.approx(0.8))
+
+
+@pytest.mark.parametrize(
+    ("ms", "counted", "kind"),
+    [
+        ("0.5", work(10**11), "too_fast"),
+        ("0.5", work(size=10**9), "too_fast"),
+        ("0.9", work(10**11), "timed"),  # a ceiling is a library's speed, which can be beaten
+        ("0.5", work(10**11, exact=False), "timed"),
+        ("1.9", work(10**13), "timed"),  # the source beats this floor too, so the count is wrong
+        ("0.0", None, "too_fast"),
+        ("nan", None, "too_fast"),
+    ],
+)
+def test_a_time_below_the_roofline_is_an_error(bench, ms, counted, kind):
+    assert kind_of(bench(), ms, counted) == kind
+
+
+def test_a_crash_costs_only_its_own_candidate(bench):
+    worker = Worker()
+    entries = [Entry(Path(name), name, None) for name in ("1.0", "crash", "4.0")]
+    first, crashed, last = bench(worker).compare(entries)
+    assert (first.speedup, crashed.kind, last.speedup) == (2.0, "crash", 0.5)
+    prepared = [call[1].path for call in worker.calls if call[0] == "port_side:prepare"]
+    assert prepared.count("1.0") == 2  # again in the new worker, and not inside a timed round
+
+
+def test_a_candidate_is_not_told_where_the_answers_are(bench):
+    worker = Worker()
+    kind_of(bench(worker), "1.0", None)
+    assert "answers" not in str([call for call in worker.calls if call[0].startswith("port")])
+
+
+def test_ceilings_are_measured_once_and_again_if_their_file_is_damaged(bench, tmp_path):
+    def measured():
+        worker = Worker()
+        kind_of(bench(worker), "1.0", work(1, 1))
+        return sum(call[0] == "ceilings:measure" for call in worker.calls)
+
+    assert (measured(), measured()) == (2, 0)
+    next(tmp_path.glob("ceilings-*")).write_text("{")
+    assert measured() == 2
+
+
+@pytest.mark.parametrize("arguments", [{"inputs": None}, {"worker": Worker(source_ms=None)}])
+def test_without_a_timed_source_the_candidate_is_not_blamed(bench, arguments):
+    with pytest.raises(FailureError) as caught:
+        kind_of(bench(**arguments), "1.0", None)
+    assert caught.value.failure.kind == "unavailable"

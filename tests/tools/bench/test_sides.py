@@ -1,0 +1,48 @@
+"""What the candidate's worker does before the instrument is needed, here on the CPU."""
+
+import numpy as np
+import pytest
+
+from max_evol.tools.bench import port_side
+from max_evol.tools.bench.records import PortJob
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Array, Case, Scalar
+from max_evol.tools.failure import FailureError
+from max_evol.tools.search.records import sha256
+
+
+def job(folder, code, written=()):
+    data.save(folder / "inputs.npz", {"x": np.ones(4, np.float32), "w": np.full(4, 2, np.float32)})
+    x, w = (Array(key, (4,), "float32") for key in "xw")
+    case = Case("b", "bench", 0, (x, Scalar(3)), {"w": w}, None, str(folder / "inputs.npz"), None)
+    (folder / "port.py").write_text(code)
+    return PortJob(str(folder / "port.py"), sha256(code), ("forward", "scale"), case, written)
+
+
+def test_an_argument_written_in_place_is_donated_and_fresh_for_each_call(tmp_path):
+    given = job(tmp_path, "def scale(x, n, *, w): return x * n + w", written=("x",))
+    subject = port_side._prepare(given).subject
+    for arrays in subject.inputs.for_round(2, subject.written, 1):
+        assert subject.call(arrays).tolist() == [5.0] * 4
+        assert arrays["x"].is_deleted()
+
+
+def test_only_the_verified_bytes_are_timed(tmp_path):
+    given = job(tmp_path, "def forward(x, n, w): return x")
+    (tmp_path / "port.py").write_text("def forward(x, n, w): return w")
+    with pytest.raises(FailureError, match="changed"):
+        port_side.prepare(given)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("Shared memory size limit exceeded: requested 524288", "on_chip_memory"),
+        ("Mosaic GPU kernel exceeds available shared memory", "on_chip_memory"),
+        ("SMEM refs must be tiled", "compile"),
+    ],
+)
+def test_an_overflow_is_told_from_other_refusals(tmp_path, error, kind):
+    with pytest.raises(FailureError) as caught:
+        port_side.prepare(job(tmp_path, f"def forward(x, n, w):\n raise ValueError({error!r})"))
+    assert (caught.value.failure.kind, caught.value.failure.line) == (kind, 2)

@@ -63,7 +63,7 @@ class Buffer:
         self._bits = self.data.view(f"u{array.itemsize}")
         size = array.size if writable else 0
         self._reader, self._writer, self._updater = np.full((3, size), _NOBODY, np.int32)
-        self._changer = np.full(size, _NOBODY, np.int32)
+        self._last_writer, self._changer = np.full((2, size), _NOBODY, np.int32)
         self._signallers: dict[int, set[int]] = {}
 
     def __str__(self) -> str:
@@ -72,7 +72,7 @@ class Buffer:
     def load(self, offsets: np.ndarray) -> np.ndarray:
         if self.writable:
             # After a program has stored a value itself, it no longer matters who else stored it.
-            foreign = offsets[self._writer[offsets] != self._grid.now]
+            foreign = offsets[self._last_writer[offsets] != self._grid.now]
             self._conflict(self._changer, foreign, "reads", "writes")
             self._conflict(self._updater, offsets, "reads", "updates atomically")
             self._note(self._reader, foreign)
@@ -90,7 +90,8 @@ class Buffer:
         if (lost := self._bits[offsets] != bits).any():
             message = f"lanes of one store write different values to {self._at(offsets[lost][0])}"
             raise HazardError("race", message)
-        self._writer[offsets] = self._changer[changed] = self._grid.now
+        self._note(self._writer, offsets)
+        self._last_writer[offsets] = self._changer[changed] = self._grid.now
 
     def update(
         self, offsets: np.ndarray, values: np.ndarray, combine: Any, *, acquires: bool

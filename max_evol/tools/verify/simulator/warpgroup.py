@@ -264,5 +264,5 @@ def _barrier(ref: Ref) -> Barrier:
 
 
 def _is_tiled_copy(in_global: Ref, in_shared: Ref) -> bool:
-    """Only these know the array's bounds. An inferred swizzle cannot be seen here, nor relied on."""
+    """Only these know the bounds. An inferred swizzle cannot be seen here, nor relied on."""
     return in_shared.view.swizzled or not in_global.view.contiguous

@@ -18,7 +18,6 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Array, Case, Group, Tree
 from max_evol.tools.failure import Failure, FailureError, Step
-from max_evol.tools.verify import walk
 from max_evol.tools.verify.records import Job
 
 _ASSUMED_GPU = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
@@ -50,8 +49,9 @@ class Port:
 
     def trace(self, case: Case) -> Any:
         """Traces afresh, so that anything the module has kept from an earlier call shows."""
-        traced = jax.jit(lambda arrays: self.outputs(case, arrays)).trace(abstract_inputs(case))
-        if walk.has_leak(traced.jaxpr):
+        inputs = abstract_inputs(case)
+        traced = jax.jit(lambda arrays: self.outputs(case, arrays)).trace(inputs)
+        if len(traced.jaxpr.invars) != len(inputs):  # JAX makes a parameter of a leaked tracer
             raise jax.errors.UnexpectedTracerError("a value of an earlier trace was used")
         return traced
 
@@ -106,13 +106,18 @@ def blamed(job: Job, step: Step, classify: Callable[[str], Any] | None = None) -
     except MemoryError:
         raise
     except (Exception, SystemExit) as error:
-        text = f"{type(error).__name__}: {error}"
+        text = f"{type(error).__name__}: {str(error) or _statement(error)}"
         if "out of memory" in text.lower():
             raise
         kind = classify(text) if classify else "exception"
         evidence = {"traceback": "".join(traceback.format_exception(error))[-4000:]}
         failure = Failure(step, kind, text[:1500], path, _line(error, path), evidence)
         raise FailureError(failure) from error
+
+
+def _statement(error: BaseException) -> str:
+    """All that a bare assert has to say."""
+    return f"`{traceback.extract_tb(error.__traceback__)[-1].line}` failed"
 
 
 def _line(error: BaseException | None, path: str) -> int | None:

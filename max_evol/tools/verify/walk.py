@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jax.core import Tracer
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr
 
 _KERNELS = ("pallas_call", "mpmd_map", "core_map")
 
@@ -26,14 +25,6 @@ def equations(root: Any) -> Iterator[Any]:
         yield eqn
         for jaxpr in inner_jaxprs(eqn):
             yield from equations(jaxpr)
-
-
-def has_leak(jaxpr: Any) -> bool:
-    """Whether it uses a value that belongs to another trace."""
-    defined = {*jaxpr.all_invars, *(out for eqn in jaxpr.eqns for out in eqn.outvars)}
-    used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-    foreign = any(not isinstance(atom, Literal) and atom not in defined for atom in used)
-    return foreign or any(isinstance(constant, Tracer) for constant in jaxpr.consts)
 
 
 def line_of(eqn: Any, path: str) -> int | None:

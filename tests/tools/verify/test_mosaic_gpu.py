@@ -14,7 +14,7 @@ WRONG = {
     "swapped tile": (("lambda k: (k, col)", "lambda k: (col, k)"), "mismatch", "differs in"),
     "reads past the bias": (("pad(b), pad(bias)", "pad(b), bias"), "out_of_bounds", "[128:192]"),
     "too deep": (("steps=2", "steps=32"), "on_chip_memory", "shared memory"),
-    "tile of 32": (("TILE = 64", "TILE = 32"), "illegal_tile", ""),
+    "half a wgmma": (("64\nSWIZZLED = (plgpu.Til", "32\nSWIZZLED = ()  # ("), "illegal_tile", ""),
 }
 
 

@@ -125,7 +125,7 @@ WRONG_MATMUL = {
         [
             (
                 "jnp.pad(x, [(0, -size % TILE) for size in x.shape])",
-                "jax.lax.empty([n + -n % TILE for n in x.shape], x.dtype)"
+                "jax.lax.empty(tuple(n + -n % TILE for n in x.shape), x.dtype)"
                 ".at[: len(x), : x.shape[1]].set(x)",
             )
         ],

@@ -1,8 +1,10 @@
 """What can be said about static expressions without knowing the sizes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from max_evol.tools.compiler.analysis.poly import Poly
 from max_evol.tools.compiler.static import Call, Expr, Sym, call, is_number, product
@@ -10,7 +12,7 @@ from max_evol.tools.compiler.static import Call, Expr, Sym, call, is_number, pro
 SIZE = "size:"  # starts the name of a symbol that is an array's size
 
 _ATOMS: list[Sym | Call] = []
-_RELATIONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_RELATIONS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}  # mirrored
 
 
 def build(op: str, *args: Expr) -> Expr:
@@ -90,6 +92,38 @@ def conjuncts(test: Expr) -> list[Expr]:
     return [test]
 
 
+def implied(test: Expr, known: Sequence[Expr]) -> bool | None:
+    """The outcome of `test`, if the known conditions settle it."""
+    if is_number(test):
+        return bool(test)
+    if test in known or negation(test) in known:
+        return test in known
+    if isinstance(test, Call) and test.op == "or":
+        return any(implied(arg, known) for arg in test.args) or None
+    bound = _with_constant(test)
+    if bound is None:
+        return None
+    # Comparisons of one expression with constants change only at those constants.
+    related = [b for b in map(_with_constant, known) if b and b[0] == bound[0]]
+    edges = sorted({b[2] for b in (*related, bound)})
+    middles = [(a + b) / 2 for a, b in itertools.pairwise(edges)]
+    outcomes = {
+        call(bound[1], point, bound[2])
+        for point in (-math.inf, *edges, *middles, math.inf)
+        if all(call(op, point, edge) for _, op, edge in related)
+    }
+    return bool(outcomes.pop()) if len(outcomes) == 1 else None
+
+
+def _with_constant(test: Expr) -> tuple[Expr, str, Any] | None:
+    if not isinstance(test, Call) or test.op not in _RELATIONS:
+        return None
+    left, right = test.args
+    if is_number(right):
+        return left, test.op, right
+    return (right, _RELATIONS[test.op], left) if is_number(left) else None
+
+
 def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -101,23 +135,24 @@ def _compare(op: str, difference: Poly) -> bool | None:
     return bool(outcomes.pop()) if len(outcomes) == 1 else None
 
 
+@functools.cache
 def _is_natural(value: Poly) -> bool:
+    if all(s > 0 and all(_never_negative(_ATOMS[a]) for a in atoms) for atoms, s in value.terms):
+        return True
     for atoms, scale in value.terms:
-        if scale < 0 and len(atoms) == 1:
-            bounds = _upper_bounds(_ATOMS[atoms[0]])
+        linear = len(atoms) == 1 and sum(atoms[0] in other for other, _ in value.terms) == 1
+        bounds = _bounds(_ATOMS[atoms[0]], upper=scale < 0) if linear else ()
+        if bounds:  # one atom at a time keeps the search short
             return any(_is_natural(value.substitute({atoms[0]: poly(b)})) for b in bounds)
-    return all(
-        scale > 0 and all(_never_negative(_ATOMS[atom]) for atom in atoms)
-        for atoms, scale in value.terms
-    )
+    return False
 
 
-def _upper_bounds(atom: Sym | Call) -> tuple[Expr, ...]:
+def _bounds(atom: Sym | Call, upper: bool) -> tuple[Expr, ...]:
     if isinstance(atom, Sym):
         return ()
-    if atom.op in ("floordiv", "cdiv") and _never_negative(atom):
+    if upper and atom.op in ("floordiv", "cdiv") and _never_negative(atom):
         return atom.args[:1]
-    return atom.args if atom.op == "min" else ()
+    return atom.args if atom.op in (("min",) if upper else ("max", "next_power_of_2")) else ()
 
 
 def _never_negative(atom: Sym | Call) -> bool:

@@ -10,6 +10,7 @@ import torch
 from max_evol.tools.compiler import syntax
 from max_evol.tools.compiler.launcher import arrays, scalars, tensors
 from max_evol.tools.compiler.launcher.arrays import View
+from max_evol.tools.compiler.launcher.ops import views
 from max_evol.tools.compiler.launcher.ops.registry import dtype_name
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.steps import Assign, Node, Operand, Var, sequence, verbatim
@@ -31,6 +32,7 @@ class ArrayHint:
     origin: str | None = None
     item: bool = False
     requires_grad: bool = False
+    order: tuple[int, ...] | None = None  # of the axes in memory, where the source relies on it
 
 
 @dataclass(frozen=True)
@@ -102,14 +104,14 @@ def specs(given: dict[str, Any]) -> tuple[Spec, ...]:
     return tuple(_spec(path, value) for path, value in flatten(given) if path)
 
 
-def stand_in(path: Path, value: Any, views: dict[Path, View], source: Operand | None = None) -> Any:
+def stand_in(path: Path, value: Any, made: dict[Path, View], source: Operand | None = None) -> Any:
     """`source` is how the port reaches a value that is inside a parameter."""
     recorder = current()
     name = f"{ARGUMENT}{path[0]}" if source is None else "_".join(map(str, path))
     if (items := children(value)) is not None:
         whole = Var(name) if source is None else source
         parts = [
-            stand_in((*path, key), item, views, Node("{}[{}]", (whole, verbatim(repr(key)))))
+            stand_in((*path, key), item, made, Node("{}[{}]", (whole, verbatim(repr(key)))))
             for key, item in items
         ]
         return rebuilt(value, parts)
@@ -122,7 +124,7 @@ def stand_in(path: Path, value: Any, views: dict[Path, View], source: Operand | 
     if isinstance(target, Sym):
         recorder.hints[target.name] = value
         return recorder.pin(target) if recorder.session.concrete else scalars.wrap(target)
-    view = views[path] = held(target, value)
+    view = made[path] = _in_order(held(target, value), value.order)
     return tensors.outward(view)
 
 
@@ -130,6 +132,13 @@ def held(variable: Var, hint: ArrayHint) -> View:
     view = arrays.held_in(variable, current().measure(variable, list(hint.sizes)), hint.dtype)
     view.storage.origin, view.item, view.requires_grad = hint.origin, hint.item, hint.requires_grad
     return view
+
+
+def _in_order(view: View, order: tuple[int, ...] | None) -> View:
+    if order is None:
+        return view
+    stored = views.contiguous(views.permute(view, order))
+    return views.permute(stored, [order.index(at) for at in range(view.rank)])
 
 
 def number_symbol(name: str, value: object) -> Sym:

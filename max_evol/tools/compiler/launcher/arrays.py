@@ -11,7 +11,7 @@ from typing import Any
 from max_evol.tools.compiler.launcher import algebra, frames
 from max_evol.tools.compiler.launcher.recorder import Inline, Recorder, current
 from max_evol.tools.compiler.launcher.steps import SHAPE, Assign, Node, Operand, Var, node, sequence
-from max_evol.tools.compiler.static import Expr, product
+from max_evol.tools.compiler.static import Expr, Number, product
 
 
 @dataclass(eq=False)
@@ -21,7 +21,8 @@ class Storage:
     fresh: bool = False  # allocated and never written
     version: int = 0
     origin: str | None = None  # the argument of `forward` whose values it holds
-    constant: bool = False
+    fill: Number | None = None  # the value of every element
+    frozen: str | None = None  # why it cannot be written
     # The code of a function that returned memory shared with this, which the port has as a copy.
     shared_by: object = None
     # The code of a function that returned it in another order than row-major.
@@ -49,6 +50,7 @@ class View:
     copied_at: int = -1  # the storage's version when the last of them was taken
     name: tuple[bool, str] | None = None
     proxy: Any = None
+    recipe: tuple[str, Any, dict[str, Any]] | None = None  # the call that made it from sizes alone
 
     @property
     def rank(self) -> int:
@@ -120,14 +122,12 @@ def write(view: View, value: Operand) -> None:
         return
     if storage.shared_by:
         raise Inline(storage.shared_by)
-    if storage.constant:
-        raise frames.refuse(
-            "this writes to a tensor that outlives the call: pass it as an argument"
-        )
+    if storage.frozen:
+        raise frames.refuse(storage.frozen)
     if value != storage.variable:
         current().add(Assign(storage.variable, value))
     storage.version += 1
-    storage.fresh, storage.origin = False, None
+    storage.fresh, storage.origin, storage.fill = False, None, None
 
 
 def commit(view: View, variable: Var) -> None:

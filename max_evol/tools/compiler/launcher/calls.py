@@ -15,7 +15,8 @@ from max_evol.tools.compiler.launcher.arguments import ArrayHint, NotPortable, P
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.naming import parameter_name
 from max_evol.tools.compiler.launcher.recorder import RUNNING, Inline, current
-from max_evol.tools.compiler.launcher.runs import Host, Run, covers
+from max_evol.tools.compiler.launcher.results import covers, is_number, views_in
+from max_evol.tools.compiler.launcher.runs import Host, Run
 from max_evol.tools.compiler.launcher.steps import (
     UNUSED,
     Assign,
@@ -29,71 +30,51 @@ from max_evol.tools.compiler.launcher.steps import (
 ALONE = "/alone"  # ends the case's name where a function is traced without its caller
 
 
-def call(host: Host, *args: Any, **kwargs: Any) -> Any:
+def call(host: Host, /, *args: Any, **kwargs: Any) -> Any:
     recorder = current()
     recorder.read_names()
-    if any(running.code is host.code for running in RUNNING[1:]):
-        raise Inline(host.code)
     bound = host.signature.bind(*args, **kwargs).arguments
+    passed = {path: tensors.view_of(v) for path, v in flatten(bound) if isinstance(v, torch.Tensor)}
+    names = [parameter_name(n) if n in host.signature.parameters else n for n in kwargs]
+    if _is_running(host) or any(not n.isidentifier() or n != parameter_name(n) for n in names):
+        raise Inline(host.code)
     try:
         run = _run(host, bound, len(args), recorder.case)
     except Exception as error:
-        passed = [view for _, view in _passed(bound)]
-        if isinstance(error, NotPortable) or any(view.base is not view for view in passed):
+        if isinstance(error, NotPortable) or any(view.base is not view for view in passed.values()):
             raise Inline(host.code) from None
         raise
-    passed_views = dict(_passed(bound))
-    _check_memory(host, run, passed_views)
-    if recorder.case:
-        host.keep(run)
-    keywords = {
-        parameter_name(name) if name in host.signature.parameters else name: arguments.operand(
-            value
-        )
-        for name, value in kwargs.items()
-    }
+    _check_memory(host, run, passed)
+    if recorder.case and host.keep(run)[0].form != run.form:
+        raise Inline(host.code)  # the caller could not tell what it returns
+    keywords = dict(zip(names, map(arguments.operand, kwargs.values()), strict=True))
     value = apply(host.name, *map(arguments.operand, args), **keywords, config=node("config"))
-    return _Receiver(host, run, passed_views).receive(value)
+    return _Receiver(host, run, passed).receive(value)
 
 
-def call_inline(host: Host, *args: Any, **kwargs: Any) -> Any:
+def call_inline(host: Host, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the body in the caller's trace, and traces it alone so that the port still has it."""
     case = current().case
-    if case and not any(running.code is host.code for running in RUNNING[1:]):
+    if case and not case.endswith(ALONE) and not _is_running(host):
         with contextlib.suppress(Exception, frames.Refusal, Inline), current().unrecorded():
-            adopted = dict(current().adopted)
             bound = host.signature.bind(*args, **kwargs).arguments
-            try:
-                host.keep(_run(host, bound, len(args), case.removesuffix(ALONE) + ALONE))
-            finally:
-                current().adopted = adopted
+            host.keep(_run(host, bound, len(args), case + ALONE))
     return host.call(*args, **kwargs)
+
+
+def _is_running(host: Host) -> bool:
+    return any(running.code is host.code for running in RUNNING[1:])
 
 
 def _run(host: Host, bound: dict[str, Any], positional: int, case: str | None) -> Run:
     given = arguments.with_defaults(host.signature, arguments.describe(bound))
     run = host.run(current().session, Run(case, given, positional))
-    run.form = [(path, _form(value, run)) for path, value in flatten(run.returned)]
+    for _, value in flatten(run.returned):
+        if type(value) not in (tuple, list, scalars.Shape, tensors.Tensor, scalars.Scalar):
+            arguments.constant_text(value)  # the caller must be able to unpack the result
+    if run.edits:
+        raise NotPortable
     return run
-
-
-def _passed(bound: dict[str, Any]) -> list[tuple[Path, View]]:
-    return [(path, tensors.view_of(v)) for path, v in flatten(bound) if isinstance(v, torch.Tensor)]
-
-
-def _form(value: Any, run: Run) -> object:
-    """What a caller's trace takes for granted about a part of the result."""
-    if tensors.is_traced(value):
-        view = tensors.state_of(value)
-        shared = [path for path, other in run.parameters.items() if other.storage is view.storage]
-        return view.rank, view.dtype, shared, view.storage.version > 0 and bool(shared)
-    if type(value) in (tuple, list, scalars.Shape):
-        return len(value)
-    return value.__class__ if _is_number(value) else arguments.constant_text(value)
-
-
-def _is_number(value: object) -> bool:
-    return scalars.is_scalar(value) or type(value) in (int, float)
 
 
 def _check_memory(host: Host, run: Run, passed: dict[Path, View]) -> None:
@@ -101,7 +82,8 @@ def _check_memory(host: Host, run: Run, passed: dict[Path, View]) -> None:
         inner = run.parameters[path].storage
         twins = sum(other.storage is view.storage for other in passed.values()) > 1
         layout_shows = inner.launched and not inner.densified
-        if (inner.version and twins) or (view.base is not view and (inner.version or layout_shows)):
+        returned = any(other.storage is inner for other in views_in(run.returned))
+        if (inner.version and twins) or (view.base is not view and (returned or layout_shows)):
             raise Inline(host.code)
         if layout_shows:
             arrays.expose(view.storage)
@@ -130,7 +112,7 @@ class _Receiver:
     def _target(self, value: Any) -> Operand:
         if (items := arguments.children(value)) is not None:
             return sequence(self._target(item) for _, item in items)
-        if _is_number(value):
+        if is_number(value):
             self._numbers.append(arguments.number_symbol(current().new_name(), value))
             return self._numbers[-1]
         if id(value) in self._targets or not tensors.is_traced(value):
@@ -146,17 +128,16 @@ class _Receiver:
         if id(inner.proxy) in self._targets:
             arrays.commit(outer, arrays.read(outer))
             return
-        views = (v for _, v in flatten(self._run.returned) if tensors.is_traced(v))
-        whole = next(view for view in views if covers(tensors.state_of(view), inner))
-        if tensors.state_of(whole).base is not tensors.state_of(whole):
+        whole = next(view for view in views_in(self._run.returned) if covers(view, inner))
+        if whole.base is not whole:
             raise Inline(self._host.code)
-        target = self._targets[id(whole)]
+        target = self._targets[id(whole.proxy)]
         arrays.write(outer, node("{}.reshape({})", target, arrays.shape_of(outer.shape)))
 
     def _value(self, value: Any) -> Any:
         if (items := arguments.children(value)) is not None:
             return arguments.rebuilt(value, [self._value(item) for _, item in items])
-        if _is_number(value):
+        if is_number(value):
             return self._number(value, self._numbers.pop(0))
         if id(value) in self._targets and id(value) not in self._values:
             self._values[id(value)] = self._array(value, self._targets[id(value)])
@@ -174,10 +155,11 @@ class _Receiver:
             return tensors.outward(outer)
         sizes = tuple(int(static.evaluate(size, self._run.hints)) for size in inner.shape)
         view = arguments.held(target, ArrayHint(sizes, inner.dtype, None, inner.item))
-        others = [tensors.state_of(v) for _, v in flatten(self._run.result) if tensors.is_traced(v)]
-        if outer or any(o.storage is inner.storage and o is not inner for o in others):
+        others = [other for other in views_in(self._run.result) if other is not inner]
+        if outer or any(other.storage is inner.storage for other in others):
             view.storage.shared_by = (outer or view).storage.shared_by = self._host.code
         view.storage.shared_by = view.storage.shared_by or inner.storage.shared_by
+        view.storage.frozen = inner.storage.frozen
         view.storage.relaid_by = (
             self._host.code if inner.base is not inner else inner.storage.relaid_by
         )

@@ -93,6 +93,8 @@ def _check(spec: Spec) -> list[str]:
         ]
     if spec.kind == "float":
         return []
+    if spec.kind in ("sequence", "dict") and not spec.detail:
+        return [f"if {name}:\n    raise ValueError({f'{name} was ported empty'!r})"]
     wrong, wanted = {
         "int": (f"not isinstance({name}, int)", "as a Python int, static under jax.jit"),
         "sequence": (f"len({name}) != {spec.detail}", f"with {spec.detail} items"),

@@ -9,7 +9,7 @@ import torch
 
 from max_evol.tools.capture import data
 from max_evol.tools.capture.load import Loaded
-from max_evol.tools.capture.records import Case
+from max_evol.tools.capture.records import Array, Case
 from max_evol.tools.compiler.launcher import arguments
 from max_evol.tools.compiler.launcher.arguments import ArrayHint
 from max_evol.tools.compiler.launcher.runs import Host, Run
@@ -38,18 +38,33 @@ def forward(loaded: Loaded) -> Host:
     return Host("forward", signature.replace(parameters=ordered), call, code, docstring)
 
 
-def run_of(host: Host, case: Case) -> Run:
+def run_of(host: Host, loaded: Loaded, case: Case, layouts: bool) -> Run:
+    """With `layouts`, a transposed input is traced as a view, which costs the port a copy."""
+
+    def hints(name: str | None, value: Any) -> Any:
+        if (items := arguments.children(value)) is not None:  # *args or **kwargs
+            return arguments.rebuilt(value, [hints(None, item) for _, item in items])
+        learned = name in loaded.parameters and loaded.parameters[name].requires_grad
+        arrays = {
+            a.key: ArrayHint(
+                a.shape,
+                a.dtype,
+                origin=name if a == value else None,
+                requires_grad=learned,
+                order=_order(a) if layouts else None,
+            )
+            for a in data.leaves(value)
+        }
+        return data.build(value, arrays)
+
     bound = host.signature.bind(*case.args, **case.kwargs)
-    given = {name: _hints(name, value) for name, value in bound.arguments.items()}
+    given = {name: hints(name, value) for name, value in bound.arguments.items()}
     return Run(case.name, arguments.with_defaults(host.signature, given), len(case.args))
 
 
-def _hints(name: str, value: Any) -> Any:
-    if (items := arguments.children(value)) is not None:  # *args or **kwargs
-        return arguments.rebuilt(value, [_hints("", item) for _, item in items])
-    arrays = data.leaves(value)
-    origin = name if name and arrays == [value] else None
-    return data.build(value, {a.key: ArrayHint(a.shape, a.dtype, origin) for a in arrays})
+def _order(array: Array) -> tuple[int, ...] | None:
+    strides = array.strides
+    return tuple(sorted(range(len(strides)), key=lambda at: -strides[at])) if strides else None
 
 
 def _function(call: Any) -> tuple[Any, inspect.Signature]:
@@ -74,5 +89,6 @@ def _holding(model: object, stand_ins: dict[int, Any]) -> Iterator[None]:
         for module in modules:
             for table in (module._parameters, module._buffers, vars(module)):
                 stack.callback(table.update, dict(table))
+                stack.callback(table.clear)  # also of what the call itself keeps there
                 table.update({n: stand_ins[id(t)] for n, t in table.items() if id(t) in stand_ins})
         yield

@@ -31,7 +31,7 @@ _TRITON_TYPES = {
 }
 
 
-def run(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> object:
+def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> object:
     """Replaces the `run` of a kernel and of each decorator."""
     compiled = StandIn(kernel, dict(kwargs))
     if warmup:
@@ -107,8 +107,9 @@ def _record(
     recorder.add(Start(function.fn.__code__, args, grid, options, writes, function, (visit,)))
     for base in written.values():
         arrays.commit(base, arrays.read(base))
-    if len(RUNNING) == 1:
-        session.callers |= dict.fromkeys(frame.f_code for frame in [*frames.user_frames()][::-1])
+    for frame in frames.user_frames() if len(RUNNING) == 1 else ():
+        session.callers.pop(frame.f_code, None)  # so that a function follows those that it calls
+        session.callers[frame.f_code] = None
 
 
 def _argument(parameter: KernelParam, value: Any) -> Any:
@@ -116,9 +117,10 @@ def _argument(parameter: KernelParam, value: Any) -> Any:
         dtype = _TRITON_TYPES.get(str(value.dtype)) or dtype_name(value.dtype)
         return views.view(tensors.view_of(value.base), dtype=dtype)
     if isinstance(value, torch.Tensor):
-        if parameter.is_constexpr:
-            raise frames.refuse(f"the constexpr {parameter.name} depends on a tensor's values")
-        return _by_value(tensors.view_of(value))
+        view = tensors.view_of(value)
+        if not parameter.is_constexpr:
+            return _by_value(view)
+        value = static_number(view)
     if not scalars.is_numeric(value):
         return _constant(parameter.name, value)
     expr = scalars.unwrap(value)
@@ -184,4 +186,5 @@ def _pointer(view: View, base: View, written: bool) -> TensorArg:
         strides=view.strides,
         fresh=written and view.storage.fresh,
         by_value=view.item,
+        fill=view.storage.fill if view.dtype == view.root.dtype else None,
     )

@@ -53,6 +53,16 @@ def merge(trails: list[Trail], blend: bool) -> Body:
     return tuple(body)
 
 
+def alike(first: Body, second: Body) -> bool:
+    """Whether two paths differ in nothing but their guards and their numbers."""
+    a, b = (tuple(step for step in body if not isinstance(step, Guard)) for body in (first, second))
+    try:
+        _blend(True, a, b)
+    except _Unlike:
+        return False
+    return True
+
+
 def _part(trails: list[Trail], blend: bool) -> Body:
     guard = trails[0].steps[0]
     if not isinstance(guard, Guard) or not all(isinstance(t.steps[0], Guard) for t in trails):
@@ -109,6 +119,8 @@ def _leading_checks(steps: list[Step]) -> list[Check]:
 
 
 def _unless(excuse: Expr, check: Check) -> Check:
+    if algebra.implied(check.test, [excuse]):
+        return check
     return replace(check, test=call("or", excuse, check.test))
 
 

@@ -13,7 +13,9 @@ from max_evol.tools.compiler.static import Call, Expr, Sym
 
 # What the text of a port may mention besides its own functions and variables.
 RESERVED = frozenset(
-    ["jax", "jnp", "lax", "pl", "plgpu", "pltpu", "np", "math", "functools", "dataclasses", "config", "Config", "forward", "_expect", "min", "max", "abs", "round", "int", "float", "bool", "len", "isinstance", "tuple", "list", "sorted", "range"]
+    {"jax", "jnp", "lax", "pl", "plgpu", "pltpu", "np", "math", "functools", "dataclasses"}
+    | {"config", "Config", "forward", "_expect", "min", "max", "abs", "round", "int", "float"}
+    | {"bool", "len", "isinstance", "hasattr", "tuple", "list", "sorted", "range"}
 )
 
 

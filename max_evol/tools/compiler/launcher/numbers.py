@@ -7,20 +7,26 @@ from typing import Any
 import torch
 
 from max_evol.tools.compiler.launcher import algebra, scalars, tensors
-from max_evol.tools.compiler.launcher.ops import allocation
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.scalars import compute, is_numeric, is_scalar, unwrap, wrap
 from max_evol.tools.compiler.launcher.tensors import is_traced
 
 _MATH = ("sqrt", "exp", "log", "log2", "log10", "fmod", "gcd")
-_ITEM_TYPES = {int: "int64", float: "float32", bool: "bool"}
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "pow": lambda x, y: _convert(float, x) ** y,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == float("inf"),
+    "isfinite": lambda x: abs(x) < float("inf"),
+}
+_ITEM_TYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
 
 
 def functions(math: Any, triton: Any) -> Iterator[tuple[object, str, Callable[..., Any]]]:
     for module, names in ((math, _MATH), (triton, ("cdiv", "next_power_of_2"))):
         for name in names:
             yield module, name, _symbolic(name, getattr(module, name))
-    yield math, "pow", _power(math.pow)
+    for name, formula in _FORMULAS.items():
+        yield math, name, _spelled_out(formula, getattr(math, name))
 
 
 def _symbolic(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,8 +40,8 @@ def _symbolic(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _power(real: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, y: _convert(float, x) ** y if is_scalar(x) or is_scalar(y) else real(x, y)
+def _spelled_out(formula: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: (formula if any(map(is_scalar, args)) else real)(*args)
 
 
 def _extreme(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -57,8 +63,7 @@ def _convert(real: type, *args: Any, **kwargs: Any) -> Any:
     if is_scalar(value):
         return value if value._type is real else compute(real.__name__, value)
     if is_traced(value) and real is not bool:
-        result = allocation.to(tensors.view_of(value), dtype=_ITEM_TYPES[real])
-        return tensors.outward(result).item()
+        return value.to(_ITEM_TYPES[real]).item()
     return real(*args, **kwargs)
 
 
@@ -103,6 +108,9 @@ class _Builtin(type):
 
     def __hash__(cls) -> int:
         return hash(cls.real)
+
+    def __getitem__(cls, item: object) -> Any:
+        return cls.real[item]  # type: ignore[index]
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.real, name)

@@ -2,8 +2,10 @@
 
 import builtins
 import contextlib
+import copy
 import functools
 import inspect
+import io
 import math
 import sys
 import types
@@ -23,7 +25,6 @@ from max_evol.tools.compiler.launcher.ops.registry import FACTORIES, OPS
 from max_evol.tools.compiler.launcher.recorder import RUNNING, Named
 
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "dropout", "exponential")
-_ABSENT = object()
 
 
 class Patches(contextlib.ExitStack):
@@ -31,13 +32,28 @@ class Patches(contextlib.ExitStack):
         super().__init__()
         self._replacements: dict[int, object] = {}  # by the id of what they replace
         self._seen: set[types.CodeType] = set()
+        self._names: set[tuple[int, str]] = set()
+        self._importing = 0
+        self._imported = False
+        self._globals: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def replace(self, owner: object, name: str, value: object) -> None:
-        before = vars(owner).get(name, _ABSENT) if name != "__code__" else owner.__code__  # type: ignore[attr-defined]
+        if name in vars(owner) or name == "__code__":
+            self.callback(setattr, owner, name, vars(owner).get(name, getattr(owner, name)))
+        else:
+            self.callback(delattr, owner, name)
         setattr(owner, name, value)
-        self.callback(delattr, owner, name) if before is _ABSENT else self.callback(
-            setattr, owner, name, before
-        )
+
+    def restore_globals(self) -> None:
+        """Each run starts from the same state, and none leaves a stand-in in the user's caches."""
+        if self._imported:  # a module registers itself once: what it has done must stay
+            self._globals = [_snapshot(scope, name) for scope, name, _, _ in self._globals]
+            self._imported = False
+        for scope, name, value, contents in self._globals:
+            scope[name] = value
+            if contents is not None:
+                value.clear()
+                (value.extend if isinstance(value, list) else value.update)(contents)
 
     def replace_function(self, module: object, name: str, value: object) -> None:
         """Also where the user has it from `from module import name`."""
@@ -69,24 +85,30 @@ class Patches(contextlib.ExitStack):
         code = frame.f_code
         if event not in ("call", "return") or not frames.is_user_file(code.co_filename):
             return
-        if event == "return" and RUNNING:
+        if code.co_name == "<module>":
+            self._importing += 1 if event == "call" else -1
+            self._imported = True
+        elif event == "return" and RUNNING:
             RUNNING[-1].read_names(frame)
-        elif code not in self._seen:
+        elif code not in self._seen and not self._importing:
             self._seen.add(code)
             for name in code.co_names:
                 self._replace_global(frame.f_globals, name)
 
     def _replace_global(self, scope: dict[str, Any], name: str) -> None:
-        if name not in scope:
-            if name in numbers.BUILTINS:
-                scope[name] = numbers.BUILTINS[name]
-                self.callback(scope.pop, name)
+        if (id(scope), name) in self._names:
             return
-        value = scope[name]
-        replacement = self._replacements.get(id(value)) or _undecorated(value)
-        if replacement is not value:
-            scope[name] = replacement
-            self.callback(scope.__setitem__, name, value)
+        self._names.add((id(scope), name))
+        if name in scope:
+            value = scope[name]
+            replacement = self._replacements.get(id(value), _undecorated(value))
+            if replacement is not value:
+                scope[name] = replacement
+                self.callback(scope.__setitem__, name, value)
+            self._globals.append(_snapshot(scope, name))
+        elif name in numbers.BUILTINS:
+            scope[name] = numbers.BUILTINS[name]
+            self.callback(scope.pop, name)
 
 
 @contextlib.contextmanager
@@ -104,11 +126,12 @@ def tracing() -> Iterator[Patches]:
         patches.replace(KernelInterface, "__getitem__", _subscript)
         patches.replace(KernelInterface, "warmup", _warmup)
         patches.replace(JITFunction, "warmup", _warmup)
-        patches.replace(CustomOpDef, "__call__", lambda op, *a, **k: op._init_fn(*a, **k))
+        patches.replace(CustomOpDef, "__call__", lambda op, /, *a, **k: op._init_fn(*a, **k))
         patches.replace_function(torch.library, "wrap_triton", lambda kernel: kernel)
         patches.replace_function(torch, "compile", _not_compiled)
         patches.divert(torch.autograd.Function.apply.__func__, _apply)
         patches.enter_context(_Operations())
+        patches.enter_context(contextlib.redirect_stdout(io.StringIO()))
         patches.callback(sys.setprofile, sys.getprofile())
         sys.setprofile(patches.watch)
         yield patches
@@ -128,7 +151,8 @@ class _Operations(TorchFunctionMode):
             raise frames.refuse(
                 "PyTorch's random numbers cannot be reproduced in JAX: pass them in"
             )
-        if name in OPS and any(isinstance(leaf, Named) for leaf in tree_leaves((args, kwargs))):
+        allocates = name in FACTORIES and name.startswith("new_")
+        if allocates or (name in OPS and _holds_stand_in([args, *kwargs.values()])):
             return tensors.call_function(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -146,7 +170,7 @@ class _Context:
     mark_non_differentiable = set_materialize_grads = save_for_backward
 
 
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     takes_context = cls.setup_context is torch.autograd.Function.setup_context
     with torch.no_grad():
         return cls.forward(*[_Context(args)] * takes_context, *args, **kwargs)
@@ -173,12 +197,17 @@ def _subscript(kernel: object, grid: object) -> Callable[..., object]:
     return functools.partial(kernels.run, kernel, grid=grid)
 
 
-def _warmup(kernel: object, *args: object, **kwargs: Any) -> object:
+def _warmup(kernel: object, /, *args: object, **kwargs: Any) -> object:
     return kernels.run(kernel, **{"grid": None, **kwargs}, warmup=True)
 
 
 def _not_compiled(function: Any = None, **options: object) -> Any:
     return function or _not_compiled
+
+
+def _snapshot(scope: dict[str, Any], name: str) -> tuple[dict[str, Any], str, Any, Any]:
+    value = scope[name]
+    return scope, name, value, copy.copy(value) if isinstance(value, dict | list | set) else None
 
 
 def _undecorated(value: Any) -> Any:

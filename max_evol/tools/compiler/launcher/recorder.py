@@ -1,8 +1,7 @@
 """One run of one host function: its steps, its symbols' values, and the user's names."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -20,10 +19,9 @@ from max_evol.tools.compiler.launcher.steps import (
     node,
     sequence,
 )
-from max_evol.tools.compiler.static import Call, Expr, Number, Sym
+from max_evol.tools.compiler.static import Expr, Number, Sym
 
 MAX_STEPS = 4000
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
 class Inline(BaseException):
@@ -45,6 +43,7 @@ class Session:
     notes: dict[str, None] = field(default_factory=dict)
     needs_x64: bool = False
     config_index: int = 0
+    forget: Callable[[], None] = lambda: None  # undoes what a run left in the user's globals
 
 
 class Named:
@@ -66,7 +65,7 @@ class Recorder:
         self.labels: dict[object, tuple[bool, str]] = {}  # a weak name is a helper's own
         self.shapes: dict[tuple[Expr, ...], Var] = {}  # an array that has each measured shape
         self.quoted: list[Expr] = []  # the values in the message of an error being raised
-        self.adopted: dict[int, Any] = {}
+        self.adopted: dict[object, Any] = {}  # real tensors, and the constants made of them
         self._script = list(script)
         self._known: list[Expr] = []
         self._pins: dict[Expr, Number] = {}
@@ -102,7 +101,7 @@ class Recorder:
 
     def decide(self, test: Expr, kind: str = "branch") -> bool:
         """Takes one side of a test, and records which."""
-        known = self._implied(test)
+        known = algebra.implied(test, self._known)
         if known is not None:
             return known
         scripted = self._script and kind == "branch"
@@ -124,12 +123,12 @@ class Recorder:
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
         """For code whose answer at this run's sizes is wanted, without specialising on them."""
-        saved = self.steps, self._known, self._pins, self._script, self._count
+        saved = self.steps, self._known, self._pins, self._script, self._count, dict(self.adopted)
         self.steps, self._known, self._pins, self._script = [], [], {}, []
         try:
             yield
         finally:
-            self.steps, self._known, self._pins, self._script, self._count = saved
+            self.steps, self._known, self._pins, self._script, self._count, self.adopted = saved
 
     def label(self, key: object, name: str, weak: bool) -> None:
         if key not in self.labels or weak < self.labels[key][0]:
@@ -143,25 +142,6 @@ class Recorder:
         for name, value in list(frame.f_locals.items()):
             if issubclass(type(value), Named) and name.isidentifier() and name != "_":
                 type(value).take_name(value, name, self, weak)
-
-    def _implied(self, test: Expr) -> bool | None:
-        if not is_symbolic(test):
-            return bool(test)
-        if test in self._known or algebra.negation(test) in self._known:
-            return test in self._known
-        bound = _bound(test)
-        if bound is None:
-            return None
-        # Comparisons of one expression with constants change only at those constants.
-        related = [b for b in map(_bound, self._known) if b and b[0] == bound[0]]
-        edges = sorted({b[2] for b in (*related, bound)})
-        middles = [(a + b) / 2 for a, b in itertools.pairwise(edges)]
-        outcomes = {
-            static.call(bound[1], point, bound[2])
-            for point in (edges[0] - 1, *edges, *middles, edges[-1] + 1)
-            if all(static.call(op, point, edge) for _, op, edge in related)
-        }
-        return bool(outcomes.pop()) if len(outcomes) == 1 else None
 
 
 RUNNING: list[Recorder] = []
@@ -184,12 +164,3 @@ def check_owner(owner: Recorder) -> None:
     if len(RUNNING) == 1 and owner.case == current().case and owner.code is not current().code:
         raise Inline(owner.code)
     raise frames.refuse("the host code keeps a tensor or a size from one call to the next")
-
-
-def _bound(test: Expr) -> tuple[Expr, str, Any] | None:
-    if not isinstance(test, Call) or test.op not in _MIRRORED:
-        return None
-    left, right = test.args
-    if not is_symbolic(right):
-        return left, test.op, right
-    return None if is_symbolic(left) else (right, _MIRRORED[test.op], left)

@@ -2,9 +2,8 @@
 
 import ast
 from collections.abc import Iterable
-from typing import Any
 
-from max_evol.tools.compiler.launcher import algebra, arguments, checks, cleanup, tensors
+from max_evol.tools.compiler.launcher import algebra, arguments, checks, cleanup, results
 from max_evol.tools.compiler.launcher.arguments import ARGUMENT
 from max_evol.tools.compiler.launcher.lowering import Lowering
 from max_evol.tools.compiler.launcher.merge import Trail, merge
@@ -40,11 +39,11 @@ def function(host: Host, lowering: Lowering, taken: Iterable[str], blend: bool) 
             scope.taken.add(text)
             if isinstance(runs[0].given[name], arguments.ArrayHint):
                 scope.holders[text] = f"{ARGUMENT}{name}"
-        steps, labels = tidied(runs, blend)
+        steps, labels = _tidied(runs, blend)
         return _Writer(host.name, lowering, labels, steps).block(steps, scope, [])
 
     variants = list(host.variants)
-    returns = dict.fromkeys(_annotation(runs[0].returned) for runs in host.variants.values())
+    returns = dict.fromkeys(results.annotation(runs[0].returned) for runs in host.variants.values())
     return Function(
         name=host.name,
         parameters=checks.parameters(host.signature, variants),
@@ -54,7 +53,24 @@ def function(host: Host, lowering: Lowering, taken: Iterable[str], blend: bool) 
     )
 
 
-def tidied(runs: list[Run], blend: bool) -> tuple[Body, dict[object, str]]:
+def delegates(root: Host, written: Function, host: Host) -> bool:
+    """Whether `forward` does nothing but hand its arguments to `host`."""
+    own = list(root.signature.parameters.values())
+    theirs = list(host.signature.parameters.values())[: len(own)]
+    if [(p.name, p.kind) for p in own] != [(p.name, p.kind) for p in theirs]:
+        return False
+    if any(a.default not in (a.empty, b.default) for a, b in zip(own, theirs, strict=True)):
+        return False
+    names = [parameter_name(parameter.name) for parameter in own]
+    checked = checks.dispatch(list(root.variants), lambda _: [])
+    for count in range(len(names) + 1):
+        passed = [*names[:count], *(f"{name}={name}" for name in (*names[count:], "config"))]
+        if list(written.body) == [*checked, f"return {host.name}({', '.join(passed)})"]:
+            return True
+    return False
+
+
+def _tidied(runs: list[Run], blend: bool) -> tuple[Body, dict[object, str]]:
     pairs = [pair for run in runs for pair in run.labels.items()]
     labels = {key: name for key, (_, name) in sorted(pairs, key=lambda pair: pair[1][0])[::-1]}
     body = merge([Trail(run.steps, run.case is not None) for run in runs], blend)
@@ -66,16 +82,19 @@ class _Writer:
         self, name: str, lowering: Lowering, labels: dict[object, str], body: Body
     ) -> None:
         self._name, self._lowering, self._labels = name, lowering, labels
-        # What the user left unnamed is named after the kernel's parameter that receives it.
-        for start in (step for step in walk(body) if isinstance(step, Start)):
-            for parameter, arg in {**start.args, **start.options}.items():
-                value = arg.value if isinstance(arg, ScalarArg) else arg
-                if isinstance(arg, TensorArg):
-                    labels.setdefault(
-                        Var(arg.buffer), parameter.lower().removesuffix("_ptr") or "x"
-                    )
-                elif (isinstance(value, Call) and value.op == "if") or (isinstance(value, Sym) and "stride" not in parameter.lower()):
-                    labels.setdefault(value, parameter)
+        for step in walk(body):
+            if isinstance(step, Start):
+                self._label_arguments(step)
+
+    def _label_arguments(self, start: Start) -> None:
+        """What the user left unnamed is named after the kernel's parameter that receives it."""
+        for name, arg in {**start.args, **start.options}.items():
+            value = arg.value if isinstance(arg, ScalarArg) else arg
+            is_choice = isinstance(value, Call) and value.op == "if"
+            if isinstance(arg, TensorArg):
+                self._labels.setdefault(Var(arg.buffer), name.lower().removesuffix("_ptr") or "x")
+            elif is_choice or (isinstance(value, Sym) and "stride" not in name.lower()):
+                self._labels.setdefault(value, name)
 
     def block(self, body: Body, scope: Scope, facts: list[Expr]) -> list[Statement]:
         last_use = {
@@ -86,21 +105,14 @@ class _Writer:
             statements += self._definitions(step, scope)
             needed = {name for name, last in last_use.items() if last > at}
             if isinstance(step, Assign):
-                statements.append(self._assignment(step, scope, needed))
+                statements += self._assignment(step, scope, needed)
             elif isinstance(step, Check):
                 statements.append(self._check(step, scope))
                 facts = [*facts, *algebra.conjuncts(step.test)]
             elif isinstance(step, Start):
-                for arg in step.args.values():
-                    if isinstance(arg, TensorArg):
-                        wanted = self._labels[Var(arg.buffer)]
-                        scope.bind(
-                            Var(arg.buffer),
-                            wanted,
-                            needed
-                            | set(cleanup.reads(step))
-                            | {a.buffer for a in step.args.values() if isinstance(a, TensorArg)},
-                        )
+                buffers = [a.buffer for a in step.args.values() if isinstance(a, TensorArg)]
+                for buffer in map(Var, buffers):
+                    scope.bind(buffer, self._labels[buffer], {*needed, *buffers})
                 statements += self._lowering.statements(step, scope, facts)
             elif isinstance(step, Fork):
                 then = self.block(step.then, scope.copy(), [*facts, step.test])
@@ -109,7 +121,7 @@ class _Writer:
                 )
                 statements.append(Branch(scope.text(step.test), tuple(then), tuple(otherwise)))
             elif isinstance(step, Return):
-                statements.append(_normalised(f"return {scope.text(step.value)}"))
+                statements.append(_return(scope.text(step.value)))
         return statements
 
     def _definitions(self, step: Step, scope: Scope) -> list[str]:
@@ -123,18 +135,15 @@ class _Writer:
             lines.append(f"{scope.statics[expr]} = {text}")
         return lines
 
-    def _assignment(self, step: Assign, scope: Scope, needed: set[str]) -> str:
+    def _assignment(self, step: Assign, scope: Scope, needed: set[str]) -> list[str]:
         value = scope.text(step.value)
         targets = [leaf for leaf in leaves(step.target) if isinstance(leaf, Var | Sym)]
-        for target in targets:
-            scope.bind(
-                target, self._wanted(target, step, scope), needed | {t.name for t in targets}
-            )
+        kept = needed | {target.name for target in targets}
+        names = [scope.bind(target, self._wanted(target, step, scope), kept) for target in targets]
         if cleanup.is_measure(step) and len(targets) == 1:
-            return (
-                f"{scope.names[targets[0].name]} = {value}[{cleanup.axis_of(targets[0].name)[1]}]"
-            )
-        return _normalised(f"{scope.text(step.target)} = {value}")
+            return [f"{names[0]} = {value}[{cleanup.axis_of(targets[0].name)[1]}]"]
+        target = scope.text(step.target)
+        return [] if target == value else [ast.unparse(ast.parse(f"{target} = {value}"))]
 
     def _wanted(self, target: Var | Sym, step: Assign, scope: Scope) -> str:
         if target in self._labels:
@@ -159,26 +168,8 @@ class _Writer:
         )
 
 
-def _normalised(statement: str) -> str:
-    """Without the brackets around a tuple that a statement does not need."""
-    parsed: Any = ast.parse(statement).body[0]
-    if isinstance(parsed, ast.Return) and len(getattr(parsed.value, "elts", ())) > 1:
-        if isinstance(parsed.value, ast.Tuple):
-            return f"return {ast.unparse(parsed.value)[1:-1]}"
-    return ast.unparse(parsed)
-
-
-def _annotation(value: Any) -> str:
-    if tensors.is_traced(value):
-        return "jax.Array"
-    if isinstance(value, tuple) and value:
-        return f"tuple[{', '.join(map(_annotation, value))}]"
-    if value is None or isinstance(value, bool | int | float | str | list | dict):
-        return (
-            "None"
-            if value is None
-            else next(
-                k for k in (bool, int, float, str, list, dict) if isinstance(value, k)
-            ).__name__
-        )
-    return "object"
+def _return(value: str) -> str:
+    parsed = ast.parse(value, mode="eval").body
+    return (
+        f"return {value[1:-1] if isinstance(parsed, ast.Tuple) and len(parsed.elts) > 1 else value}"
+    )

@@ -67,7 +67,8 @@ class Scalar(Named):
         return next((hash(member) for member in members if self == member), hash(None))
 
     def __format__(self, spec: str) -> str:
-        if not isinstance(frames.statement(*frames.position()), ast.Assert | ast.Raise):
+        # Text that is raised, printed or logged steers nothing. Other text may be a key.
+        if not isinstance(frames.statement(*frames.position()), ast.Assert | ast.Raise | ast.Expr):
             return format(pinned(self), spec)
         current().quoted.append(unwrap(self))
         return f"{QUOTE}{len(current().quoted) - 1}{QUOTE}"

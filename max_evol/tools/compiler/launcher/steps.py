@@ -111,7 +111,7 @@ def sequence(items: Iterable[Operand], brackets: str = "()") -> Node:
     return Node(brackets[0] + "{}, " * len(operands) + brackets[1], operands)
 
 
-def apply(function: str, *operands: Operand, **keywords: Operand | None) -> Node:
+def apply(function: str, /, *operands: Operand, **keywords: Operand | None) -> Node:
     given = {name: value for name, value in keywords.items() if value is not None}
     slots = ["{}"] * len(operands) + [f"{name}={{}}" for name in given]
     return Node(f"{function}({', '.join(slots)})", (*operands, *given.values()))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from max_evol.tools.compiler.launcher import arrays, frames, scalars
+from max_evol.tools.compiler.launcher import arrays, frames, known, scalars
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.ops import allocation
 from max_evol.tools.compiler.launcher.ops.registry import OPS, PROPERTIES, dtype_name, static_number
@@ -87,7 +87,11 @@ class Tensor(torch.Tensor, Named):
     def __index__(self) -> Any:
         return static_number(view_of(self))
 
-    __int__ = __float__ = __index__
+    def __int__(self) -> int:
+        return int(self.__index__())
+
+    def __float__(self) -> float:
+        return float(self.__index__())
 
     def __repr__(self) -> str:
         return "a tensor"
@@ -139,10 +143,8 @@ def outward(value: Any) -> Any:
 def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Handles a PyTorch function, or a method of a real tensor, given a stand-in."""
     name = function.__name__
-    operator = name.strip("_")
-    if name.startswith("__") and name not in OPS and hasattr(Tensor, name):
-        if operator in _OPERATORS or operator[1:] in _OPERATORS or name in vars(Tensor):
-            return getattr(Tensor, name)(*args)
+    if name.startswith("__") and name in vars(Tensor):
+        return getattr(Tensor, name)(*args)
     if name == "where" and "Tensor" in function.__qualname__:
         name = "Tensor.where"
     return dispatch(name.removesuffix(".default"), args, kwargs)
@@ -167,6 +169,7 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         except TypeError as error:
             raise frames.refuse(f"this form of `{name}` is not supported: {error}") from None
         result = row(*positional, **named)
+        known.remember(result, name, positional, named)
         return outward(result if target is None else _store(name, target, result))
 
 
@@ -174,7 +177,7 @@ def _store(name: str, target: Any, result: Any) -> Any:
     if not isinstance(target, View):
         return tuple(_store(name, *pair) for pair in zip(target, result, strict=True))
     if result.storage is not target.storage:
-        arrays.write(target, allocation.spread_to(result, target.shape, target.dtype))
+        allocation.store(target, result)
     elif result is not target:
         raise frames.refuse(f"`{name}` changes a tensor's shape in place: use `{name[:-1]}`")
     return target
@@ -183,23 +186,26 @@ def _store(name: str, target: Any, result: Any) -> Any:
 def _adopt(tensor: torch.Tensor) -> View:
     """A real tensor that the host code reaches without being passed it becomes a constant."""
     recorder = current()
-    if id(tensor) not in recorder.adopted:
-        with torch._C.DisableTorchFunction():
-            dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
-            if tensor.numel() > MAX_CONSTANT:
-                message = f"a tensor of more than {MAX_CONSTANT} elements is used as a constant"
-                raise frames.refuse(f"{message}: pass it, or register it as a buffer", "limit")
-            values = (
-                str(tensor.flatten().tolist()).replace("inf", "np.inf").replace("nan", "np.nan")
-            )
-            text = f"np.array({values}).reshape({shape})"
-            constants = recorder.session.constants
-            name = constants.setdefault(text, f"_CONSTANT_{len(constants) + 1}")
-            value = apply("jnp.asarray", node(name), arrays.type_of(dtype))
-            view = arrays.new(value, shape, dtype)
-        view.storage.constant = True
-        recorder.adopted[id(tensor)] = (tensor, view)
-    return recorder.adopted[id(tensor)][1]
+    with torch._C.DisableTorchFunction():
+        key = id(tensor), tensor._version
+        if key not in recorder.adopted:
+            recorder.adopted[key] = tensor, _constant(tensor)  # it must keep its id
+    return recorder.adopted[key][1]
+
+
+def _constant(tensor: torch.Tensor) -> View:
+    dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+    if tensor.numel() > MAX_CONSTANT:
+        message = f"a tensor of more than {MAX_CONSTANT} elements is used as a constant"
+        raise frames.refuse(f"{message}: pass it, or register it as a buffer", "limit")
+    data = tensor.tolist()
+    text = f"np.array({data})".replace("inf", "np.inf").replace("nan", "np.nan")
+    constants = current().session.constants
+    name = constants.setdefault(text, f"_CONSTANT_{len(constants) + 1}")
+    view = arrays.new(apply("jnp.asarray", node(name), arrays.type_of(dtype)), shape, dtype)
+    view.storage.frozen = "this writes to a tensor that outlives the call: pass it as an argument"
+    view.recipe = "tensor", (data,), {"dtype": tensor.dtype}
+    return view
 
 
 def _state(tensor: Any) -> dict[str, Any]:

@@ -43,6 +43,8 @@ def filled(kind: str, shape: Sequence[Expr], dtype: str, *fill: Any) -> View:
         apply(f"jnp.{kind}", shape_of(shape), *values, type_of(dtype)), shape, dtype
     )
     result.storage.fresh = kind == "empty"
+    constant = values[0] if values else {"zeros": 0, "ones": 1}.get(kind)
+    result.storage.fill = constant if isinstance(constant, int | float) else None
     return result
 
 
@@ -88,8 +90,8 @@ def _like(kind: str, input: View, *fill: Any, dtype: Any = None, memory_format: 
 
 for _kind in ("empty", "zeros", "ones"):
     op(_kind, factory=True)(functools.partial(_factory, _kind))
-    OPS[f"new_{_kind}"] = functools.partial(_new, _kind)
-    OPS[f"{_kind}_like"] = functools.partial(_like, _kind)
+    op(f"new_{_kind}", factory=True)(functools.partial(_new, _kind))
+    op(f"{_kind}_like", factory=True)(functools.partial(_like, _kind))
 
 
 @op("full", factory=True)
@@ -97,12 +99,12 @@ def full(size: Any, fill_value: Any, *, dtype: Any = None) -> View:
     return filled("full", spread([size]), dtype_name(dtype or promoted(fill_value)), fill_value)
 
 
-@op("new_full")
+@op("new_full", factory=True)
 def new_full(input: View, size: Any, fill_value: Any, *, dtype: Any = None) -> View:
     return full(size, fill_value, dtype=dtype or input.dtype)
 
 
-@op("full_like")
+@op("full_like", factory=True)
 def full_like(input: View, fill_value: Any, **options: Any) -> View:
     return _like("full", input, fill_value, **options)
 
@@ -157,7 +159,12 @@ def eye(n: Expr, m: Expr | None = None, *, dtype: Any = None) -> View:
     return arrays.new(apply("jnp.eye", *shape, dtype=type_of(name)), shape, name)
 
 
-@op("tensor", "as_tensor", "scalar_tensor", factory=True)
+@op("as_tensor", "asarray", factory=True)
+def as_tensor(data: Any, dtype: Any = None) -> View:
+    return to(data, dtype) if isinstance(data, View) and not data.item else tensor(data, dtype)
+
+
+@op("tensor", "scalar_tensor", factory=True)
 def tensor(data: Any, dtype: Any = None) -> View:
     if isinstance(data, View) and not data.item:
         return clone(to(data, dtype))
@@ -209,6 +216,12 @@ def copy(input: View, src: Any, non_blocking: bool = False) -> View:
     if not isinstance(src, View):
         return fill(input, src)
     return arrays.new(spread_to(src, input.shape, input.dtype), input.shape, input.dtype)
+
+
+def store(target: View, source: View) -> None:
+    arrays.write(target, spread_to(source, target.shape, target.dtype))
+    if target.base is target and target.dtype == target.root.dtype == source.dtype:
+        target.storage.fill = source.storage.fill
 
 
 def spread_to(source: View, shape: Sequence[Expr], dtype: str) -> Operand:

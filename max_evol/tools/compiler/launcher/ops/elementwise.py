@@ -1,6 +1,7 @@
 """Elementwise operations, with PyTorch's broadcasting and type promotion."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,7 +93,8 @@ def pointwise(template: str, kind: str, *values: Any, dtype: str | None = None) 
     rounds = not all(isinstance(value, View) or _is_exact(value, common) for value in values)
     rounds |= any(tensor.rank == 0 and tensor.dtype != common for tensor in tensors)
     inner = wide(common) if kind == "float" or (rounds and kind == "same") else common
-    if inner == "int64" and template in _GROWING and any(tensor.rank for tensor in tensors):
+    counts = all(tensor.rank == 0 for tensor in tensors) or any(t.dtype == "bool" for t in tensors)
+    if inner == "int64" and template in _GROWING and not counts:
         current().session.needs_x64 = True
     operands = [read_as(v, inner) if isinstance(v, View) else v for v in values]
     value: Operand = Node(template, tuple(operands))
@@ -124,8 +126,10 @@ def _is_exact(number: Any, dtype: str) -> bool:
 
 
 def _row(template: str, kind: str, input: Any, *others: Any, **named: Any) -> View:
-    if named.keys() - {"other", "exponent", "min", "max"}:
-        raise frames.refuse(f"the argument {next(iter(named))} is not supported here")
+    given = 1 + len(others) + len(named)
+    taken = len({*re.findall(r"{\d}", template)}) or template.count("{}")
+    if given != taken or named.keys() - {"other", "exponent", "min", "max"}:
+        raise frames.refuse("this form of the operation is not supported")
     return pointwise(template, kind, input, *others, *named.values())
 
 
@@ -149,6 +153,8 @@ op("sub", "subtract")(functools.partial(_sum, "-"))
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> View:
     if rounding_mode != "trunc":
         return OPS["floor_divide" if rounding_mode else "true_divide"](input, other)
+    if dtypes.is_float(promoted(input, other)):
+        return pointwise("jnp.trunc({} / {})", "float", input, other)
     return pointwise("({0} - jnp.fmod({0}, {1})) // {1}", "same", input, other)
 
 

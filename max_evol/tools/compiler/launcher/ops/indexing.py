@@ -56,7 +56,7 @@ def setitem(input: View, index: Any, value: Any) -> None:
         if target.parent is input and not target.reshaped and target.put:
             write(input, target.put(read(input), _stored(value, input.dtype, target.rank)))
         else:
-            write(target, read(allocation.copy(target, value)))
+            allocation.store(target, allocation.copy(target, value))
     elif tensors[0].dtype != "bool":
         template, operands = _subscript(items)
         stored = _stored(value, input.dtype)
@@ -229,7 +229,10 @@ def _gather(input: View, items: list[Any]) -> View:
     first = places[0] if places == [*range(places[0], places[-1] + 1)] else 0
     template, operands = _subscript(kept)
     value = Node(f"{{}}[{template}]", (read(plain), *operands))
-    return arrays.new(value, [*rest[:first], *picked, *rest[first:]], input.dtype)
+    result = arrays.new(value, [*rest[:first], *picked, *rest[first:]], input.dtype)
+    if not picked:  # to PyTorch this is a view
+        result.storage.frozen = "a write through an index that is a tensor's value is not supported"
+    return result
 
 
 def _masked() -> frames.Refusal:

@@ -60,6 +60,42 @@ def linear(input: View, weight: View, bias: View | None = None) -> View:
     return addmm(bias, input, columns) if bias else matmul(input, columns)
 
 
+@op("conv1d", "conv2d", "conv3d")
+def convolution(
+    input: View,
+    weight: View,
+    bias: View | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Expr = 1,
+) -> View:
+    if isinstance(padding, str) or input.rank != weight.rank:
+        raise frames.refuse("a convolution needs a batch dimension, and its padding as numbers")
+    count = input.rank - 2
+    steps, pads, gaps = ((spread([given]) * count)[:count] for given in (stride, padding, dilation))
+    shape = [input.shape[0], weight.shape[0]]
+    for size, taps, step, pad, gap in zip(
+        input.shape[2:], weight.shape[2:], steps, pads, gaps, strict=True
+    ):
+        room = call(
+            "sub", call("add", size, product([2, pad])), product([gap, call("sub", taps, 1)])
+        )
+        shape.append(algebra.build("cdiv", algebra.tidy(room), step))
+    value = apply(
+        "lax.conv_general_dilated",
+        read(input),
+        read(weight),
+        sequence(steps),
+        sequence(sequence([pad, pad]) for pad in pads),
+        rhs_dilation=sequence(gaps),
+        feature_group_count=groups,
+        precision=_precision(input.dtype),
+    )
+    result = arrays.new(value, shape, input.dtype)
+    return OPS["add"](result, views.reshape(bias, [-1, *[1] * count])) if bias else result
+
+
 @op("outer")
 def outer(input: View, vec2: View) -> View:
     return OPS["mul"](views.unsqueeze(input, 1), vec2)

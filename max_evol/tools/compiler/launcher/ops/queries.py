@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from max_evol.tools.compiler import dtypes
-from max_evol.tools.compiler.launcher import arrays, frames
+from max_evol.tools.compiler.launcher import arrays, frames, known
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.ops import indexing, views
 from max_evol.tools.compiler.launcher.ops.registry import OPS, PROPERTIES, axis, op
@@ -73,8 +73,10 @@ def data_ptr(input: View) -> Any:
 
 
 @op("item")
-def item(input: View) -> View:
+def item(input: View) -> Any:
     """The number stays in an array: under jax.jit its value is not known to Python."""
+    if (expr := known.total(input)) is not None:
+        return expr
     result = arrays.new(arrays.read(views.reshape(input, [])), [], input.dtype)
     result.item = True
     return result
@@ -82,12 +84,16 @@ def item(input: View) -> View:
 
 @op("tolist")
 def tolist(input: View) -> Any:
+    if known.is_known(input):
+        return known.values(input)
     return [tolist(part) for part in indexing.unbind(input)] if input.rank else item(input)
 
 
 @op("__bool__")
 def truth(input: View) -> bool:
     outcome = frames.passing_outcome()
+    if outcome is None and known.is_known(input):
+        return bool(known.number(input))
     if outcome is None:
         raise frames.refuse(
             "this branch depends on a tensor's values, which jax.jit cannot see. "

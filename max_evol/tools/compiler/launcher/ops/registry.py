@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from max_evol.tools.compiler import dtypes
-from max_evol.tools.compiler.launcher import frames
+from max_evol.tools.compiler.launcher import frames, known
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.steps import is_symbolic
@@ -64,12 +64,14 @@ def spread(values: Sequence[Any]) -> list[Any]:
 
 
 def static_number(value: Any) -> Any:
-    if isinstance(value, View):
+    if not isinstance(value, View):
+        return value
+    if not known.is_known(value):
         raise frames.refuse(
             "this size depends on a tensor's values, and jax.jit needs it to be static. "
             "Pass it, or an upper bound, as a Python number"
         )
-    return value
+    return known.number(value)
 
 
 def sample(value: Any) -> Any:

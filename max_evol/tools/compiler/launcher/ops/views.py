@@ -10,7 +10,7 @@ from max_evol.tools.compiler.launcher.arrays import View, derive, read, shape_of
 from max_evol.tools.compiler.launcher.ops.registry import PROPERTIES, axis, dtype_name, op, spread
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.steps import Operand, Var, is_symbolic, node, sequence
-from max_evol.tools.compiler.static import Expr, product
+from max_evol.tools.compiler.static import Expr, call, product
 
 
 @op("view")
@@ -34,7 +34,7 @@ def reshape(input: View, *sizes: Any, shape: Any = None, must_share: bool = Fals
     strides = _regrouped(input, full)
     if strides is None and not must_share:
         input = contiguous(input)
-    elif strides is None and not is_contiguous(input):
+    elif strides is None and not _happens_to_be_dense(input):
         raise RuntimeError("the view's shape does not fit the tensor's strides")
     wanted, before = _reshaping(asked), _reshaping(input.shape)
     return derive(
@@ -158,9 +158,16 @@ def as_strided(input: View, size: Any, stride: Any, storage_offset: Any = None) 
 @op("is_contiguous")
 def is_contiguous(input: View, memory_format: object = None) -> bool:
     check_format(memory_format)
+    # A view that is dense at some sizes only takes the path for any layout, if there is one.
+    return input.is_dense or (frames.passing_outcome() is not None and _happens_to_be_dense(input))
+
+
+def _happens_to_be_dense(input: View) -> bool:
     triples = zip(input.shape, input.strides, algebra.dense_strides(input.shape), strict=True)
-    tests = [(algebra.build("eq", a, b), algebra.build("eq", size, 1)) for size, a, b in triples]
-    return input.is_dense or all(any(map(current().decide, pair)) for pair in tests)
+    tests = [
+        call("or", algebra.build("eq", a, b), algebra.build("eq", n, 1)) for n, a, b in triples
+    ]
+    return current().decide(algebra.every(tests))
 
 
 @op("contiguous")

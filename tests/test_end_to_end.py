@@ -29,7 +29,6 @@ def locked_add(x_ptr, total_ptr, lock_ptr):
     while tl.atomic_cas(lock_ptr, 0, 1) == 1:
         pass
     tl.store(total_ptr, tl.load(total_ptr) + tl.load(x_ptr + tl.program_id(0)))
-    tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], tl.int32, False, 1)
     tl.atomic_xchg(lock_ptr, 0)
 
 
@@ -119,8 +118,8 @@ def test_the_delivered_test_passes_alone_and_fails_for_a_broken_port():
     [
         (None, 2, "error", "kernel.py: no such file"),
         ("def run(x:\n", 2, "error", "kernel.py:1: syntax error"),
-        ("def run(x):\n    return x + 1\n", 2, "error", "kernel"),
-        (UNSUPPORTED, 1, "unsupported", "kernel.py:"),
+        ("def run(x):\n    return x + 1\n", 2, "error", "no Triton kernel"),
+        (UNSUPPORTED, 1, "unsupported", "kernel.py:8: `atomic_cas`"),
     ],
     ids=["missing", "syntax", "no kernel", "unsupported"],
 )

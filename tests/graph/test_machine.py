@@ -190,6 +190,17 @@ def test_a_users_module_is_judged_and_never_repaired(world, tmp_path, command):
     assert (result.module == theirs) == (command is api.verify)
 
 
+def test_optimize_tunes_a_users_module_even_where_the_compiler_has_a_gap(world, tmp_path):
+    world.device = GPU
+    world.hooks["analyse"] = lambda: refuse("analyse", "unsupported")
+    theirs, text = tmp_path / "mine.py", "A = dict(BLOCK=128, num_stages=3)  # mine\r\n"
+    theirs.write_bytes(text.encode())
+    result = api.optimize(world.source, theirs)
+    assert result.status == "verified"
+    assert world.module.read_bytes() == b"A = dict(BLOCK=32, num_stages=2)  # mine\r\n"
+    assert theirs.read_bytes() == text.encode()
+
+
 @pytest.mark.parametrize(
     ("line", "target"),
     [

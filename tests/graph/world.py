@@ -1,7 +1,5 @@
 """Scripted stand-ins for the tools that need PyTorch, JAX or a GPU. Their times are made up."""
 
-import ast
-import contextlib
 import os
 import warnings
 from pathlib import Path
@@ -31,7 +29,7 @@ def refuse(step, kind, message="scripted", **more):
 
 
 def settings_of(code):
-    return ast.literal_eval(code.partition("=")[2].strip())
+    return eval(code.partition("=")[2].strip())
 
 
 def forked(function):
@@ -67,7 +65,7 @@ class World:
         monkeypatch.setattr(api, "Workers", lambda work: workers)
         monkeypatch.setattr(context, "Ladder", lambda *a, **k: _Ladder(self))
         monkeypatch.setattr(context, "Bench", lambda *a: SimpleNamespace(measure=self._measure))
-        monkeypatch.setattr(tuning, "DeviceRig", lambda *a: contextlib.nullcontext(_Rig(self)))
+        monkeypatch.setattr(tuning, "DeviceRig", lambda *a, **k: _Rig(self))
         monkeypatch.setattr(tuning, "source_work", lambda *a: None)
         monkeypatch.setattr(delivery, "write_tests", self._write_tests)
         for name, value in {
@@ -108,7 +106,7 @@ class World:
 
     def _measure(self, path, work, **_):
         self.reach("benchmark", settings_of(path.read_text()))
-        return self.timing(path.read_text())
+        return self.timing(path.read_bytes().decode())
 
     def _call(self, target, kind, *arguments, step):
         self.reach(step)
@@ -158,6 +156,8 @@ class _Rig:
     def compare(self, codes):
         return [self._world.timing(code) for code in codes]
 
+    def __enter__(self): ...
+    def __exit__(self, *exception): ...
     def check(self, code): ...
     def verify(self, code): ...
     def interrupt(self): ...

@@ -80,7 +80,11 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     options = Options(budget=request.budget or BUDGET_SECONDS[request.effort], seed=request.seed)
     folder, bench = context.folder.work / "search", context.bench(first.target)
     work = _work(given, context)
-    with DeviceRig(context.capture, first.target, folder, bench, work, request.lanes) as rig:
+    ours = request.command == "port"
+    rig = DeviceRig(
+        context.capture, first.target, folder, bench, work, request.lanes, delivering=ours
+    )
+    with rig:
         progress = functools.partial(_tell, context)
         outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)
         best, module, proof = outcome.best, first, given.proof

@@ -14,6 +14,7 @@ from max_evol.tools.compiler.launcher import arguments, arrays, frames, scalars,
 from max_evol.tools.compiler.launcher.arguments import ArrayHint, NotPortable, Path, flatten
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.naming import parameter_name
+from max_evol.tools.compiler.launcher.ops import views
 from max_evol.tools.compiler.launcher.recorder import RUNNING, Inline, current
 from max_evol.tools.compiler.launcher.results import covers, is_number, views_in
 from max_evol.tools.compiler.launcher.runs import Host, Run
@@ -155,6 +156,10 @@ class _Receiver:
             return tensors.outward(outer)
         sizes = tuple(int(static.evaluate(size, self._run.hints)) for size in inner.shape)
         view = arguments.held(target, ArrayHint(sizes, inner.dtype, None, inner.item))
+        if outer and inner.base is inner and inner.dtype == outer.dtype:
+            return tensors.outward(_as_reshaped(outer, view.shape, target))
+        if outer and outer.storage.version:
+            raise Inline(self._host.code)  # the caller must know whether this is all of it
         others = [other for other in views_in(self._run.result) if other is not inner]
         if outer or any(other.storage is inner.storage for other in others):
             view.storage.shared_by = (outer or view).storage.shared_by = self._host.code
@@ -164,3 +169,12 @@ class _Receiver:
             self._host.code if inner.base is not inner else inner.storage.relaid_by
         )
         return tensors.outward(view)
+
+
+def _as_reshaped(argument: View, shape: tuple[static.Expr, ...], held_in: Var) -> View:
+    """A result that is an argument in another shape stays a view of it."""
+    view = views.reshape(argument, shape)
+    if view is not argument:
+        view.copies.append(held_in)
+        view.copied_at = view.storage.version
+    return view

@@ -61,10 +61,14 @@ def delegates(root: Host, written: Function, host: Host) -> bool:
         return False
     if any(a.default not in (a.empty, b.default) for a, b in zip(own, theirs, strict=True)):
         return False
+    # A flag is passed on as the constant that both functions check it against.
+    constants = {s.path: s.detail for s in next(iter(root.variants)) if s.kind == "constant"}
     names = [parameter_name(parameter.name) for parameter in own]
+    values = [constants.get((p.name,), name) for p, name in zip(own, names, strict=True)]
     checked = checks.dispatch(list(root.variants), lambda _: [])
     for count in range(len(names) + 1):
-        passed = [*names[:count], *(f"{name}={name}" for name in (*names[count:], "config"))]
+        keywords = map("{}={}".format, names[count:], values[count:])
+        passed = [*values[:count], *keywords, "config=config"]
         if list(written.body) == [*checked, f"return {host.name}({', '.join(passed)})"]:
             return True
     return False
@@ -88,12 +92,13 @@ class _Writer:
 
     def _label_arguments(self, start: Start) -> None:
         """What the user left unnamed is named after the kernel's parameter that receives it."""
+        strides = {s for a in start.args.values() if isinstance(a, TensorArg) for s in a.strides}
         for name, arg in {**start.args, **start.options}.items():
             value = arg.value if isinstance(arg, ScalarArg) else arg
             is_choice = isinstance(value, Call) and value.op == "if"
             if isinstance(arg, TensorArg):
                 self._labels.setdefault(Var(arg.buffer), name.lower().removesuffix("_ptr") or "x")
-            elif is_choice or (isinstance(value, Sym) and "stride" not in name.lower()):
+            elif is_choice or (isinstance(value, Sym) and value not in strides):
                 self._labels.setdefault(value, name)
 
     def block(self, body: Body, scope: Scope, facts: list[Expr]) -> list[Statement]:

@@ -170,11 +170,16 @@ def _expanded(input: View, index: Any) -> list[Any]:
     """One item for each axis of `input`, and a None for each new one."""
     given = index if isinstance(index, tuple) else (index,)
     items = [allocation.tensor(item) if isinstance(item, list) else item for item in given]
+    items = [_static(item) if isinstance(item, slice) else item for item in items]
     if any(isinstance(item, bool) for item in items):
         raise frames.refuse("indexing with True or False is not supported")
     missing = input.rank - sum(item is not None and item is not ... for item in items)
     at = next((at for at, item in enumerate(items) if item is ...), len(items))
     return [*items[:at], *[_ALL] * missing, *items[at + 1 :]]
+
+
+def _static(item: slice) -> slice:
+    return slice(*map(static_number, (item.start, item.stop, item.step)))
 
 
 def _from_start(index: Expr, size: Expr) -> Expr:
@@ -186,14 +191,14 @@ def _span(item: slice, size: Expr) -> tuple[Expr, Expr, Expr]:
     def bound(value: Any, default: Expr) -> Expr:
         if value is None:
             return default
-        position = _from_start(static_number(value), size)
+        position = _from_start(value, size)
         if position != value:
             return algebra.build("max", position, 0)
         # Pallas takes no empty array, so a size is at least 1.
         return position if position == 1 else algebra.build("min", position, size)
 
     start, stop = bound(item.start, 0), bound(item.stop, size)
-    step = 1 if item.step is None else static_number(item.step)
+    step = 1 if item.step is None else item.step
     length = algebra.tidy(call("sub", stop, start))
     if not (start == 1 and stop == size):
         length = algebra.build("max", length, 0)

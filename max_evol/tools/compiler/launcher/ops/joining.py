@@ -179,7 +179,8 @@ def repeat_interleave(
         size = static_number(output_size)
         value = apply("jnp.repeat", read(input), read(repeats), axis=at, total_repeat_length=size)
     else:
-        size = product([input.shape[at], static_number(repeats)])
+        repeats = static_number(repeats)
+        size = product([input.shape[at], repeats])
         value = apply("jnp.repeat", read(input), repeats, axis=at)
     return arrays.new(value, _with(input.shape, at, size), input.dtype)
 

@@ -34,7 +34,7 @@ def admitted(
     alike = example.budget is None and inputs.shapes() == example.inputs.shapes()
     variation = Reference(example.loaded, inputs, None if alike else budget)
     try:
-        for objection in (_launches_nothing, *objections):
+        for objection in (_launches_nothing, *objections, _disputed):
             if reason := objection(example, variation):
                 raise RejectedError(reason)
     except FailureError as error:
@@ -47,6 +47,12 @@ def admitted(
 
 def _launches_nothing(example: Reference, variation: Reference) -> str | None:
     return None if variation.first.launches.kernels else "the source launches no kernel"
+
+
+def _disputed(example: Reference, variation: Reference) -> str | None:
+    if variation.disputed() and not example.disputed():
+        return "the source's output depends on the order of the GPU's arithmetic"
+    return None
 
 
 def _undefined(example: Reference, variation: Reference) -> str | None:

@@ -63,6 +63,9 @@ def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
         with tensors.unobserved():
             returned = tensors.mapped(lambda tensor: tensor.detach(), returned)
     written = launches.written | host.written
+    for name, after in parameters.items():  # batch_norm updates its buffers without declaring it
+        if not tensors.same_bits(after, inputs.parameters[name]):
+            written.add(tensors.storage_id(after))
     changed = [tensor for tensor in given if tensors.storage_id(tensor) in written]
     outputs: dict[str, torch.Tensor] = {}
     tree = tensors.tree_of(_results(returned, changed), "out", outputs)

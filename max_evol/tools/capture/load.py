@@ -1,12 +1,8 @@
 """Imports a source and finds what to call."""
 
-import ast
 import contextlib
 import functools
 import hashlib
-import importlib
-import importlib.machinery
-import importlib.util
 import inspect
 import keyword
 import linecache
@@ -15,7 +11,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,8 +19,10 @@ from unittest import mock
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import KernelInterface
 
+from max_evol.tools.capture import importing
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import has_gpu, on_device
 from max_evol.tools.capture.launch import Launches, intercepted
@@ -45,7 +43,7 @@ class Loaded:
     file: str
     digest: str
     calls: tuple[tuple[Any, ...], ...] = ()  # a script's own arguments to `call`
-    other_launchers: tuple[str, ...] = ()  # that a script calls too
+    left_out: dict[str, str] = field(default_factory=dict)  # parts of a script, and why
 
 
 def load(source: Source) -> Loaded:
@@ -60,11 +58,17 @@ def _load(location: str, function: str | None, text: str | None) -> Loaded:
     # With this set, `triton.jit` would make interpreted functions, which have no IR.
     os.environ.pop("TRITON_INTERPRET", None)
     triton.knobs.runtime.interpret = False
+    os.environ["MPLBACKEND"] = "agg"  # a plot's window would wait to be closed
+    _allow_any_path()
     torch.manual_seed(0)  # every process must build the same weights
     if function is None and text is not None and "get_inputs" not in text:
         return _script(Path(location), text)
     with _running("importing the source", location):
-        module = _import_module(location) if text is None else _import_file(Path(location), text)
+        module = (
+            importing.import_module(location)
+            if text is None
+            else importing.import_file(Path(location), text)
+        )
     file = getattr(module, "__file__", None) or location
     if text is None:
         text = "".join(linecache.getlines(file))
@@ -87,17 +91,28 @@ def _running(doing: str, file: str, launches: Launches | None = None) -> Iterato
         yield
 
 
+@functools.cache
+def _allow_any_path() -> None:
+    """PTX names its source file, and the assembler refuses a name that is not ASCII."""
+    assemble = CUDABackend.make_cubin
+
+    def make_cubin(backend: object, ptx: str, *args: object) -> object:
+        return assemble(backend, ptx.encode("ascii", "replace").decode(), *args)
+
+    CUDABackend.make_cubin = make_cubin
+
+
 def _digest(text: str, function: str | None = None) -> str:
     return hashlib.sha256(f"{text}\0{function or ''}".encode()).hexdigest()
 
 
 def _script(path: Path, text: str) -> Loaded:
     file, launches = str(path), Launches(compiled=has_gpu())
-    recorder = Recorder(launches)
+    recorder, left_out = Recorder(launches), {}
     try:
         with _running("running the script", file, launches), recorder.recording():
-            module = _import_file(path, text)
-            _run_main(module, text)
+            module = importing.import_file(path, text)
+            importing.run_main(module, text)
             for name, test in list(vars(module).items()) if not recorder.calls else ():
                 if (
                     name.startswith("test")
@@ -109,7 +124,8 @@ def _script(path: Path, text: str) -> Loaded:
         # What follows the first calls is mostly timing and plotting, which may well fail here.
         if not recorder.calls or error.failure.kind == "out_of_bounds":
             raise
-        module = sys.modules[_module_name(path)[1]]
+        left_out["script"] = f"it did not run to its end: {error}"
+        module = sys.modules[importing.module_name(path)[1]]
     launchers = recorder.launchers()
     if not launchers:
         if hasattr(module, "Model") and hasattr(module, "get_inputs"):  # by a star import
@@ -119,66 +135,10 @@ def _script(path: Path, text: str) -> Loaded:
             )
         raise _not_a_case_file(module, ["Model", "get_inputs"][hasattr(module, "Model") :], file)
     first, *others = launchers
+    left_out |= {name: f"another launcher: port it as {path.name}:{name}" for name in others}
     call, calls = launchers[first][0].function, tuple(found.args for found in launchers[first])
     name = _identifier(path.stem)
-    return Loaded(module, call, _parameters(call), name, file, _digest(text), calls, tuple(others))
-
-
-def _run_main(module: ModuleType, text: str) -> None:
-    """Runs what `python file.py` would run beyond an import."""
-    for node in ast.parse(text).body:
-        if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test):
-            body = ast.Module(node.body, [])
-            exec(compile(body, str(module.__file__), "exec", dont_inherit=True), vars(module))
-
-
-def _import_module(name: str) -> ModuleType:
-    _search(Path.cwd())
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name and f"{name}.".startswith(f"{error.name}."):
-            raise refusal("source", f"no module or file named {name}") from None
-        raise
-
-
-def _module_name(path: Path) -> tuple[Path, str]:
-    """The folder that holds the file's outermost package, and the name to import it under."""
-    root, packages = path.parent, list[str]()
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, packages = root.parent, [root.name, *packages]
-    # A private name, because a file called `select.py` or `jax.py` must not replace that module.
-    private = f"_source_{hashlib.sha256(str(path).encode()).hexdigest()[:8]}"
-    return root, ".".join([*packages, private])
-
-
-def _import_file(path: Path, text: str) -> ModuleType:
-    root, name = _module_name(path)
-    alone = root == path.parent
-    for folder in (Path.cwd(), root):
-        _search(folder)
-    if alone:
-        sys.path.insert(0, str(path.parent))
-    _search(path.parent)
-    importlib.invalidate_caches()
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    linecache.checkcache(str(path))  # Triton reads a kernel's text through this cache
-    try:
-        exec(compile(text, str(path), "exec", dont_inherit=True), module.__dict__)
-    finally:
-        # Left in front, the folder's files would shadow what PyTorch imports later.
-        if alone and str(path.parent) in sys.path:
-            sys.path.remove(str(path.parent))
-        _search(path.parent)
-    return module
-
-
-def _search(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    return Loaded(module, call, _parameters(call), name, file, _digest(text), calls, left_out)
 
 
 def _model(module: ModuleType, file: str) -> Callable[..., Any]:

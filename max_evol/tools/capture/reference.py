@@ -21,6 +21,8 @@ from max_evol.tools.failure import FailureError
 
 type Masks = dict[str, torch.Tensor]
 
+_MOST_DISPUTED = 0.01
+
 
 @dataclass
 class Reference:
@@ -68,13 +70,25 @@ class Reference:
 
     @functools.cached_property
     def precise(self) -> dict[str, np.ndarray]:
-        if self.budget is None:
+        # A tolerance must not grow because the evaluator is wrong.
+        if self.budget is None or self.disputed() > _MOST_DISPUTED:
             return {}
         run = self.run(Mode(precise=True))
         if run.tree != self.first.tree:
             return {}
         floats = {key: tensor for key, tensor in run.outputs.items() if tensor.is_floating_point()}
         return {key: _unrounded(tensor, run.launches) for key, tensor in floats.items()}
+
+    def disputed(self) -> float:
+        """The largest share of a float output on which the evaluator and the GPU disagree."""
+        if self.answer is self.first:
+            return 0.0
+        if self.answer.tree != self.first.tree:
+            return 1.0
+        masks = differences(self.first, self.answer, exact=False)
+        masks |= {key: masks[key] & ~self.undefined[key] for key in masks.keys() & self.undefined}
+        floats = (key for key in masks if self.first.outputs[key].is_floating_point())
+        return max((float(masks[key].float().mean()) for key in floats), default=0.0)
 
     def unread(self) -> set[int]:
         """The inputs, by position, that kernels read only in part."""

@@ -48,10 +48,6 @@ def _capture(source: Source, root: Path, seed: int) -> Capture:
     bench = _bench(example, bench_args, root, seed) if bench_args else collector.cases[0]
     if example.budget is None:
         collector.dropped["bounds"] = "the example ran on the GPU alone, which does not check them"
-    for name in loaded.other_launchers:
-        collector.dropped[name] = (
-            f"the script calls this launcher too: port it as {Path(loaded.file).name}:{name}"
-        )
     launches = example.first.launches
     return Capture(
         source=source,
@@ -65,7 +61,7 @@ def _capture(source: Source, root: Path, seed: int) -> Capture:
         versions={"python": platform.python_version()}
         | {library.__name__: str(library.__version__) for library in (torch, triton, np)},
         operations=tuple(sorted(example.operations)),
-        dropped=collector.dropped,
+        dropped=loaded.left_out | collector.dropped,
         host_operations=tuple(sorted(example.first.host_operations)),
     )
 

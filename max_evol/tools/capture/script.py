@@ -55,7 +55,7 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         tool = next(i for i in (4, 3, 2) if sys.monitoring.get_tool(i) is None)
-        callbacks = {_EVENTS.PY_START: self._enter, _EVENTS.PY_RETURN: self._leave}
+        callbacks: dict[int, Any] = {_EVENTS.PY_START: self._enter, _EVENTS.PY_RETURN: self._leave}
         sys.monitoring.use_tool_id(tool, "max_evol")
         for event, callback in callbacks.items():
             sys.monitoring.register_callback(tool, event, callback)

@@ -95,8 +95,8 @@ class Sizes:
             longer = 4 * _whole_tiles(self.base[knob])
             if real and real[0]:
                 longer = self.family.values[knob] * real[0][-1] // max(shapes[0][-1], 1)
-            if min(longer, _LONGEST) > self.base[knob]:
-                plan[knob].insert(0, min(longer, _LONGEST))
+            options = (min(longer // share, _LONGEST) for share in (1, 2))
+            plan[knob][:0] = [option for option in options if option > self.base[knob]]
         return plan
 
     def _search(self, name: str, plan: Plan) -> Found | None:

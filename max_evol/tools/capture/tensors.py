@@ -65,6 +65,10 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return raw.view(data.dtype_named(dtype_name(tensor))).reshape(tuple(tensor.shape))
 
 
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return to_numpy(one).tobytes() == to_numpy(other).tobytes()
+
+
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
     storage_bytes(tensor).numpy().view(array.dtype)[:] = array.reshape(-1)

@@ -15,6 +15,7 @@ type Change = Callable[[torch.Tensor], torch.Tensor]
 
 # On a tie, these turn a last-bit difference into a whole step.
 _ROUNDS_TO_INTEGERS = {"to_integer", "floor", "ceil", "round", "rint", "nearbyint", "llrint"}
+_REGROUPED = {"scan", "reduce", "reduce_prod"}
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,11 @@ def variations(base: Reference) -> list[Variation]:
         Variation("tiny", "magnitude", tuple(map(_scaled, (2**-10, 2**-5))), finite),
         Variation("negative", "magnitude", (_negative(128), _negative(1)), finite, True),
         Variation("nan", "special", (_sprinkled(nan),), not_finite, dots),
-        Variation(
-            "infinity", "special", (_sprinkled(inf, -inf), _sprinkled(-inf)), not_finite, dots
-        ),
     ]
+    # In a product, whether an infinity meets a zero first depends on how the terms are grouped.
+    if "mul" not in base.operations or _REGROUPED.isdisjoint(base.operations):
+        infinities = (_sprinkled(inf, -inf), _sprinkled(-inf))
+        chosen.append(Variation("infinity", "special", infinities, not_finite, dots))
     if _ROUNDS_TO_INTEGERS.isdisjoint(base.operations):
         chosen.append(Variation("ties", "special", (_coarse,), finite))
     return chosen
@@ -56,11 +58,7 @@ def reseeded(before: Inputs, args: Args) -> Inputs:
 
     def fresh(tensor: torch.Tensor) -> torch.Tensor:
         old = next(earlier, None)
-        same = (
-            old is not None
-            and tensors.to_numpy(old).tobytes() == tensors.to_numpy(tensor).tobytes()
-        )
-        return jittered(tensor) if same else tensor
+        return jittered(tensor) if old is not None and tensors.same_bits(old, tensor) else tensor
 
     return Inputs(tensors.mapped(fresh, args), tensors.mapped(jittered, before.parameters))
 

@@ -4,9 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from max_evol.tools.capture import data, replay
+from max_evol.tools.capture.call import Inputs
 from max_evol.tools.capture.cuda_shim import has_gpu
+from max_evol.tools.capture.load import load
+from max_evol.tools.capture.records import Source
+from max_evol.tools.capture.reference import Reference
 
 
 def rows(line="tl.store(out + at, x * 2, mask=live)", block="triton.next_power_of_2(n)"):
@@ -200,3 +205,18 @@ def test_a_function_takes_its_inputs_from_texts(capture, write):
     assert captured.bench.args[0].shape == (500, 64)
     assert by_name(captured)["scalars"].args[2].value == 0.375
     assert len({table[0] for table, _ in sizes(captured)}) == 3
+
+
+def test_a_precise_run_is_withheld_where_the_gpu_disagrees_with_the_evaluator(write):
+    loaded = load(Source(str(write(rows(), model()))))
+    x = torch.randn(6, 40)
+    agreed, disputed = (Reference(loaded, Inputs((x,), {}), 10**9) for _ in range(2))
+    disputed.answer = Reference(loaded, Inputs((-x,), {}), 10**9).first
+    assert "out.precise" in agreed.arrays() and "out.precise" not in disputed.arrays()
+
+
+def test_buffers_that_the_model_updates_are_outputs_and_are_put_back(capture, write):
+    init = "self.norm = torch.nn.BatchNorm1d(40)"
+    captured = capture(write(rows(), model(forward="launch(self.norm(*args))", init=init)))
+    assert [leaf.shape for leaf in captured.cases[0].outputs.items] == [(6, 40), (40,), (40,), ()]
+    assert not load(captured.source).parameters["norm_running_mean"].any()

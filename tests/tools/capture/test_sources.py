@@ -4,9 +4,13 @@ import codecs
 
 import numpy as np
 import pytest
+import triton
+from triton.compiler import ASTSource
 
 from max_evol.tools.capture import data
-from max_evol.tools.capture.cuda_shim import has_gpu
+from max_evol.tools.capture.cuda_shim import H100, has_gpu
+from max_evol.tools.capture.load import load
+from max_evol.tools.capture.records import Source
 
 KERNEL = """
 @triton.jit
@@ -56,6 +60,13 @@ def test_a_file_as_editors_save_it(capture, write, form):
     captured = capture(path)
     assert captured.name == "my_kase_file_1"
     assert_doubles(captured)
+
+
+def test_a_file_whose_name_is_not_ascii_compiles_for_the_gpu(write):
+    kernel = load(Source(str(write(CASE, name="käse.py")))).module.kernel
+    signature = {"x": "*fp32", "out": "*fp32", "n": "i32", "BLOCK": "constexpr"}
+    compiled = triton.compile(ASTSource(kernel, signature, {"BLOCK": 16}), target=H100)
+    assert compiled.asm["cubin"].startswith(b"\x7fELF")
 
 
 def test_a_sibling_is_imported_and_a_module_can_be_named(capture, write, monkeypatch, tmp_path):
@@ -138,7 +149,7 @@ def test_a_scripts_calls_are_the_examples(capture, write):
         for n in (20, 20, 33):
             check(torch.randn(n, device="cuda"))
         benchmark.run(show_plots=True)
-        triple(torch.ones(4))
+        triple(torch.ones(4, device="cuda"))
         import a_plotting_library_that_is_missing
     """
     captured = capture(write(KERNEL, LAUNCHER, script, name="tutorial.py"))
@@ -148,6 +159,7 @@ def test_a_scripts_calls_are_the_examples(capture, write):
         (33,),
     ]
     assert "tutorial.py:triple" in captured.dropped["triple"]
+    assert "a_plotting_library" in captured.dropped["script"]
     assert_doubles(captured)
 
 

@@ -68,7 +68,9 @@ def _toward_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _to_integer(prefix: str) -> Handler:
     def convert(context: Context, op: Op, value: np.ndarray) -> np.ndarray:
         bits = int(op.types[0].element[1:])
-        # Out of range, a narrow integer may wrap or saturate.
+        # Triton does not say what NaN becomes, nor whether a narrow integer wraps or saturates.
+        if context.mode.contrary:
+            value = np.where(np.isnan(value), 0, value)
         through = max(bits, 8 if context.mode.contrary else 32)
         return formats.saturated(value, f"{prefix}{through}")
 

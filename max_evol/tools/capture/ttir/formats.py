@@ -61,9 +61,10 @@ def truncated_to_tf32(value: np.ndarray) -> np.ndarray:
 
 
 def saturated(value: np.ndarray, dtype: str) -> np.ndarray:
-    """A float as an integer: toward zero, clamped to the range, and 0 for NaN."""
+    """A float as an integer: toward zero, and clamped. NaN gives 0, or the top bit of 64."""
     limits = np.iinfo(dtype)
-    wide = np.nan_to_num(value.astype(np.float64), nan=0.0)
+    nan = 0.0 if limits.bits < 64 else float(limits.min or 2**63)
+    wide = np.nan_to_num(value.astype(np.float64), nan=nan)
     above = wide >= float(limits.max)
     inside = np.where(above, 0, np.maximum(wide, limits.min)).astype(dtype)
     return np.where(above, np.array(limits.max, dtype), inside)

@@ -27,7 +27,12 @@ def _special(name: str) -> Function:
 
 
 def _gamma(x: np.ndarray) -> np.ndarray:
-    return np.exp(_special("gammaln")(x)) * np.where((x < 0) & (np.floor(x) % 2 == 1), -1, 1)
+    sign = np.where(x >= 0, 1, np.where(x == np.floor(x), np.nan, 1 - 2 * (np.floor(x) % 2)))
+    return np.exp(_special("gammaln")(x)) * sign
+
+
+def _bessel(name: str, at_infinity: Function) -> Function:
+    return lambda x: np.where(np.isinf(x), at_infinity(x), _special(name)(x))
 
 
 def _round_away(x: np.ndarray) -> np.ndarray:
@@ -63,12 +68,13 @@ _NUMPY += " asinh acosh atanh atan2 hypot floor ceil trunc rint fabs fmod copysi
 REAL: dict[str, Function] = {
     **{name: getattr(np, name) for name in _NUMPY.split()},
     **{name: _special(name) for name in ("erf", "erfc", "erfcx", "erfinv")},
-    **{name: _special(f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
+    **{f"j{n}": _bessel(f"bessel_j{n}", np.reciprocal) for n in (0, 1)},
+    **{f"y{n}": _bessel(f"bessel_y{n}", lambda x: 1 / np.sqrt(x)) for n in (0, 1)},
     **dict.fromkeys(("norm3d", "norm4d"), _norm),
     **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *parts: 1 / _norm(*parts)),
     **dict.fromkeys(("pow", "powi"), np.power),
-    "cyl_bessel_i0": _special("i0"),
-    "cyl_bessel_i1": _special("i1"),
+    "cyl_bessel_i0": _bessel("i0", np.abs),
+    "cyl_bessel_i1": _bessel("i1", np.asarray),
     "normcdf": _special("ndtr"),
     "normcdfinv": _special("ndtri"),
     "erfcinv": lambda x: -_special("ndtri")(x / 2) / np.sqrt(2),
@@ -143,8 +149,10 @@ def find(op: Op) -> Function | None:
     """The function that a library call or an inline instruction computes, if it is known."""
     if op.name == "tt.elementwise_inline_asm":
         return _assembly(" ".join(op.text("asm_string").split()).strip("{ }"), op)
+    if op.text("symbol") == "__nv_fast_powf":  # NaN for any negative base
+        return lambda x, y: np.exp2(y * np.log2(x))
     name = name_of(op)
-    if basic := re.fullmatch(r"[fd](\w+?)f?_rn", name):
+    if basic := re.fullmatch(r"[fd]([a-z]+?)f?_rn", name):
         return _BASIC.get(basic[1])
     if cast := re.fullmatch(r"(?:float|double)2(u?int|u?ll)_(r[nzdu])", name):
         whole, dtype = _WHOLE[cast[2]], _INTEGER_NAMES[cast[1]]

@@ -14,7 +14,7 @@ from max_evol.tools.capture.ttir.parse import Op, Region, Type, entry, walk
 from max_evol.tools.capture.ttir.state import Frame, Mode, Values, merge, take
 
 # Work is counted in elements computed, not in seconds, so that a run can be replayed exactly.
-MAX_WORK = 2 * 10**10
+MAX_WORK = 10**10
 MAX_WHILE_TURNS = 100_000
 
 _BATCH_ELEMENTS = 1 << 17
@@ -47,7 +47,9 @@ class Machine:
         total, done, before = math.prod(grid), 0, self.work
         batch = 1 if self.kernel.waits else max(1, _BATCH_ELEMENTS // max(self.kernel.tile, 16))
         # The order of atomics changes a float sum in its last bits, which is no fault.
-        backward = self.mode.contrary and "atomic" not in self.kernel.operations
+        backward = self.mode.contrary and not (
+            self.kernel.waits or "atomic" in self.kernel.operations
+        )
         starts = range(0, total, batch)
         with np.errstate(all="ignore"):
             kinds = entry(self.kernel.body).types

@@ -4,6 +4,7 @@ docs/compiler.md lists the operations. Pointers do not appear: a memory operatio
 kernel parameter and takes an integer offset.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,6 +60,7 @@ class Kernel:
 
 # The first three take flat offsets. Addressing turns them into the others, which index a ref.
 MEMORY = ("load", "store", "atomic", "read", "write", "update")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 CONTROL = ("loop", "while", "if")
 EFFECTS = ("store", "atomic", "write", "update", "barrier")
 
@@ -71,7 +73,10 @@ def walk(block: Block) -> Iterator[Op]:
 
 
 def has_effect(op: Op) -> bool:
-    return op.kind in EFFECTS or any(has_effect(o) for block in op.blocks for o in block.ops)
+    """Besides EFFECTS, an operation that yields nothing is there for what it does."""
+    if not op.blocks:
+        return op.kind in EFFECTS or not op.results
+    return any(has_effect(o) for block in op.blocks for o in block.ops)
 
 
 def grid_size(axis: int) -> Sym:
@@ -113,3 +118,26 @@ def copy(block: Block) -> Block:
 def index_count(op: Op) -> int:
     """How many arguments of a read, a write or an update are indices."""
     return sum(kind != "all" for kind in op.attrs["index"])
+
+
+def blocks(block: Block) -> Iterator[Block]:
+    """This one, and every one inside it."""
+    yield block
+    for op in walk(block):
+        yield from op.blocks
+
+
+def makers(block: Block) -> dict[Value, Op]:
+    return {result: op for op in walk(block) for result in op.results}
+
+
+def inputs(op: Op) -> Iterator[Value]:
+    """Every value that the operation uses, at any depth."""
+    yield from op.args
+    for block in op.blocks:
+        yield from (value for inner in block.ops for value in inputs(inner))
+        yield from block.yields
+
+
+def use_counts(block: Block) -> Counter[Value]:
+    return Counter([*(value for op in block.ops for value in inputs(op)), *block.yields])

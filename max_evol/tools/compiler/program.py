@@ -26,6 +26,7 @@ class TensorArg:
     # The argument of `forward` whose values the buffer holds, so that index tables can be read.
     origin: str | None = None
     by_value: bool = False  # the kernel takes the one element as a scalar, as from `.item()`
+    fill: Number | None = None  # the constant that every element of the buffer holds, if any
 
 
 @dataclass(frozen=True)

@@ -105,9 +105,9 @@ class Atoms:
             if op in ("idiv", "rem") and not holds(a):
                 atom.facts = [b - 1 - x] if op == "rem" else []
             elif op == "cdiv":
-                atom.facts = [x * b - a, a + b - 1 - x * b]
+                atom.facts = [x * b - a, a + b - 1 - x * b, *([x - 1] if holds(a - 1) else [])]
             elif op in ("floordiv", "idiv"):
-                atom.facts = [a - x * b, x * b + b - 1 - a]
+                atom.facts = [*([x] if holds(a) else []), a - x * b, x * b + b - 1 - a]
             else:
                 atom.facts = [x, b - 1 - x, *([a - x] if holds(a) else [])]
 

@@ -1,5 +1,6 @@
 """The static names of a kernel, in terms of the host's symbols and of each traced call."""
 
+import functools
 from collections.abc import Mapping
 
 from max_evol.tools.compiler import ir, static
@@ -23,6 +24,7 @@ class Bindings:
     def resolve(self, expr: Expr) -> Expr:
         return static.substitute(expr, self.names)
 
+    @functools.cached_property
     def examples(self) -> list[dict[str, Number]]:
         """The host's symbols in each traced call, under each of the source's configs."""
         prefix = f"config.{self._launch.prefix}"

@@ -81,7 +81,7 @@ def tile_volume(launch: Launch, symbols: Mapping[str, Number], stages: int) -> i
 
 
 class Tally:
-    """Runs the scalar arithmetic of all programs at once, to count how often each operation runs."""
+    """Runs the scalar arithmetic of all programs at once, to count how often each op runs."""
 
     def __init__(self, tables: Mapping[str, np.ndarray]) -> None:
         self._tables = tables

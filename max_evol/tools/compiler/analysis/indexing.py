@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.analysis.atoms import Atom, Atoms, comparison_facts
+from max_evol.tools.compiler.analysis.axes import Axes
 from max_evol.tools.compiler.analysis.bindings import Bindings
 from max_evol.tools.compiler.analysis.poly import ZERO, Poly
 from max_evol.tools.compiler.ir import Block, Op, Value
@@ -22,6 +23,7 @@ type Facts = tuple[Poly, ...]
 class Indexing:
     def __init__(self, launch: Launch, body: Block, assumed: Sequence[Expr] = ()) -> None:
         self.bindings = Bindings(launch)
+        self.axes = Axes(self.bindings.resolve)
         self.atoms = Atoms(launch.sizes)
         self.polys: dict[Value, Poly] = {}
         self.conditions: dict[Value, Condition] = {}
@@ -36,15 +38,18 @@ class Indexing:
         """For an expression over the kernel's names."""
         return self.atoms.of_expr(self.bindings.resolve(expr))
 
+    def examples(self, poly: Poly) -> tuple[int, ...]:
+        """A static polynomial's value in each traced call and config. Empty if it has none."""
+        expr = self.atoms.to_expr(poly)
+        try:
+            return tuple(int(static.evaluate(expr, known)) for known in self.bindings.examples)
+        except (KeyError, ZeroDivisionError):
+            return ()
+
     def facts(self, op: Op, mask: Value | None = None) -> Facts:
         """What holds where `op` runs, and in the lanes that `mask` keeps."""
         parts = self.conditions[mask] if mask else ()
         return (*self._context[id(op)], *(part for part in parts if part is not None))
-
-    def axes(self, value: Value) -> tuple[int, ...]:
-        """Those longer than 1, counted from the right."""
-        sizes = enumerate(value.shape, start=-len(value.shape))
-        return tuple(axis for axis, size in sizes if self.bindings.resolve(size) != 1)
 
     def program(self, axis: int) -> Poly:
         x, new = self.atoms.intern(("program", axis), Atom("program", expr=axis, from_grid=True))
@@ -114,7 +119,7 @@ class Indexing:
         if not all(arg in self.polys for arg in op.args):
             return None
         args = [self.polys[arg] for arg in op.args]
-        if (moves := self._moves(op)) is not None:
+        if (moves := self.axes.moves(op)) is not None:
             return self.atoms.move_axes(args[0], moves)
         if kind in _RING:
             return _RING[kind](*args)
@@ -124,22 +129,6 @@ class Indexing:
             return exact
         return self.derived(kind, *args) if kind in ("idiv", "rem", "min", "max", "and") else None
 
-    def _moves(self, op: Op) -> dict[int, int] | None:
-        """Where an operation that only rearranges a tile puts each of its axes."""
-        if op.kind not in ("broadcast", "expand", "transpose", "reshape"):
-            return None
-        source, result = op.args[0], op.result
-        if op.kind == "broadcast":
-            return {}
-        if op.kind == "transpose":
-            rank = len(source.shape)
-            return {old - rank: new - rank for new, old in enumerate(op.attrs["order"])}
-        before, after = self.axes(source), self.axes(result)
-        kept = [self.static(source.shape[a]) for a in before] == [
-            self.static(result.shape[a]) for a in after
-        ]
-        return dict(zip(before, after, strict=True)) if kept else None
-
     def _condition(self, op: Op) -> Condition:
         if op.kind == "static":
             known = self.bindings.resolve(op.exprs[0])
@@ -148,7 +137,7 @@ class Indexing:
             return (*self.atoms.facts_of(known), None)
         if op.kind == "and":
             return self.conditions[op.args[0]] + self.conditions[op.args[1]]
-        if (moves := self._moves(op)) is not None:
+        if (moves := self.axes.moves(op)) is not None:
             parts = self.conditions[op.args[0]]
             return tuple(None if p is None else self.atoms.move_axes(p, moves) for p in parts)
         if op.kind == "not":

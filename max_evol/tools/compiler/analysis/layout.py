@@ -60,6 +60,11 @@ class Ref:
     shape: list[Poly | None] = field(default_factory=list)  # None is -1, in front
     guards: list[Expr] = field(default_factory=list)  # over the host's symbols
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether the source took care to address it in 64 bits."""
+        return any(access.op.args[0].dtype == "int64" for access in self.accesses)
+
 
 def recover(launch: Launch, body: Block, indexing: Indexing, addressing: Addressing) -> list[Ref]:
     """Parameters that share a written buffer share a ref, so that each sees the other's writes."""
@@ -89,7 +94,7 @@ class _Shaper:
         self._ref = ref
         self._atoms = indexing.atoms
         self._addressing = addressing
-        self._examples = indexing.bindings.examples()
+        self._values = indexing.examples
         self._sizes = [self._atoms.of_expr(size) for size in ref.arg.buffer_shape]
         self._total = polys.product(self._sizes)
         self._own = [polys.product(self._sizes[i:]) for i in range(1, len(self._sizes))]
@@ -114,13 +119,6 @@ class _Shaper:
 
     def _inner_sizes(self, strides: Sequence[Poly]) -> list[Poly]:
         return [outer.exact(inner) or ONE for outer, inner in itertools.pairwise(strides)]
-
-    def _values(self, poly: Poly) -> tuple[int, ...] | None:
-        expr = self._atoms.to_expr(poly)
-        try:
-            return tuple(int(static.evaluate(expr, example)) for example in self._examples)
-        except (KeyError, ZeroDivisionError):
-            return None
 
     def _coefficients(self) -> Iterator[tuple[tuple[int, ...], int, bool]]:
         """Each run-time term's static atoms and number, and whether it varies over the tile."""

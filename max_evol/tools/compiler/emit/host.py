@@ -24,6 +24,9 @@ class Host:
     def code(self, expr: Expr) -> Code:
         return static.code(expr, self.names)
 
+    def dtype(self, dtype: str) -> str:
+        return dtype_code(dtype, self._width)
+
     def shape(self, exprs: Iterable[Expr]) -> Code:
         return tuple_of(map(self.code, exprs))
 
@@ -34,7 +37,8 @@ class Host:
             return list(ref.arg.buffer_shape)
         if ref.shape[0] is not None:
             return [self._atoms.to_expr(ref.shape[0]), *inner]
-        total = static.product(ref.arg.buffer_shape)
+        arg = ref.arg
+        total = static.product(arg.buffer_shape) if arg.fresh else static.Sym(f"{arg.buffer}.size")
         return [static.call("floordiv", total, static.product(inner)), *inner]
 
     def _keeps_shape(self, ref: Ref) -> bool:
@@ -46,23 +50,21 @@ class Host:
         return f"{ref.arg.buffer}.{call('reshape', -1, *map(self.code, self.sizes(ref)[1:]))}"
 
     def out_shape(self, ref: Ref) -> Code:
-        dtype = (
-            dtype_code(ref.arg.dtype, self._width) if ref.arg.fresh else f"{ref.arg.buffer}.dtype"
-        )
+        dtype = self.dtype(ref.arg.dtype) if ref.arg.fresh else f"{ref.arg.buffer}.dtype"
         return call("jax.ShapeDtypeStruct", self.shape(self.sizes(ref)), dtype)
 
     def kernel(self, name: str, text: KernelText) -> object:
         statics = {key: self.code(expr) for key, expr in text.statics.items()}
         return call("functools.partial", name, **statics) if statics else name
 
-    def checks(self, conditions: Iterable[Expr], why: str) -> list[str]:
-        reason = f"the port of {self._launch.kernel.name} {why}"
+    def checks(self, conditions: Iterable[Expr]) -> list[str]:
+        reason = f"the port of {self._launch.kernel.name} needs"
         return [line for c in dict.fromkeys(conditions) for line in check(c, self.names, reason)]
 
-    def index_limits(self, refs: Iterable[Ref]) -> list[Expr]:
-        """Pallas widens addresses as needed, but each dimension is indexed in 32 bits."""
-        sizes = (size for ref in refs for size in self.sizes(ref) if isinstance(size, static.Call))
-        return [static.call("lt", size, static.Call("pow", (2, 31))) for size in sizes]
+    def index_check(self, refs: Iterable[Ref]) -> list[str]:
+        """Pallas widens addresses as needed, but each dimension has an index of JAX's own width."""
+        shapes = dict.fromkeys(str(self.shape(self.sizes(ref))) for ref in refs if ref.is_wide)
+        return [str(call("_expect_indexable", *shapes))] if shapes else []
 
     def assign(self, written: list[Ref], code: Code) -> list[str]:
         """Binds the call's results to the host's variables, in the shapes that those had."""
@@ -83,7 +85,7 @@ class Host:
         tensors = (arg for arg in self._launch.args.values() if isinstance(arg, TensorArg))
         fresh = {arg.buffer: arg for arg in tensors if arg.fresh}
         return [
-            f"{name} = jnp.empty({self.shape(arg.buffer_shape)}, {dtype_code(arg.dtype, self._width)})"
+            f"{name} = jnp.empty({self.shape(arg.buffer_shape)}, {self.dtype(arg.dtype)})"
             for name, arg in fresh.items()
             if name not in done
         ]

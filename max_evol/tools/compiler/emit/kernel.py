@@ -38,7 +38,7 @@ def ref_name(parameter: str, taken: Iterable[str], suffix: str = "ref") -> str:
 
 
 def check(condition: Expr, names: Mapping[Expr, str], why: str) -> list[str]:
-    message = f"{why}: it needs {static.code(condition, names)}"
+    message = f"{why} {static.code(condition, names)}"
     return [
         f"if {static.code(static.call('not', condition), names)}:",
         f"    raise ValueError({message!r})",
@@ -57,7 +57,7 @@ def finish(
     head: list[str] = []
     for guard in kernel.guards:
         printer.static(guard)
-        head += check(guard, spelling, f"{kernel.name} was not ported for these arguments")
+        head += check(guard, spelling, f"the port of {kernel.name} needs")
     for name, expr in reversed(kernel.statics):
         if name in printer.used_statics:
             head.insert(0, f"{spelling[Sym(name)]} = {printer.static(expr)}")

@@ -3,11 +3,10 @@
 import builtins
 import itertools
 import keyword
-from collections import Counter
 from collections.abc import Iterable
 
 from max_evol.tools.compiler import ir
-from max_evol.tools.compiler.ir import Block, Op, Value
+from max_evol.tools.compiler.ir import Block, Value
 
 MODULES = ("dataclasses", "functools", "jax", "jnp", "lax", "math", "np", "pl", "plgpu", "pltpu")
 _BUILTINS = ("abs", "bool", "float", "int", "max", "min", "range", "round", "ValueError")
@@ -39,14 +38,8 @@ class Names:
         self._wishes = wishes
         self._taken = {*taken, *RESERVED}
         self._holders: dict[str, Value] = {}
-        self.makers = {result: op for op in ir.walk(body) for result in op.results}
-        self._users: dict[Value, list[Op]] = {}
-        self._uses: Counter[Value] = Counter()
-        for op in ir.walk(body):
-            for value in (*op.args, *(y for block in op.blocks for y in block.yields)):
-                self._uses[value] += 1
-                self._users.setdefault(value, []).append(op)
-        self._uses.update(body.yields)
+        self.makers = ir.makers(body)
+        self._uses = ir.use_counts(body)
         self.inlined: set[Value] = set()
         self._choose_inlined(body)
         self._clock = itertools.count()
@@ -82,10 +75,8 @@ class Names:
         maker = self.makers.get(value)
         if maker is None:
             return "i"
-        for user in self._users.get(value, []):
-            named = self._wishes.get(user.results[0].id) if user.results else None
-            if named and user.kind == "add" and user.result.shape and not value.shape:
-                return f"{named}_start"
+        if "hint" in maker.attrs:
+            return maker.attrs["hint"]
         if "parameter" in maker.attrs:
             return maker.attrs["parameter"].lower().removesuffix("_ptr") + "_tile"
         source = self._wishes.get(maker.args[0].id) if maker.args else None
@@ -108,14 +99,14 @@ class Names:
                 continue
             value = op.result
             size = 1 + sum(sizes.get(arg, 0) for arg in op.args)
-            if op.kind == "static":
+            if op.kind == "static" or op.attrs.get("inline"):
                 self.inlined.add(value)
             elif value.id in self._wishes:
                 continue
             elif op.kind == "expand" and op.args[0] not in self.inlined:
                 self.inlined.add(value)
             elif self._uses[value] == 1 and value in used_at and size <= _LONGEST:
-                if op.kind in ir.MEMORY or reads.intersection(op.args):
+                if op.kind in ir.MEMORY or op.attrs.get("ordered") or reads.intersection(op.args):
                     if effects[used_at[value]] != effects[i]:
                         continue
                     reads.add(value)

@@ -115,9 +115,21 @@ _SAME_NAME = (
     *("isnan", "isinf", "isfinite", "signbit"),
 )
 _SYMBOLS = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "shl": "<<", "shr": ">>",
-    "and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=",
-    "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "shl": "<<",
+    "shr": ">>",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
 }
 
 ROWS: dict[str, Row] = {

@@ -5,10 +5,9 @@ from dataclasses import replace
 from max_evol.tools.compiler import dtypes, static
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.values import Operand, Static, UnsupportedError, shape_of
-from max_evol.tools.compiler.ir import Shape, Value
+from max_evol.tools.compiler.ir import COMPARISONS, Shape, Value
 from max_evol.tools.compiler.static import Expr, call
 
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _BITWISE = {"and": "bitand", "or": "bitor"}
 _PYTHON = {"div": "truediv", "idiv": "floordiv", "rem": "mod", **_BITWISE}
 # Python's numbers stand in for these. Narrower types need real rounding and wrapping.

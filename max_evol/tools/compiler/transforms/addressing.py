@@ -40,21 +40,31 @@ class Addressed:
 
 def address(launch: Launch, addressing: layout.Addressing) -> Addressed:
     body, names = ir.copy(launch.kernel.body), dict(launch.kernel.names)
+    name_starts(body, names)
     indexing = Indexing(launch, body)
     refs = layout.recover(launch, body, indexing, addressing)
     windows = [
         [None if addressing == "flat" else _window(indexing, ref, d) for d in range(len(ref.shape))]
         for ref in refs
     ]
-    make = Materialiser(indexing, 1 + max((value.id for value in ir.values(body)), default=0))
+    make = Materialiser(indexing, body, names)
     rewriter = _Rewriter(indexing, make, refs, windows, addressing)
-    rewriter.block(body)
+    make.rewrite(body, rewriter.visit)
     cleanup.replace_uses(body, rewriter.replaced)
-    cleanup.hoist_program_ids(body)
-    cleanup.share_repeats(body, names)
+    cleanup.hoist_program_ids(body, names)
     cleanup.remove_dead_code(body)
     parameters = indexing.bindings.parameters | make.parameters
     return Addressed(body, names, refs, windows, parameters, indexing)
+
+
+def name_starts(body: Block, names: dict[int, str]) -> None:
+    """Where `rows = start + arange(...)`, the start may outlive `rows`, and takes its name."""
+    makers = ir.makers(body)
+    for op in ir.walk(body):
+        if op.kind == "add" and op.result.shape and op.result.id in names:
+            for arg in op.args:
+                if not arg.shape and arg in makers:
+                    makers[arg].attrs["hint"] = f"{names[op.result.id]}_start"
 
 
 def _window(indexing: Indexing, ref: Ref, d: int) -> Window | None:
@@ -98,22 +108,12 @@ class _Rewriter:
         self._accesses = {id(a.op): (i, a) for i, ref in enumerate(refs) for a in ref.accesses}
         self._true: set[Value] = set()
 
-    def block(self, block: Block) -> None:
-        old, block.ops = block.ops, []
-        with self._make.inside(block.ops):
-            for value in block.params:
-                self._make.offer(value)
-            for op in old:
-                self._make.line = op.line
-                for inner in op.blocks:
-                    self.block(inner)
-                if op.kind in _KINDS:
-                    self._memory(op)
-                else:
-                    self._annotate(op)
-                    block.ops.append(op)
-                for value in op.results:
-                    self._make.offer(value)
+    def visit(self, op: Op) -> None:
+        if op.kind in _KINDS:
+            self._memory(op)
+        else:
+            self._annotate(op)
+            self._make.ops.append(op)
 
     def _annotate(self, op: Op) -> None:
         indexing = self._indexing
@@ -128,6 +128,7 @@ class _Rewriter:
 
     def _memory(self, op: Op) -> None:
         number, access = self._accesses[id(op)]
+        op.args[1:] = [self._ranked(arg, op) for arg in op.args[1:]]
         dims, whole = [], []
         parts = zip(access.dims, self._windows[number], self._refs[number].shape, strict=True)
         for dim, window, size in parts:
@@ -143,6 +144,7 @@ class _Rewriter:
             indices = [op.args[0]]
         else:
             indices = [self._make.value(dim.start + dim.lanes, len(shape)) for dim in dims]
+            indices = [self._ranked(index, op) for index in indices]
             covered = {axis for index in indices for axis in self._indexing.axes(index)}
             rank = max(len(index.shape) for index in indices)
             if rank != len(shape) or covered != set(self._indexing.axes(op.args[0])):
@@ -151,6 +153,14 @@ class _Rewriter:
         self._make.ops.append(
             Op(_KINDS[op.kind], [*indices, *op.args[1:]], op.results, op.line, attrs)
         )
+
+    def _ranked(self, tile: Value, op: Op) -> Value:
+        """Pallas does not add the leading axes that a mask or an index lacks."""
+        added = list(range(len(op.args[0].shape) - len(tile.shape)))
+        if not (tile.shape and added):
+            return tile
+        shape = (*(1 for _ in added), *tile.shape)
+        return self._make.op("expand", [tile], tile.dtype, shape, axes=added)
 
     def _can_slice(self, access: Access, dims: list[Dim]) -> bool:
         op = access.op

@@ -1,6 +1,4 @@
-"""Removes repeated and unused operations."""
-
-from collections.abc import Hashable
+"""Removes unused operations, and tidies what a rewrite leaves behind."""
 
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.ir import Block, Op, Value
@@ -69,31 +67,17 @@ def replace_uses(block: Block, new: dict[Value, Value]) -> None:
     block.yields = [new.get(value, value) for value in block.yields]
 
 
-def share_repeats(body: Block, names: dict[int, str]) -> None:
-    """Computes each pure operation once, unless the user named the second one."""
-    new: dict[Value, Value] = {}
-
-    def visit(block: Block, seen: dict[Hashable, Value]) -> None:
-        for op in block.ops:
-            op.args = [new.get(arg, arg) for arg in op.args]
-            for inner in op.blocks:
-                visit(inner, dict(seen))
-            if op.blocks or op.kind in ir.MEMORY or len(op.results) != 1:
-                continue
-            result = op.result
-            key = op.kind, tuple(op.args), repr((op.exprs, op.attrs, result.dtype, result.shape))
-            first = seen.setdefault(key, result)
-            if first != result and result.id not in names:
-                new[result] = first
-        block.yields = [new.get(value, value) for value in block.yields]
-
-    visit(body, {})
-
-
-def hoist_program_ids(body: Block) -> None:
+def hoist_program_ids(body: Block, names: dict[int, str]) -> None:
     """Pallas's interpreters know the program's id only at the top level of a kernel."""
     hoisted: list[Op] = []
-    for block in [inner for op in ir.walk(body) for inner in op.blocks]:
+    for block in list(ir.blocks(body))[1:]:
         hoisted += [op for op in block.ops if op.kind == "program_id"]
         block.ops = [op for op in block.ops if op.kind != "program_id"]
     body.ops[:0] = hoisted
+    first: dict[int, Value] = {}
+    same = {
+        op.result: first.setdefault(op.attrs["axis"], op.result)
+        for op in body.ops
+        if op.kind == "program_id"
+    }
+    replace_uses(body, {old: new for old, new in same.items() if old.id not in names})

@@ -2,27 +2,26 @@
 
 import contextlib
 import functools
-import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from max_evol.tools.compiler import static
 from max_evol.tools.compiler.analysis.indexing import Indexing
 from max_evol.tools.compiler.analysis.poly import ONE, Poly, common_factor
-from max_evol.tools.compiler.ir import Op, Shape, Value
+from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.static import Expr, Sym
+from max_evol.tools.compiler.transforms.maker import Maker
 
 
-class Materialiser:
-    def __init__(self, indexing: Indexing, first_id: int, *, on_host: bool = False) -> None:
+class Materialiser(Maker):
+    def __init__(
+        self, indexing: Indexing, body: Block, names: dict[int, str], *, on_host: bool = False
+    ) -> None:
         """With `on_host`, static values are written over the host's symbols, for an index map."""
-        self.ops: list[Op] = []  # where new operations go
-        self.line = 0
+        super().__init__(body, names)
         self.parameters: dict[str, Expr] = {}  # further ones that the kernel now needs
         self._indexing = indexing
         self._atoms = indexing.atoms
-        self._ids = itertools.count(first_id)
         self._on_host = on_host
         self._known: dict[Poly, list[Value]] = {}
         self._statics: dict[Poly, Expr] = {}
@@ -39,6 +38,35 @@ class Materialiser:
         finally:
             self.ops, self._known = outer
 
+    def rewrite(self, block: Block, visit: Callable[[Op], None]) -> None:
+        """Replaces each operation by what `visit` builds, inner regions first."""
+        old, block.ops = block.ops, []
+        with self.inside(block.ops):
+            for value in block.params:
+                self.offer(value)
+            for op in old:
+                for inner in op.blocks:
+                    self.rewrite(inner, visit)
+                self.line = op.line
+                visit(op)
+                for value in op.results:
+                    self.offer(value)
+
+    def test(self, facts: Sequence[Poly]) -> Value:
+        """Whether each of these is at least zero. It is static if they all are."""
+        fixed: Expr = True
+        tests = []
+        for fact in facts:
+            below = -Poly(tuple(term for term in fact.terms if term[1] < 0))
+            if all(map(self._atoms.is_static, fact.atoms)):
+                holds = static.call("ge", self.expr(fact + below), self.expr(below))
+                fixed = static.call("and", fixed, holds)
+            else:
+                tests.append(self.binary("ge", self.value(fact + below), self.value(below)))
+        if fixed is not True or not tests:
+            tests.append(self.constant(fixed, "bool"))
+        return functools.reduce(functools.partial(self.binary, "and"), tests)
+
     def offer(self, value: Value) -> None:
         """Notes that `value` is in scope from here on."""
         poly = self._indexing.polys.get(value)
@@ -49,32 +77,6 @@ class Materialiser:
 
     def offer_as(self, poly: Poly, value: Value) -> None:
         self._known[poly] = [*self._known.get(poly, []), value]
-
-    def new(self, dtype: str, shape: Shape) -> Value:
-        return Value(next(self._ids), dtype, shape)
-
-    def op(
-        self,
-        kind: str,
-        args: Sequence[Value],
-        dtype: str,
-        shape: Shape,
-        exprs: tuple[Expr, ...] = (),
-        **attrs: Any,
-    ) -> Value:
-        result = self.new(dtype, shape)
-        self.ops.append(Op(kind, list(args), [result], self.line, attrs, exprs))
-        return result
-
-    def constant(self, expr: Expr, dtype: str = "int32") -> Value:
-        return self.op("static", [], dtype, (), (expr,))
-
-    def binary(self, kind: str, x: Value, y: Value, result: str | None = None) -> Value:
-        dtype = max(x.dtype, y.dtype)
-        x, y = (v if v.dtype == dtype else self.op("cast", [v], dtype, v.shape) for v in (x, y))
-        pairs = itertools.zip_longest(reversed(x.shape), reversed(y.shape), fillvalue=1)
-        shape = tuple(reversed([b if a == 1 else a for a, b in pairs]))
-        return self.op(kind, [x, y], result or dtype, shape)
 
     def expr(self, poly: Poly) -> Expr:
         """A static polynomial, over the kernel's names."""

@@ -21,7 +21,7 @@ def emit(program: Program, schedule: Schedule) -> str:
         program,
         "Pallas's Triton back end",
         {"plgpu": "from jax.experimental.pallas import triton as plgpu"},
-        ("gpu_triton", "arithmetic"),
+        ("gpu_triton", "arithmetic", "host"),
     )
     return module.text(schedule.values, functools.partial(write_launch, module, schedule))
 

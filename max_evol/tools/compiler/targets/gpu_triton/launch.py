@@ -27,6 +27,8 @@ def _prepared(launch: Launch, addressing: Addressing, wide: bool) -> tuple[Addre
     width = widths.needed_width(addressed.body)
     if wide and any(value.dtype == "int64" for value in ir.values(addressed.body)):
         width = "wide"
+    if width == "narrow" and any(ref.is_wide and len(ref.shape) == 1 for ref in addressed.refs):
+        width = "either"  # with x64 on, the index may then pass 2**31
     if width == "narrow":
         widths.narrow(addressed.body, addressed.names)
     return addressed, width
@@ -47,11 +49,11 @@ def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str
     inputs = [ref for ref in refs if not ref.written] + [
         ref for ref in written if not ref.arg.fresh
     ]
-    lines += host.checks((guard for ref in refs for guard in ref.guards), "indexes by dimension")
-    if width != "wide" and any(value.dtype == "int64" for value in ir.values(launch.kernel.body)):
-        lines += host.checks(host.index_limits(refs), "has 32-bit indices")
+    lines += host.checks(guard for ref in refs for guard in ref.guards)
+    lines += host.index_check(refs)
     pairs = zip(refs, addressed.windows, strict=True)
     specs = {id(ref): _spec(module, launch, host, addressed, ref, w) for ref, w in pairs}
+    lines += _share(specs, refs, module.host_names)
     blocked = any(window for windows in addressed.windows for window in windows)
 
     def listed(items: list[object]) -> object:
@@ -72,6 +74,23 @@ def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str
         interpret='jax.default_backend() == "cpu"',
     ).then(f"({', '.join(map(host.operand, inputs))})")
     return lines + host.assign(written, code)
+
+
+def _share(specs: dict[int, str], refs: list[Ref], taken: set[str]) -> list[str]:
+    """Gives a name to each spec that is written more than once."""
+    lines = []
+    for ref in refs:
+        text = specs[id(ref)]
+        uses = sum(
+            1 + (other.written and not other.arg.fresh)
+            for other in refs
+            if specs[id(other)] == text
+        )
+        if uses > 1 and "lambda" in text:
+            name = free_name(f"{ref.arg.buffer}_block", (*taken, *specs.values()))
+            specs.update({key: name for key, spec in specs.items() if spec == text})
+            lines.append(f"{name} = {text}")
+    return lines
 
 
 def _option(launch: Launch, host: Host, name: str) -> str:
@@ -99,7 +118,7 @@ def _spec(
         return window.length and host.code(indexing.atoms.to_expr(window.length))
 
     shape = tuple_of(map(length, windows, host.sizes(ref)))
-    make = Materialiser(indexing, 0, on_host=True)
+    make = Materialiser(indexing, Block(), {}, on_host=True)
     block, wishes = Block(ops=make.ops), {}
     for axis in range(len(launch.grid)):
         block.params.append(make.new("int32", ()))

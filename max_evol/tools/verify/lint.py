@@ -69,6 +69,7 @@ def lint(candidate: Candidate) -> None:
 def _pallas_rules(tree: ast.Module) -> Iterator[tuple[int, str]]:
     imported = {name: dotted for _, name, dotted in _imports(tree)}
     own = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    own |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
 
     def resolve(node: ast.AST) -> str:
         if isinstance(node, ast.Attribute):

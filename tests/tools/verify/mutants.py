@@ -1,0 +1,113 @@
+"""Plants one fault at a time in a port's text."""
+
+import ast
+import copy
+
+OPERATORS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult}
+OPERATORS |= {ast.BitAnd: ast.BitOr, ast.FloorDiv: ast.Mod, ast.Mod: ast.FloorDiv}
+COMPARISONS = {
+    ast.Lt: "<=",
+    ast.LtE: "<",
+    ast.Gt: ">=",
+    ast.GtE: ">",
+    ast.Eq: "!=",
+    ast.NotEq: "==",
+}
+FUNCTIONS = {"max": "min", "maximum": "minimum", "minimum": "maximum", "sum": "max"}
+FUNCTIONS |= {"exp": "exp2", "exp2": "exp", "rsqrt": "sqrt", "zeros": "ones", "log": "log2"}
+FUNCTIONS |= {"div": "floor_divide", "rem": "remainder", "atomic_add": "atomic_max"}
+ROUNDED = ("exp", "exp2", "rsqrt", "sum", "dot", "log", "cumsum")
+
+
+def mutants(text):
+    """Yields (kind of fault, description, text), for the kernels and for how they are launched."""
+    tree = ast.parse(text)
+    nodes = list(ast.walk(tree))
+    chosen = {id(node) for root in _regions(tree) for node in ast.walk(root)}
+    seen = {ast.unparse(tree)}
+    for position, node in enumerate(nodes):
+        for kind, new in _faults(node) if id(node) in chosen else ():
+            changed = copy.deepcopy(tree)
+            target = list(ast.walk(changed))[position]
+            replacement = ast.parse(new, mode="eval").body
+            target.__class__, target.__dict__ = type(replacement), vars(replacement)
+            if (code := ast.unparse(changed)) not in seen:
+                seen.add(code)
+                yield kind, f"line {node.lineno}: {ast.unparse(node)[:60]} -> {new[:70]}", code
+
+
+def _regions(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and any(
+            a.arg.endswith("_ref") for a in node.args.args
+        ):
+            yield from node.body
+        elif isinstance(node, ast.keyword) and node.arg == "grid":
+            yield node.value
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("BlockSpec"):
+            yield from (argument for argument in node.args if isinstance(argument, ast.Lambda))
+
+
+def _faults(node):
+    if not isinstance(node, ast.expr) or isinstance(getattr(node, "ctx", None), ast.Store):
+        return
+    text = ast.unparse(node)
+    match node:
+        case ast.Call():
+            yield from _call_faults(node, text)
+        case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+            yield "wrong operator", ast.unparse(ast.BinOp(left, OPERATORS[type(op)](), right))
+            yield "dropped operand", ast.unparse(left)
+        case ast.Compare(left, [op], [right]) if type(op) in COMPARISONS:
+            left, right = ast.unparse(left), ast.unparse(right)
+            yield "off by one", f"({left}) {COMPARISONS[type(op)]} ({right})"
+            if isinstance(op, ast.Lt):
+                yield "off by one", f"({left}) < ({right}) - 1"
+        case ast.Constant(float(value)):
+            yield "wrong constant", repr(value * 1.05 if value else 1.0)
+        case ast.Attribute(attr="float32"):
+            yield "lower precision", "jnp.bfloat16"
+        case ast.Attribute(attr="inf"):
+            yield "wrong constant", "0.0"
+        case ast.Lambda(args, ast.Tuple(items)) if items:
+            head, parts = f"lambda {ast.unparse(args)}: ", [ast.unparse(item) for item in items]
+            for i, part in enumerate(parts):
+                for kind, new in (("off by one", f"({part}) + 1"), ("stuck index", "0")):
+                    yield kind, f"{head}({', '.join([*parts[:i], new, *parts[i + 1 :]])},)"
+            yield "swapped axis", f"{head}({', '.join(reversed(parts))},)"
+        case ast.Subscript(value, ast.Tuple([first, second])):
+            swapped = ast.Subscript(value, ast.Tuple([second, first]))
+            yield "swapped axis", ast.unparse(swapped)
+
+
+def _call_faults(node, text):
+    name = ast.unparse(node.func).rpartition(".")[2]
+
+    def with_keywords(keywords):
+        return ast.unparse(ast.Call(node.func, node.args, keywords))
+
+    for dropped, kind in (({"mask", "other"}, "dropped mask"), ({"precision"}, "lower precision")):
+        if dropped & {keyword.arg for keyword in node.keywords}:
+            yield kind, with_keywords([k for k in node.keywords if k.arg not in dropped])
+    for keyword in node.keywords:
+        if keyword.arg == "axis" and ast.unparse(keyword.value) in ("0", "1"):
+            other = ast.keyword("axis", ast.Constant(1 - keyword.value.value))
+            yield (
+                "swapped axis",
+                with_keywords([other if k is keyword else k for k in node.keywords]),
+            )
+    if name in FUNCTIONS:
+        function = ast.parse(f"{'plgpu' if 'atomic' in name else 'jnp'}.{FUNCTIONS[name]}").body[0]
+        yield "wrong function", ast.unparse(ast.Call(function.value, node.args, node.keywords))
+    if name in ROUNDED:
+        yield "lower precision", f"(lambda v: v.astype(jnp.bfloat16).astype(v.dtype))({text})"
+    if name in ("arange", "program_id"):
+        yield "off by one", f"{text} + 1"
+    if name == "cdiv":
+        yield "off by one", f"({ast.unparse(node.args[0])}) // ({ast.unparse(node.args[1])})"
+    if name == "where" and len(node.args) == 3:
+        yield "dropped mask", ast.unparse(node.args[1])
+    if name == "ds":
+        yield "off by one", f"pl.ds(({ast.unparse(node.args[0])}) + 1, {ast.unparse(node.args[1])})"
+    if name.startswith(("wait_", "commit_")) or name.endswith(("_wait", "_arrive")):
+        yield "dropped wait", "None"

@@ -34,7 +34,7 @@ def admitted(
     alike = example.budget is None and inputs.shapes() == example.inputs.shapes()
     variation = Reference(example.loaded, inputs, None if alike else budget)
     try:
-        for objection in (_launches_nothing, *objections, _disputed):
+        for objection in (_launches_nothing, *objections):
             if reason := objection(example, variation):
                 raise RejectedError(reason)
     except FailureError as error:
@@ -137,8 +137,8 @@ def _error(reference: Reference, key: str) -> float:
 
 
 OTHER_VALUES: tuple[Objection, ...] = (_undefined,)
-OTHER_MAGNITUDE: tuple[Objection, ...] = (_undefined, _overflows, _is_noise)
-NOT_FINITE: tuple[Objection, ...] = (_nothing_to_compare, _is_noise)
+OTHER_MAGNITUDE: tuple[Objection, ...] = (_undefined, _overflows, _is_noise, _disputed)
+NOT_FINITE: tuple[Objection, ...] = (_nothing_to_compare, _is_noise, _disputed)
 OTHER_SIZE: tuple[Objection, ...] = (
     _larger_tiles,
     _undefined,

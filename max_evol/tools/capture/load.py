@@ -133,6 +133,9 @@ def _script(path: Path, text: str) -> Loaded:
             return Loaded(
                 module, call, _parameters(call), _identifier(path.stem), file, _digest(text)
             )
+        if launches.kernels:
+            message = "the script has no launcher: put its launch in a function that takes tensors"
+            raise refusal("source", message, file)
         raise _not_a_case_file(module, ["Model", "get_inputs"][hasattr(module, "Model") :], file)
     first, *others = launchers
     left_out |= {name: f"another launcher: port it as {path.name}:{name}" for name in others}

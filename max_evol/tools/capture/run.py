@@ -48,6 +48,11 @@ def _capture(source: Source, root: Path, seed: int) -> Capture:
     bench = _bench(example, bench_args, root, seed) if bench_args else collector.cases[0]
     if example.budget is None:
         collector.dropped["bounds"] = "the example ran on the GPU alone, which does not check them"
+    if count := sum(int(mask.sum()) for mask in example.undefined.values()):
+        collector.dropped["undefined"] = (
+            f"{count:,} of the example's output elements are not compared: the source leaves "
+            "them uninitialised, or its programs race on them"
+        )
     launches = example.first.launches
     return Capture(
         source=source,

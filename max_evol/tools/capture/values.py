@@ -37,10 +37,13 @@ def variations(base: Reference) -> list[Variation]:
         return []
     dots, finite, not_finite = "dot" in base.operations, admit.OTHER_MAGNITUDE, admit.NOT_FINITE
     inf, nan = float("inf"), float("nan")
+    # Far from zero, an 8-bit float would round every value to the same one.
+    narrow = any(_is_data(t) and t.element_size() == 1 for t in base.inputs.tensors())
+    far = (1,) if narrow else (128, 1)
     chosen = [
         Variation("large", "magnitude", tuple(map(_scaled, (128, 16, 4))), finite),
         Variation("tiny", "magnitude", tuple(map(_scaled, (2**-10, 2**-5))), finite),
-        Variation("negative", "magnitude", (_negative(128), _negative(1)), finite, True),
+        Variation("negative", "magnitude", tuple(map(_negative, far)), finite, True),
         Variation("nan", "special", (_sprinkled(nan),), not_finite, dots),
     ]
     # In a product, whether an infinity meets a zero first depends on how the terms are grouped.

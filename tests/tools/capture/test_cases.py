@@ -165,8 +165,9 @@ def test_benchmark_inputs_have_shapes_and_no_data(capture, write):
 
 def test_unwritten_and_raced_elements_are_not_defined(capture, write):
     line = "tl.store(out + at, x, mask=live & (i > 1)); tl.store(out, tl.sum(x))"
-    case = capture(write(rows(line), model())).cases[0]
-    defined = data.load(case.reference_file)["out.defined"]
+    captured = capture(write(rows(line), model()))
+    assert captured.dropped["undefined"].startswith("12 of")
+    defined = data.load(captured.cases[0].reference_file)["out.defined"]
     assert defined[:, 2:].all() and not defined[:, :2].any()
 
 
@@ -220,3 +221,14 @@ def test_buffers_that_the_model_updates_are_outputs_and_are_put_back(capture, wr
     captured = capture(write(rows(), model(forward="launch(self.norm(*args))", init=init)))
     assert [leaf.shape for leaf in captured.cases[0].outputs.items] == [(6, 40), (40,), (40,), ()]
     assert not load(captured.source).parameters["norm_running_mean"].any()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "u8", "u32", "i64", "fp8", "f64"])
+def test_every_dtype_survives_the_round_trip(capture, write, dtype):
+    path = write(rows("tl.store(out + at, x, mask=live)"))
+    captured = capture(f"{path}:launch", f"{dtype}[6,40]")
+    assert len(captured.cases) >= 5
+    for case in captured.cases:
+        x, out = data.load(case.inputs_file)["arg0"], data.load(case.reference_file)["out"]
+        assert out.dtype == x.dtype and len(np.unique(x.astype(float))) > 1
+        np.testing.assert_array_equal(out.astype(float), x.astype(float))

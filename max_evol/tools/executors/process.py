@@ -26,10 +26,15 @@ _POLL_SECONDS = 0.05
 _RESCAN_SECONDS = 0.5
 _TAIL_BYTES = 4000
 _GIB = 1 << 30
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _default_memory() -> int:
-    return max(2 * _GIB, min(psutil.virtual_memory().total // 3, 32 * _GIB))
+    total = psutil.virtual_memory().total
+    for file in _CONTAINER_LIMITS:  # a container sees all of its host's memory
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path(file).read_text()))
+    return max(2 * _GIB, min(total // 3, 32 * _GIB))
 
 
 @dataclass(frozen=True)

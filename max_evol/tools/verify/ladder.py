@@ -37,7 +37,8 @@ class Patience:
     """In seconds."""
 
     importing: float = 20.0
-    step: float = 300.0
+    compiling: float = 120.0
+    running: float = 300.0
     simulating: float = 120.0
     simulating_beside_a_gpu: float = 4.0  # there it only adds the search for hazards
 
@@ -163,8 +164,8 @@ class Ladder:
         # The device has the last word on rounding. It cannot show the use of undefined memory.
         counted = [found for found in findings if found.poisoned] if self.on_hardware else findings
         agreements = self._require(counted, "simulator")
-        sabotaged = self._judged([simulation.sabotaged], 1)
-        if not any(found.problem for found in sabotaged):
+        sabotaged = (found for run in simulation.sabotaged for found in self._judged([run], 1))
+        if (simulation.sabotaged or not gap) and not any(found.problem for found in sabotaged):
             message = "the outputs stay right when the kernels' results are replaced with noise"
             raise FailureError(Failure("numerics", "structure", message))
         return agreements
@@ -253,7 +254,9 @@ class Ladder:
 
     def _on_candidate(self, function: str, result: Any, *args: object, step: Step) -> Any:
         target = f"{_PACKAGE}.{function}"
-        return self.worker.call(target, result, *args, step=step, timeout=self._patience.step)
+        patience = self._patience
+        timeout = patience.compiling if step in ("compile", "shapes") else patience.running
+        return self.worker.call(target, result, *args, step=step, timeout=timeout)
 
     def _on_judge(self, function: str, result: Any, *args: object, step: Step = "numerics") -> Any:
         try:

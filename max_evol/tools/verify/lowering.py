@@ -10,11 +10,10 @@ import jax
 import jaxlib
 
 from max_evol.tools import wire
-from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Case
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError, Kind
-from max_evol.tools.verify import outputs, port, structure, targets
+from max_evol.tools.verify import outputs, port, structure, targets, walk
 from max_evol.tools.verify.records import Compiled, Division, Job
 
 _KEPT = 32  # executables
@@ -57,26 +56,29 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
     backend, candidate, name = targets.backend(job.target), as_on_target(job), device(job.target)
     cases = distinct(cases)
     classify = functools.partial(_classify, backend)
-    launches, lowered = [], []
+    path, counts, lowered = job.candidate.path, [], []
     for case in cases:
         with outputs.naming(case), candidate.running():
             with port.blamed(job, "compile", lambda text: classify(text, "exception")):
                 traced = _trace(candidate, case)
-            empty = any(0 in leaf.shape for leaf in data.leaves(case.args))  # needs no launch
-            found = 0 if empty else structure.check(traced.jaxpr, division, job.candidate.path)
+            launches = structure.needs_launch(case)
+            found = structure.check(traced.jaxpr, division, path) if launches else []
+            for message, eqn in (fault for kernel in found for fault in backend.illegal(kernel)):
+                line = walk.line_of(eqn, path)
+                raise FailureError(Failure("compile", "illegal_tile", message, path, line))
             with port.blamed(job, "compile", classify):
                 lowered.append(traced.lower(lowering_platforms=("cuda",)))
             if found and backend.custom_call not in _custom_calls(lowered[-1]):
                 message = f"its kernels are not compiled by {backend.title}"
-                raise FailureError(Failure("compile", "structure", message, job.candidate.path))
-            launches.append(found)
+                raise FailureError(Failure("compile", "structure", message, path))
+            counts.append(len(found))
     if name != "cpu":
         with ThreadPoolExecutor(8) as pool:  # XLA releases the interpreter's lock
             futures = [pool.submit(module.compile) for module in lowered]
         for case, future in zip(cases, futures, strict=True):
             with outputs.naming(case), port.blamed(job, "compile", classify):
                 _keep(job, case, future.result())
-    return Compiled(name, tuple(dict.fromkeys(map(outputs.sizes, cases))), launches[0])
+    return Compiled(name, tuple(dict.fromkeys(map(outputs.sizes, cases))), counts[0])
 
 
 def executable(job: Job, case: Case) -> Any:
@@ -99,7 +101,7 @@ def check_types(job: Job, case: Case, found: dict[str, Any]) -> None:
     for label, leaf in outputs.labelled(case).items():
         got = found[leaf.key]
         narrowed = port.abstract(leaf).dtype.name if "int" in leaf.dtype else leaf.dtype
-        if got.shape != leaf.shape or got.dtype.name != narrowed:
+        if got.shape != leaf.shape or got.dtype.name not in (leaf.dtype, narrowed):
             message = (
                 f"{label} is {got.dtype.name}{list(got.shape)},"
                 f" but the source's is {leaf.dtype}{list(leaf.shape)}"

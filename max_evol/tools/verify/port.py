@@ -17,7 +17,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Array, Case, Group, Tree
-from max_evol.tools.failure import Failure, FailureError, Step
+from max_evol.tools.failure import Failure, FailureError, Kind, Step
 from max_evol.tools.verify.records import Job
 
 _ASSUMED_GPU = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
@@ -93,7 +93,7 @@ def _load(job: Job, pretend: str | None) -> Port:
 
 
 @contextlib.contextmanager
-def blamed(job: Job, step: Step, classify: Callable[[str], Any] | None = None) -> Iterator[None]:
+def blamed(job: Job, step: Step, classify: Callable[[str], Kind] | None = None) -> Iterator[None]:
     """Turns what the candidate raises into a failure at its own line."""
     path = job.candidate.path
     try:
@@ -109,7 +109,7 @@ def blamed(job: Job, step: Step, classify: Callable[[str], Any] | None = None) -
         text = f"{type(error).__name__}: {str(error) or _statement(error)}"
         if "out of memory" in text.lower():
             raise
-        kind = classify(text) if classify else "exception"
+        kind: Kind = classify(text) if classify else "exception"
         evidence = {"traceback": "".join(traceback.format_exception(error))[-4000:]}
         failure = Failure(step, kind, text[:1500], path, _line(error, path), evidence)
         raise FailureError(failure) from error

@@ -82,7 +82,7 @@ class Recorded:
 @dataclass(frozen=True)
 class Simulation:
     runs: tuple[Recorded, ...]
-    sabotaged: Recorded  # the first case again, with noise in the place of every kernel's results
+    sabotaged: tuple[Recorded, ...]  # the first case, with noise for every kernel's results
     gap: str = ""  # why some cases were not simulated
 
 

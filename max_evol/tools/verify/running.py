@@ -27,7 +27,7 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
     candidate, path = lowering.as_on_target(job), job.candidate.path
     launchers = targets.backend(job.target).launchers
     deadline = time.monotonic() + seconds
-    runs, gap, computed = [], "", []
+    runs, sabotaged, gap, computed = [], [], "", []
     for turn, case in enumerate(cases):
         with outputs.naming(case), candidate.running(), port.blamed(job, "numerics"):
             traced = candidate.trace(case)
@@ -35,8 +35,10 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
             try:
                 if not turn:
                     example = traced.jaxpr
-                    noise = dict.fromkeys(("pallas_call", "mpmd_map", "core_map"), host.noise)
-                    sabotaged = _simulate(case, traced, noise, host.Run(0, float("inf")))
+                    noise = dict.fromkeys(walk.KERNELS, host.noise)
+                    sabotaged = [
+                        _simulate(case, traced, noise, host.Run(n, deadline)) for n in (0, 1)
+                    ]
                 runs.append(_simulate(case, traced, launchers, run))
             except HazardError as hazard:
                 if hazard.kind in ("unchecked", "timeout") and not candidate.pretend:
@@ -50,7 +52,7 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
     if copies and host_is_idle(division.host) and structure.host_works(example):
         message = "its kernels only copy their inputs: the work is done outside them"
         raise FailureError(Failure("numerics", "structure", message, path))
-    return Simulation(tuple(runs), sabotaged, gap)
+    return Simulation(tuple(runs), tuple(sabotaged), gap)
 
 
 def in_interpreter(job: Job, cases: list[Case], eager: list[Case]) -> list[Recorded]:
@@ -63,7 +65,13 @@ def in_interpreter(job: Job, cases: list[Case], eager: list[Case]) -> list[Recor
         with outputs.naming(case), candidate.running(), port.blamed(job, "numerics"):
             call = functools.partial(candidate.outputs, case)
             if jit:
-                call = compiled.setdefault(lowering.signature(case), jax.jit(call))
+                if (signature := lowering.signature(case)) not in compiled:
+                    traced = candidate.trace(case)
+                    if structure.needs_launch(case) and not structure.launches(traced.jaxpr):
+                        message = "on a CPU no output depends on a Pallas kernel"
+                        raise FailureError(Failure("numerics", "structure", message))
+                    compiled[signature] = traced.lower().compile()
+                call = compiled[signature]
             runs.append(_save(case, call(_on_device(case)), jit=jit))
     return runs
 

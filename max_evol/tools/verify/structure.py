@@ -7,6 +7,8 @@ from typing import Any
 
 from jax.extend.core import Literal
 
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Case
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.verify import walk
 from max_evol.tools.verify.families import FAMILIES, Family, host_may
@@ -24,8 +26,8 @@ class _Use:
     after_kernel: bool
 
 
-def check(jaxpr: Any, division: Division, path: str) -> int:
-    """Raises unless the work is where it should be. Returns the number of launches."""
+def check(jaxpr: Any, division: Division, path: str) -> list[Any]:
+    """Raises unless the work is where it should be. Returns the launches."""
 
     def refuse(message: str, eqn: Any = None) -> FailureError:
         return FailureError(Failure("compile", "structure", message, path, walk.line_of(eqn, path)))
@@ -44,7 +46,7 @@ def check(jaxpr: Any, division: Division, path: str) -> int:
                 ' Choose the interpreter by `jax.default_backend() == "cpu"`'
             )
             raise refuse(message, kernel)
-    inside = {eqn.primitive.name for kernel in kernels for eqn in _live_within(kernel)}
+    inside = {name for kernel in kernels for name in _work_within(kernel)}
     largest = max((math.prod(out.aval.shape) for out in jaxpr.outvars), default=0)
     for family in FAMILIES:
         if not family.source & set(division.kernel):
@@ -57,7 +59,16 @@ def check(jaxpr: Any, division: Division, path: str) -> int:
                     f" `{use.eqn.primitive.name}` outside its kernels"
                 )
                 raise refuse(message, use.eqn)
-    return len(kernels)
+    return kernels
+
+
+def needs_launch(case: Case) -> bool:
+    return all(0 not in leaf.shape for leaf in data.leaves(case.args))
+
+
+def launches(jaxpr: Any) -> list[Any]:
+    """The launches that some output depends on."""
+    return _split(jaxpr)[0]
 
 
 def host_works(jaxpr: Any) -> bool:
@@ -90,7 +101,7 @@ def _split(jaxpr: Any) -> tuple[list[Any], list[_Use]]:
     def visit(inner: Any, levels: Sequence[int]) -> int:
         """Levels: 0 for a constant, 1 for the caller's data, 2 for what a kernel has made."""
         level = dict(zip(reversed(inner.all_invars), reversed(levels), strict=False))
-        for eqn in _live(inner):
+        for eqn in walk.live(inner):
             given = [0 if isinstance(a, Literal) else level.get(a, 0) for a in eqn.invars]
             reached = max(given, default=0)
             nested = list(walk.inner_jaxprs(eqn))
@@ -115,23 +126,9 @@ def _split(jaxpr: Any) -> tuple[list[Any], list[_Use]]:
     return kernels, uses
 
 
-def _live(jaxpr: Any) -> list[Any]:
-    """The equations that reach a result or a store."""
-    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
-    kept = []
-    for eqn in reversed(jaxpr.eqns):
-        has_ref = any(hasattr(atom.aval, "inner_aval") for atom in eqn.invars)
-        if needed.intersection(eqn.outvars) or has_ref:
-            needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
-            kept.append(eqn)
-    return kept[::-1]
-
-
-def _live_within(outer: Any) -> Iterator[Any]:
+def _work_within(kernel: Any) -> Iterator[str]:
     """Integer arithmetic is left out: every kernel has some, for its addresses."""
-    for jaxpr in walk.inner_jaxprs(outer):
-        for eqn in _live(jaxpr):
-            pointwise = eqn.primitive.name in ("add", "sub", "mul", "div", "max", "min")
-            if not pointwise or "float" in eqn.outvars[0].aval.dtype.name:
-                yield eqn
-            yield from _live_within(eqn)
+    for eqn in walk.live_within(kernel):
+        pointwise = eqn.primitive.name in ("add", "sub", "mul", "div", "max", "min")
+        if not pointwise or "float" in eqn.outvars[0].aval.dtype.name:
+            yield eqn.primitive.name

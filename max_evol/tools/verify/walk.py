@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Literal
 
-_KERNELS = ("pallas_call", "mpmd_map", "core_map")
+KERNELS = ("pallas_call", "mpmd_map", "core_map")
 
 
 def is_kernel(eqn: Any) -> bool:
-    return eqn.primitive.name in _KERNELS
+    return eqn.primitive.name in KERNELS
 
 
 def inner_jaxprs(eqn: Any) -> Iterator[Any]:
@@ -25,6 +25,25 @@ def equations(root: Any) -> Iterator[Any]:
         yield eqn
         for jaxpr in inner_jaxprs(eqn):
             yield from equations(jaxpr)
+
+
+def live(jaxpr: Any) -> list[Any]:
+    """The equations that reach a result or a store."""
+    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    kept = []
+    for eqn in reversed(jaxpr.eqns):
+        has_ref = any(hasattr(atom.aval, "inner_aval") for atom in eqn.invars)
+        if needed.intersection(eqn.outvars) or has_ref:
+            needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def live_within(outer: Any) -> Iterator[Any]:
+    for jaxpr in inner_jaxprs(outer):
+        for eqn in live(jaxpr):
+            yield eqn
+            yield from live_within(eqn)
 
 
 def line_of(eqn: Any, path: str) -> int | None:

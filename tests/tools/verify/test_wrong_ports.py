@@ -86,6 +86,21 @@ WRONG_SOFTMAX = {
         "structure",
         "no Pallas kernel",
     ),
+    "no kernel on a CPU": (
+        wrapped(f"jax.nn.softmax(x) if {ON_CPU} else softmax(x)"),
+        "structure",
+        "on a CPU no output depends",
+    ),
+    "odd intermediate": (
+        [("jnp.max(x)", "jnp.max(jnp.broadcast_to(x, (3, x.size)))")],
+        "illegal_tile",
+        "a tile of [3, 1024]",
+    ),
+    "three warps": (
+        [("grid=", "compiler_params=plt.CompilerParams(num_warps=3), grid=")],
+        "illegal_tile",
+        "num_warps is 3",
+    ),
     "calls back": (
         wrapped("jax.pure_callback(lambda y: y, jax.typeof(x), softmax(x))"),
         "structure",

@@ -56,7 +56,7 @@ def simulate(
             raise HazardError("unchecked", f"the simulator cannot enter `{eqn.primitive.name}`")
         return _in_jax(eqn, *operands)
 
-    rules = {
+    rules: dict[str, values.Rule] = {
         **values.MOVES,
         "empty": empty,
         "empty_ref": lambda eqn: Cell(empty(eqn)),
@@ -65,7 +65,7 @@ def simulate(
         "free_ref": lambda *_: (),
         **dict.fromkeys(("get", "swap", "addupdate"), _on_cell),
     }
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), jax.enable_x64(True):  # the jaxpr has its types already
         return Evaluator(rules, run.deadline, otherwise).run(jaxpr, args)
 
 
@@ -74,8 +74,9 @@ def noise(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
     generator = np.random.default_rng(run.turn)
 
     def draw(like: Any) -> np.ndarray:
-        drawn = generator.uniform(-9, 9, like.shape)
-        return np.asarray(drawn if is_float(like.dtype) else np.abs(drawn) // 3).astype(like.dtype)
+        # Zeros on the second turn: a flag or a small count could match any one draw by chance.
+        drawn = generator.uniform(-9 if is_float(like.dtype) else 1, 9, like.shape)
+        return np.asarray(drawn * (run.turn == 0)).astype(like.dtype)
 
     for operand in operands:
         if isinstance(operand, Cell):

@@ -39,7 +39,7 @@ class _Launch:
             i for i in range(len(self._grid.shape)) if i not in self._mapping.vmapped_dims
         ]
         self._overread: HazardError | None = None
-        rules = {
+        rules: dict[str, values.Rule] = {
             **values.MOVES,
             **values.ARITHMETIC,
             **_AS_LOWERED,

@@ -56,7 +56,7 @@ class Warpgroup:
         self._wgmmas, self._stores = (number, "wgmmas"), (number, "stores")
         self.clock: Clock = Counter()
         self._issued: Counter[Any] = Counter()
-        rules = {
+        rules: dict[str, values.Rule] = {
             **values.MOVES,
             **values.ARITHMETIC,
             **dict.fromkeys(_NO_EFFECT.split(), lambda *_: ()),

@@ -1,7 +1,7 @@
 """What the ladder knows about each target, one file for each. These run in a candidate's worker."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ class Backend:
     runs_on: Callable[[Any], bool]  # a JAX device
     launchers: Mapping[str, Any]  # the simulator of each kernel primitive
     errors: tuple[tuple[str, Kind], ...]  # patterns in the compiler's messages; the first wins
+    # What the device's compiler would refuse in a kernel that lowers, each with its equation.
+    illegal: Callable[[Any], Iterable[tuple[str, Any]]] = lambda _: ()
 
 
 def backend(target: Target) -> Backend:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from math import sqrt
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import triton
@@ -85,6 +86,16 @@ def sized_by_python(x):
     block = max(16, min(64, 1 << (math.ceil(n / units) - 1).bit_length()))
     y = torch.empty(int(torch.tensor(x.shape).prod()), device="cuda")
     scale_kernel[[(n + block - 1) // block]](x, y, 1 / sqrt(n) + math.log2(n), n, BLOCK=block)
+    return y
+
+
+def sized_by_numpy(x):
+    n = int(np.prod(x.shape))
+    y = torch.empty(torch.Size([n]), device=x.device).view_as(x)
+    assert y.shape == torch.Size(x.shape) and isinstance(x.shape, torch.Size)
+    print(f"scaling {n} elements")
+    block = 64 if x.data_ptr() % 16 == 0 and x.data_ptr() != y.data_ptr() else 1
+    scale_kernel[(cdiv(n, block),)](x, y, float(np.float32(2) / np.sqrt(n)), n, BLOCK=block)
     return y
 
 
@@ -276,6 +287,10 @@ def unknown_operation(x):
 
 def masked(x):
     return scaled(x[x > 0])
+
+
+def by_address(x):
+    return scaled(x, torch.tensor([x.data_ptr()], dtype=torch.int64))
 
 
 def noisy(x):

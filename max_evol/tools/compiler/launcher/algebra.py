@@ -7,7 +7,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from max_evol.tools.compiler.analysis.poly import Poly
-from max_evol.tools.compiler.static import Call, Expr, Sym, call, is_number, product
+from max_evol.tools.compiler.static import (
+    Call,
+    Expr,
+    Sym,
+    call,
+    is_number,
+    product,
+    substitute,
+    symbols,
+)
 
 SIZE = "size:"  # starts the name of a symbol that is an array's size
 
@@ -70,6 +79,13 @@ def all_same(first: Sequence[Expr], second: Sequence[Expr]) -> bool:
 
 def at_most(a: Expr, b: Expr) -> bool:
     return _is_natural(poly(b) - poly(a))
+
+
+def at_most_for_arrays(a: Expr, b: Expr) -> bool:
+    """Like `at_most`, given that Pallas takes no empty array."""
+    names = [name for expr in (a, b) for name in symbols(expr) if name.startswith(SIZE)]
+    raised = {name: call("add", Sym(name), 1) for name in names}
+    return at_most(a, b) or at_most(substitute(a, raised), substitute(b, raised))
 
 
 def every(tests: Iterable[Expr]) -> Expr:

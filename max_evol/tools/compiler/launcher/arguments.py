@@ -74,7 +74,7 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
 def rebuilt(model: Any, items: list[Any]) -> Any:
     if isinstance(model, dict):
         return dict(zip(model, items, strict=True))
-    return scalars.Shape(items) if type(model) is torch.Size else type(model)(items)
+    return scalars.Shape(items) if isinstance(model, torch.Size) else type(model)(items)
 
 
 def flatten(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -107,7 +107,7 @@ def specs(given: dict[str, Any]) -> tuple[Spec, ...]:
 def stand_in(path: Path, value: Any, made: dict[Path, View], source: Operand | None = None) -> Any:
     """`source` is how the port reaches a value that is inside a parameter."""
     recorder = current()
-    name = f"{ARGUMENT}{path[0]}" if source is None else "_".join(map(str, path))
+    name = f"{ARGUMENT}{path[0]}" if source is None else repr(path)
     if (items := children(value)) is not None:
         whole = Var(name) if source is None else source
         parts = [
@@ -120,7 +120,8 @@ def stand_in(path: Path, value: Any, made: dict[Path, View], source: Operand | N
     target = Var(name) if isinstance(value, ArrayHint) else number_symbol(name, value)
     if source is not None:
         recorder.add(Assign(target, source))
-        recorder.label(target, name if name.isidentifier() else path[0], weak=True)
+        label = "_".join(map(str, path))
+        recorder.label(target, label if label.isidentifier() else path[0], weak=True)
     if isinstance(target, Sym):
         recorder.hints[target.name] = value
         return recorder.pin(target) if recorder.session.concrete else scalars.wrap(target)
@@ -129,7 +130,9 @@ def stand_in(path: Path, value: Any, made: dict[Path, View], source: Operand | N
 
 
 def held(variable: Var, hint: ArrayHint) -> View:
-    view = arrays.held_in(variable, current().measure(variable, list(hint.sizes)), hint.dtype)
+    view = arrays.held_in(
+        variable, current().measure(variable, list(hint.sizes)), dtype_name(hint.dtype)
+    )
     view.storage.origin, view.item, view.requires_grad = hint.origin, hint.item, hint.requires_grad
     return view
 

@@ -54,7 +54,7 @@ def dispatch(
             rest = [variant for variant in variants if variant not in chosen]
             settled = all(v[at].kind == "constant" and v[at] == chosen[0][at] for v in chosen)
             then, otherwise = dispatch(chosen, body, at + settled), dispatch(rest, body, at)
-            return [*statements, Branch(test, tuple(then), tuple(otherwise))]
+            return [*statements, Branch(test, tuple(then), ()), *otherwise]
         statements += _check(spec)
     return [*statements, *body(variants[0])]
 

@@ -144,10 +144,10 @@ def _fits(source: Assign, value: Operand) -> bool:
     def repeats(operand: Operand) -> bool:
         if not isinstance(operand, Node):
             return False
-        here = "{0}" in operand.template and source.target in leaves(operand)
+        here = "{0}" in operand.template and source.target in [*leaves(operand)]
         return here or any(map(repeats, operand.operands))
 
     if isinstance(source.value, Var) or value == source.target:
-        return source.target in leaves(value)
+        return source.target in [*leaves(value)]
     size = len([*leaves(source.value), *leaves(value)])
-    return source.target in leaves(value) and size <= _MAX_INLINED and not repeats(value)
+    return source.target in [*leaves(value)] and size <= _MAX_INLINED and not repeats(value)

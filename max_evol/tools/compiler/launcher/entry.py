@@ -68,8 +68,8 @@ def _order(array: Array) -> tuple[int, ...] | None:
 
 
 def _function(call: Any) -> tuple[Any, inspect.Signature]:
-    owner = getattr(call, "__self__", None)
-    if inspect.isclass(owner) and issubclass(owner, torch.autograd.Function):
+    owner: Any = getattr(call, "__self__", None)
+    if torch.autograd.Function in getattr(owner, "__mro__", ()):
         takes_context = owner.setup_context is torch.autograd.Function.setup_context
         signature = inspect.signature(owner.forward)
         return owner.forward, signature.replace(

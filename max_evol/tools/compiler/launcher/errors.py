@@ -1,7 +1,6 @@
 """The user's own `assert` and `raise`, as errors that the port raises with the same words."""
 
 import ast
-import builtins
 import json
 import traceback
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ def raised(error: Exception, quoted: Sequence[Expr]) -> Raise | None:
         return None
     failed = ast.unparse(statement.test) if isinstance(statement, ast.Assert) else None
     text = str(error) or (f"expected {failed}" if failed else "the source rejects this input")
-    kind = next((kept for kept in _KEPT if isinstance(error, kept)), builtins.ValueError)
+    kind = next((kept for kept in _KEPT if isinstance(error, kept)), ValueError)
     return Raise(kind.__name__, _message(text, quoted))
 
 

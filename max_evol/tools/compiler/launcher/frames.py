@@ -17,7 +17,7 @@ from max_evol.tools.failure import Failure, FailureError, Kind
 
 _STANDARD = f"{Path(os.__file__).parent}/"
 _MACHINERY = (
-    *(f"{Path(module.__file__).parent}/" for module in (torch, triton, numpy)),
+    *(f"{Path(str(module.__file__)).parent}/" for module in (torch, triton, numpy)),
     f"{Path(__file__).parents[3]}/",
     "<",
 )

@@ -1,6 +1,7 @@
 """Records a Triton launch, through the decorators around its kernel."""
 
 import inspect
+import operator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from max_evol.tools.capture.launch import StandIn
 from max_evol.tools.compiler.launcher import algebra, arrays, frames, scalars, tensors
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.ops import views
+from max_evol.tools.compiler.launcher.ops.queries import Address
 from max_evol.tools.compiler.launcher.ops.registry import dtype_name, static_number
 from max_evol.tools.compiler.launcher.recorder import RUNNING, current
 from max_evol.tools.compiler.launcher.steps import Start, Visit, is_symbolic
@@ -148,6 +150,8 @@ def _type_of(expr: Expr) -> str:
 
 
 def _constant(name: str, value: Any) -> Any:
+    if isinstance(value, Address):
+        return operator.index(value)  # which refuses
     if isinstance(value, tuple):
         return tuple(_constant(name, item) for item in value)
     if isinstance(value, torch.Tensor) or type(value).__name__ == "TensorDescriptor":

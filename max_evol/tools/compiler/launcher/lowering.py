@@ -78,7 +78,7 @@ class Lowering:
         symbols = {name: scope.names[name] for name in used if name in visits[0].hints}
         hints: dict[str, dict[str, Number]] = {}
         for visit in visits:
-            values = {text: visit.hints[n] for n, text in symbols.items() if "config:" not in n}
+            values = {text: visit.hints[n] for n, text in symbols.items() if tuning.TUNED not in n}
             if visit.case not in hints or values not in hints.values():
                 hints[unique(str(visit.case), hints)] = values
         sizes = tuple(text for name, text in symbols.items() if name.startswith(algebra.SIZE))

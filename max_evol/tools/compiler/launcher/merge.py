@@ -154,6 +154,8 @@ def _choose(test: Expr, a: Any, b: Any) -> Any:
         return test if a else algebra.negation(test)
     if isinstance(a, Call) and isinstance(b, Call) and _differ_in_numbers(a, b):
         return Call(a.op, tuple(_choose(test, *pair) for pair in zip(a.args, b.args, strict=True)))
+    if _is_choice(a) and not is_number(a) and is_number(b):  # a chain reads best in its `else`
+        return call("if", algebra.negation(test), b, a)
     return call("if", test, a, b)
 
 

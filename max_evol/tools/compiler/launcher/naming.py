@@ -93,5 +93,5 @@ class Scope:
             return self.names[operand.name]
         if isinstance(operand, Node):
             return f"({operand.template.format(*map(self._bracketed, operand.operands))})"
-        symbols = {Sym(name): self._name(name) for name in static.symbols(operand)}
+        symbols: dict[Expr, str] = {Sym(name): self._name(name) for name in static.symbols(operand)}
         return f"({static.code(operand, {**symbols, **self.statics})})"

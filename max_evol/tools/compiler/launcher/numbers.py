@@ -1,10 +1,13 @@
 """Versions of Python's, math's and Triton's number functions that keep a value symbolic."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+import triton
 
 from max_evol.tools.compiler.launcher import algebra, scalars, tensors
 from max_evol.tools.compiler.launcher.recorder import current
@@ -21,7 +24,10 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 _ITEM_TYPES = {int: torch.int64, float: torch.float32, bool: torch.bool}
 
 
-def functions(math: Any, triton: Any) -> Iterator[tuple[object, str, Callable[..., Any]]]:
+def functions() -> Iterator[tuple[object, str, Callable[..., Any]]]:
+    """Each as (its module, its name, its replacement)."""
+    yield np, "prod", _product(np.prod)
+    yield torch, "Size", _Builtin("Size", (), {"real": torch.Size, "make": _size})
     for module, names in ((math, _MATH), (triton, ("cdiv", "next_power_of_2"))):
         for name in names:
             yield module, name, _symbolic(name, getattr(module, name))
@@ -44,6 +50,19 @@ def _spelled_out(formula: Callable[..., Any], real: Callable[..., Any]) -> Calla
     return lambda *args: (formula if any(map(is_scalar, args)) else real)(*args)
 
 
+def _product(real: Callable[..., Any]) -> Callable[..., Any]:
+    def function(values: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = isinstance(values, list | tuple) and not args and not kwargs
+        symbolic = plain and any(map(is_scalar, values))
+        return math.prod(values) if symbolic else real(values, *args, **kwargs)
+
+    return function
+
+
+def _size(real: type, sizes: Any = ()) -> Any:
+    return (scalars.Shape if any(map(is_scalar, sizes)) else real)(sizes)
+
+
 def _extreme(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     items = list(args[0]) if len(args) == 1 else list(args)
     if not kwargs and any(map(is_traced, items)):
@@ -59,7 +78,7 @@ def _length(value: Any) -> Any:
 
 
 def _convert(real: type, *args: Any, **kwargs: Any) -> Any:
-    value = args[0] if len(args) == 1 else None
+    value: Any = args[0] if len(args) == 1 else None
     if is_scalar(value):
         return value if value._type is real else compute(real.__name__, value)
     if is_traced(value) and real is not bool:
@@ -98,7 +117,7 @@ class _Builtin(type):
         return cls.make(cls.real, *args, **kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, cls.real)
+        return isinstance(value, cls.real) or (type(value) is scalars.Shape and cls.make is _size)
 
     def __subclasscheck__(cls, other: type) -> bool:
         return other is cls or issubclass(other, cls.real)

@@ -20,6 +20,7 @@ from max_evol.tools.compiler.launcher.patches import Patches, tracing
 from max_evol.tools.compiler.launcher.recorder import Inline, Session
 from max_evol.tools.compiler.launcher.runs import Host
 from max_evol.tools.compiler.launcher.steps import Guard, mentions
+from max_evol.tools.compiler.launcher.tuning import TUNED
 from max_evol.tools.failure import Failure, FailureError
 
 
@@ -113,4 +114,4 @@ class Tracer:
 def _branches_on_config(host: Host) -> bool:
     steps = (step for runs in host.variants.values() for run in runs for step in run.steps)
     tests = [s.test for s in steps if isinstance(s, Guard) and s.kind != "assumption"]
-    return any("config:" in name for name in mentions(tests))
+    return any(TUNED in name for name in mentions(tests))

@@ -6,14 +6,12 @@ import copy
 import functools
 import inspect
 import io
-import math
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import triton
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -114,7 +112,7 @@ class Patches(contextlib.ExitStack):
 @contextlib.contextmanager
 def tracing() -> Iterator[Patches]:
     with Patches() as patches:
-        for module, name, function in numbers.functions(math, triton):
+        for module, name, function in numbers.functions():
             patches.replace_function(module, name, function)
         # PyTorch's parser would turn a symbolic size into a number before any mode saw it.
         for module in (torch, torch.nn.functional):

@@ -121,10 +121,10 @@ class Recorder:
         return self._pins[expr]
 
     @contextlib.contextmanager
-    def unrecorded(self) -> Iterator[None]:
+    def unrecorded(self, script: tuple[bool, ...] = ()) -> Iterator[None]:
         """For code whose answer at this run's sizes is wanted, without specialising on them."""
         saved = self.steps, self._known, self._pins, self._script, self._count, dict(self.adopted)
-        self.steps, self._known, self._pins, self._script = [], [], {}, []
+        self.steps, self._known, self._pins, self._script = [], [], {}, list(script)
         try:
             yield
         finally:

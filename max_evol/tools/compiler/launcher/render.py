@@ -124,7 +124,7 @@ class _Writer:
                 otherwise = self.block(
                     step.otherwise, scope.copy(), [*facts, algebra.negation(step.test)]
                 )
-                statements.append(Branch(scope.text(step.test), tuple(then), tuple(otherwise)))
+                statements += [Branch(scope.text(step.test), tuple(then), ()), *otherwise]
             elif isinstance(step, Return):
                 statements.append(_return(scope.text(step.value)))
         return statements
@@ -154,7 +154,7 @@ class _Writer:
         if target in self._labels:
             return self._labels[target]
         if not cleanup.is_measure(step):
-            return "values" if isinstance(target, Var) else "number"
+            return "result" if isinstance(target, Var) else "number"
         assert isinstance(step.target, Node)
         array, axis = cleanup.axis_of(target.name)
         words = _AXES.get(len(step.target.operands))

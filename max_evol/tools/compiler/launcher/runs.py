@@ -12,7 +12,7 @@ from max_evol.tools.compiler.launcher.recorder import RUNNING, Inline, Recorder,
 from max_evol.tools.compiler.launcher.steps import Body, Guard, Raise, Return
 
 MAX_EXPLORED = 200  # runs for one function, beyond those of the cases
-MAX_REPEATS = 24  # of one test along a path: a `while` over a size could go on for ever
+MAX_REPEATS = 16  # of one test along a path: a `while` over a size could go on for ever
 
 
 @dataclass

@@ -23,6 +23,12 @@ _ARITHMETIC = {
     "and": "bitand",
     "or": "bitor",
 }
+_UFUNCS = {
+    **{name: name for name in ("add", "sqrt", "exp", "log", "log2")},
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "truediv",
+}
 _UNARY = ("neg", "invert", "abs", "floor", "ceil")
 
 
@@ -58,6 +64,11 @@ class Scalar(Named):
 
     def __array__(self, dtype: Any = None, copy: object = None) -> np.ndarray:
         return np.array(pinned(self), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and ufunc.__name__ in _UFUNCS and all(map(is_numeric, args)):
+            return compute(_UFUNCS[ufunc.__name__], *args)
+        return getattr(ufunc, method)(*(pinned(a) if is_scalar(a) else a for a in args), **kwargs)
 
     def __hash__(self) -> int:
         members = _literal_set()

@@ -1,16 +1,20 @@
 """An autotuner's configs as symbols, so that one trace stands for all of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from max_evol.tools.compiler.launcher import frames, scalars
+from max_evol.tools.compiler.launcher import algebra, frames, scalars
 from max_evol.tools.compiler.launcher.recorder import current
-from max_evol.tools.compiler.static import Number, Sym
+from max_evol.tools.compiler.launcher.steps import Check, Guard, Raise, verbatim
+from max_evol.tools.compiler.static import Expr, Number, Sym, call
 
 OPTIONS = ("num_warps", "num_stages")
+TUNED = "tuned#"  # is in the name of a tuned value's symbol
+_MAX_TESTS = 8
 
 
 @dataclass
@@ -19,10 +23,11 @@ class Tuning:
     name: str  # the kernel's
     configs: list[triton.Config] = field(default_factory=list)
     kept: list[triton.Config] = field(default_factory=list)  # those that no case has pruned
+    agreed: bool = True  # whether the cases have any config in common
 
     def symbol(self, name: str) -> Sym:
         exact = all(isinstance(values(config)[name], int) for config in self.configs)
-        return Sym(f"{'' if exact else 'float:'}config:{self.index}:{name}")
+        return Sym(f"{'' if exact else 'float:'}{TUNED}{self.index}:{name}")
 
 
 def values(config: triton.Config) -> dict[str, Number]:
@@ -41,14 +46,22 @@ def symbolic_config(
         raise frames.refuse(f"{tuning.name} is launched through two different autotuners")
     prune = tuner.early_config_prune if len(tuner.configs) > 1 else None
     if prune and recorder.case:
-        _prune(tuning, prune, named, kwargs)
+        with recorder.unrecorded():
+            left = [values(config) for config in prune(list(tuning.configs), dict(named), **kwargs)]
+        common = [config for config in tuning.kept if values(config) in left]
+        tuning.kept, tuning.agreed = common or tuning.kept, tuning.agreed and bool(common)
     chosen = tuning.kept[recorder.session.config_index % len(tuning.kept)]
     numbers = {}
     for name, value in values(chosen).items():
         recorder.hints[tuning.symbol(name).name] = value
         numbers[name] = scalars.wrap(tuning.symbol(name))
     options = {name: numbers.pop(name) for name in OPTIONS if name in numbers}
-    return triton.Config({**chosen.kwargs, **numbers}, pre_hook=chosen.pre_hook, **options)
+    config = triton.Config({**chosen.kwargs, **numbers}, pre_hook=chosen.pre_hook, **options)
+    if prune:
+        _check_kept(
+            tuning, lambda: any(c is config for c in prune([config], dict(named), **kwargs))
+        )
+    return config
 
 
 def _alike(kernel: str, configs: list[triton.Config]) -> list[triton.Config]:
@@ -67,13 +80,38 @@ def _alike(kernel: str, configs: list[triton.Config]) -> list[triton.Config]:
     return alike
 
 
-def _prune(tuning: Tuning, prune: Any, named: dict[str, Any], kwargs: dict[str, Any]) -> None:
-    recorder = current()
-    with recorder.unrecorded():
-        left = [values(config) for config in prune(list(tuning.configs), dict(named), **kwargs)]
-    tuning.kept = [config for config in tuning.kept if values(config) in left] or tuning.kept
-    note = (
-        f"{tuning.name}'s configs are those that its early_config_prune keeps at the traced sizes. "
-        "The port does not prune again at other sizes."
-    )
-    recorder.session.notes[note] = None
+def _check_kept(tuning: Tuning, is_kept: Callable[[], bool]) -> None:
+    """A kernel may be wrong with a config that its source prunes, so the port refuses those."""
+    condition = _condition(is_kept) if tuning.agreed else None
+    if condition is None or condition is False:
+        note = f"The port does not apply {tuning.name}'s early_config_prune at other sizes."
+        current().session.notes[note] = None
+    elif condition is not True:
+        message = f"{tuning.name}'s early_config_prune rejects this config at these sizes"
+        current().add(Check(condition, Raise("ValueError", verbatim(repr(message)))))
+
+
+def _condition(predicate: Callable[[], bool], script: tuple[bool, ...] = ()) -> Expr | None:
+    """The predicate as an expression, found by taking both sides of each of its tests."""
+    with current().unrecorded(script):
+        try:
+            outcome = predicate()
+        except Exception:
+            return None
+        guards = [step for step in current().steps if isinstance(step, Guard)]
+    if len(guards) > _MAX_TESTS or any(guard.kind != "branch" for guard in guards):
+        return None
+    if len(guards) == len(script):
+        return outcome
+    guard = guards[len(script)]
+    test = guard.test if guard.outcome else algebra.negation(guard.test)
+    yes, no = (_condition(predicate, (*script, side)) for side in (True, False))
+    if yes is None or no is None or yes == no:
+        return None if no is None else yes
+    if isinstance(yes, bool) and not isinstance(no, bool):
+        test, yes, no = algebra.negation(test), no, yes
+    if no is False:
+        return algebra.every([test, yes])
+    if no is True:
+        return algebra.negation(test) if yes is False else call("or", algebra.negation(test), yes)
+    return call("if", test, yes, no)

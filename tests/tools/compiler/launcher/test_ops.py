@@ -112,7 +112,6 @@ def reductions(x, i):
 
 
 def joins(x, i):
-    b, m, n = x.shape
     return [
         *(x @ x.mT, x[0] @ x[0, 0], x[0, 0] @ x.mT, F.linear(x, x[0], x[0, :, 0])),
         *(torch.addmm(x[0, :, :1], x[0], x[1].T, beta=2, alpha=3), x[0, 0].outer(x[0, 0])),
@@ -120,6 +119,7 @@ def joins(x, i):
         *(torch.cat([x, x[:, :1]], 1), torch.stack([x, x], -1), F.pad(x, (1, 2, -1, 0), value=3)),
         *(F.pad(x, (2, 1), mode="reflect"), x.repeat(2, 1, 1, 2), x.repeat_interleave(2, 1)),
         *(x.flip(0, 2), x.roll(1, 1), x.diff(dim=1), i.diff(prepend=i[:1])),
+        *torch.broadcast_tensors(x[:, :1], x[0]),
         F.conv1d(x, x[:2, :, :3], x[0, 0, :2], stride=2, padding=1),
     ]
 

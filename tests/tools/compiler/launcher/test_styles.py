@@ -31,6 +31,7 @@ def labels(count):
 STYLES = {
     "row_mean": ([[r(2, 3, 10)]], [[r(1, 2, 600)]]),
     "sized_by_python": ([[r(4, 5)]], [[r(900, 3)]]),
+    "sized_by_numpy": ([[r(4, 5)]], [[r(9, 30)]]),
     "doubling": ([[r(3, 40)]], [[r(2, 5)], [r(2, 300)]]),
     "two_stage": ([[r(3, 20)], [r(3, 70)]], [[r(2, 32)], [r(5, 33)]]),
     "padded": ([[r(3, 20)], [r(3, 32)]], [[r(2, 7)], [r(2, 16)]]),
@@ -109,6 +110,7 @@ def test_a_launcher_that_is_passed_a_view_is_defined_too_and_the_launch_reads_th
         ("sized_by_python", [r(4, 5)], [r(4, 4)], ValueError, r"x.shape\[-1\] in {3, 5, 7}"),
         ("two_stage", [r(3, 20)], [r(3, 33)], ValueError, r"cols <= 32 only \(see styles.py:"),
         ("chunked", [r(10, 3)], [r(13, 3)], ValueError, "== 3 only"),
+        ("tuned_total", [r(40)], [r(7)], ValueError, "early_config_prune rejects"),
         ("by_table", [r(5)], [r(6)], ValueError, "== 5 only"),
     ],
 )
@@ -129,7 +131,7 @@ def test_sizes_that_choose_only_numbers_share_one_launch():
 
 def test_the_benchmark_sizes_get_their_own_branch():
     program = traced(source("two_stage"), [r(3, 20)], bench=[r(3, 70)])
-    assert isinstance(program.functions[0].body[-1], Branch)
+    assert any(isinstance(statement, Branch) for statement in program.functions[0].body)
     assert [list(launch.hints) for launch in launches(program)] == [["given0"], ["bench"]]
     assert not program.notes
 
@@ -163,6 +165,7 @@ def test_a_check_of_the_data_is_left_out_with_a_note():
         ("data_branch", "branch depends on a tensor's values"),
         ("unknown_operation", "`linalg_inv` is not supported"),
         ("masked", "boolean mask"),
+        ("by_address", "has no address"),
         ("noisy", "random numbers"),
     ],
 )

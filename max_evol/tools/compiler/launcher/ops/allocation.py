@@ -20,7 +20,7 @@ from max_evol.tools.compiler.launcher.ops.registry import (
     static_number,
 )
 from max_evol.tools.compiler.launcher.recorder import current
-from max_evol.tools.compiler.launcher.steps import Operand, apply, node, sequence
+from max_evol.tools.compiler.launcher.steps import Operand, apply, is_symbolic, node, sequence
 from max_evol.tools.compiler.static import Expr, call, product
 
 _CASTS = {
@@ -244,4 +244,6 @@ def _converted(input: View, dtype: str) -> View:
 def _nested(data: Any) -> Operand:
     if isinstance(data, list | tuple | range):
         return sequence(map(_nested, data), "[]")
-    return read(data) if isinstance(data, View) else data
+    if isinstance(data, View):
+        return read(data)
+    return data if isinstance(data, bool | int | float) or is_symbolic(data) else int(data)

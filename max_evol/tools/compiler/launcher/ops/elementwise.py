@@ -183,6 +183,14 @@ def where(condition: View, input: Any = None, other: Any = None, dtype: Any = No
     return shaped(value, tensors, dtype)
 
 
+@op("broadcast_tensors")
+def broadcast_tensors(*tensors: View) -> tuple[View, ...]:
+    shape = broadcast([tensor.shape for tensor in tensors])
+    return tuple(
+        arrays.new(allocation.spread_to(t, shape, t.dtype), shape, t.dtype) for t in tensors
+    )
+
+
 @op("Tensor.where")
 def where_method(input: View, condition: View, other: Any) -> View:
     return where(condition, input, other)

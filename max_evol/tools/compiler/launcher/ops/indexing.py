@@ -53,6 +53,8 @@ def setitem(input: View, index: Any, value: Any) -> None:
     tensors = [item for item in items if isinstance(item, View)]
     if not tensors:
         target = getitem(input, index)
+        if isinstance(value, View) and _place(value) == _place(target):
+            return  # as after `x[i] += y`, which has already written
         if target.parent is input and not target.reshaped and target.put:
             write(input, target.put(read(input), _stored(value, input.dtype, target.rank)))
         else:
@@ -178,30 +180,39 @@ def _expanded(input: View, index: Any) -> list[Any]:
     return [*items[:at], *[_ALL] * missing, *items[at + 1 :]]
 
 
+def _place(view: View) -> object:
+    return view.base, view.dtype, view.offset, view.shape, view.strides
+
+
 def _static(item: slice) -> slice:
     return slice(*map(static_number, (item.start, item.stop, item.step)))
 
 
 def _from_start(index: Expr, size: Expr) -> Expr:
-    counts_up = current().decide(algebra.build("ge", index, 0), "pin")
-    return index if counts_up else algebra.tidy(call("add", size, index))
+    if algebra.at_most_for_arrays(0, index) or current().decide(
+        algebra.build("ge", index, 0), "pin"
+    ):
+        return index
+    return algebra.tidy(call("add", size, index))
 
 
 def _span(item: slice, size: Expr) -> tuple[Expr, Expr, Expr]:
+    def at_least_zero(value: Expr) -> Expr:
+        return value if algebra.at_most_for_arrays(0, value) else algebra.build("max", value, 0)
+
     def bound(value: Any, default: Expr) -> Expr:
         if value is None:
             return default
         position = _from_start(value, size)
         if position != value:
-            return algebra.build("max", position, 0)
-        # Pallas takes no empty array, so a size is at least 1.
-        return position if position == 1 else algebra.build("min", position, size)
+            return at_least_zero(position)
+        return (
+            value if algebra.at_most_for_arrays(value, size) else algebra.build("min", value, size)
+        )
 
     start, stop = bound(item.start, 0), bound(item.stop, size)
     step = 1 if item.step is None else item.step
-    length = algebra.tidy(call("sub", stop, start))
-    if not (start == 1 and stop == size):
-        length = algebra.build("max", length, 0)
+    length = stop if start == 0 else at_least_zero(algebra.tidy(call("sub", stop, start)))
     return start, algebra.build("cdiv", length, step), step
 
 
@@ -229,7 +240,7 @@ def _gather(input: View, items: list[Any]) -> View:
         if not (isinstance(item, int) or is_symbolic(item))
     ]
     places = [at for at, item in enumerate(kept) if isinstance(item, View)]
-    picked = elementwise.broadcast([kept[at].shape for at in places])
+    picked = elementwise.broadcast([item.shape for item in kept if isinstance(item, View)])
     rest = [size for at, size in enumerate(plain.shape) if at not in places]
     first = places[0] if places == [*range(places[0], places[-1] + 1)] else 0
     template, operands = _subscript(kept)

@@ -8,10 +8,10 @@ from max_evol.tools.compiler import dtypes
 from max_evol.tools.compiler.launcher import arrays, frames, known
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.ops import indexing, views
-from max_evol.tools.compiler.launcher.ops.registry import OPS, PROPERTIES, axis, op
+from max_evol.tools.compiler.launcher.ops.registry import OPS, PROPERTIES, axis, op, promoted
 from max_evol.tools.compiler.launcher.recorder import current
-from max_evol.tools.compiler.launcher.scalars import Shape
-from max_evol.tools.compiler.static import Expr, call, product
+from max_evol.tools.compiler.launcher.scalars import Shape, wrap
+from max_evol.tools.compiler.static import Expr, product
 
 _CUDA = torch.device("cuda", 0)
 _DENIED = "is_cpu is_xpu is_mps is_meta is_sparse is_sparse_csr is_nested is_quantized"
@@ -61,15 +61,31 @@ def stride(input: View, dim: Expr | None = None) -> Any:
     return input.strides if dim is None else input.strides[axis(dim, input.rank)]
 
 
-@op("data_ptr")
-def data_ptr(input: View) -> Any:
-    if frames.passing_outcome() is None:
-        raise frames.refuse(
-            "a JAX array has no address: pass the tensor itself, not its data_ptr()"
-        )
-    # Checks of alignment and of overlap get the answer that separate, aligned buffers would give.
-    start = (1 + current().adopted.setdefault(id(input.storage), len(current().adopted))) << 40
-    return call("add", start, product([input.offset, dtypes.size(input.dtype)]))
+class Address:
+    """What `data_ptr` returns. It answers about alignment and identity, and has no value."""
+
+    def __init__(self, view: View) -> None:
+        self._storage = view.storage
+        self._bytes = wrap(product([view.offset, dtypes.size(view.dtype)]))
+
+    def __mod__(self, alignment: int) -> Any:
+        return self._bytes % alignment
+
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, Address) or self._storage is not other._storage:
+            return False
+        return self._bytes == other._bytes
+
+    def __hash__(self) -> int:
+        return hash(self._storage)
+
+    def __index__(self, *args: object) -> int:
+        raise frames.refuse("a JAX array has no address: pass the tensor, not its data_ptr()")
+
+    __add__ = __radd__ = __sub__ = __index__
+
+
+OPS.update(data_ptr=Address, result_type=lambda a, b: getattr(torch, promoted(a, b)))
 
 
 @op("item")

@@ -1,8 +1,10 @@
 """MAP-Elites: breeds from the best candidate of each cell, and favours the faster cells."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+from max_evol.tools.compiler.schedule import Knob
 from max_evol.tools.search import archive, bandit, genes, mutations
 from max_evol.tools.search.forecast import most_promising
 from max_evol.tools.search.genes import Genome
@@ -28,7 +30,7 @@ class Evolution:
     def propose(self, ledger: Ledger) -> Proposal | None:
         contenders = ledger.contenders()
         founding = len(contenders) < _FOUNDERS and self._rng.random() < 0.5
-        if founding and (proposal := self._stranger(ledger)):
+        if founding and (proposal := self._stranger(_with_enough_warps(ledger.knobs), ledger)):
             return proposal
         # A child may breed while it waits to be checked, or a short search would have few
         # generations. That gives it no rank.
@@ -48,10 +50,10 @@ class Evolution:
                 proposal = self._breed([n for n in names if n not in self._extra], parents, ledger)
             if proposal:
                 return proposal
-        return self._stranger(ledger)
+        return self._stranger(ledger.knobs, ledger)
 
-    def _stranger(self, ledger: Ledger) -> Proposal | None:
-        genome = genes.draw(ledger.knobs, ledger.seen, self._rng)
+    def _stranger(self, knobs: Sequence[Knob], ledger: Ledger) -> Proposal | None:
+        genome = genes.draw(knobs, ledger.seen, self._rng)
         return None if genome is None else Proposal(genome, "random")
 
     def _breed(self, names: list[str], parents: list[Candidate], ledger: Ledger) -> Proposal | None:
@@ -94,3 +96,13 @@ class Evolution:
     def _pick(self, fastest_first: list[Candidate]) -> Candidate:
         weights = [rank**-1.3 for rank in range(1, len(fastest_first) + 1)]
         return self._rng.choices(fastest_first, weights)[0]
+
+
+def _with_enough_warps(knobs: Sequence[Knob]) -> list[Knob]:
+    """A large tile on few warps spills, and can hold a lane for much of a short search."""
+    return [
+        replace(knob, choices=knob.choices[genes.place(knob, knob.default) :])
+        if knob.kind == "warps"
+        else knob
+        for knob in knobs
+    ]

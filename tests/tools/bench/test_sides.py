@@ -1,4 +1,4 @@
-"""What the candidate's worker does before the instrument is needed, here on the CPU."""
+"""What each worker does before the instrument is needed, here on the CPU."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from max_evol.tools.bench import port_side
 from max_evol.tools.bench.records import PortJob
 from max_evol.tools.capture import data
-from max_evol.tools.capture.records import Array, Case, Scalar
+from max_evol.tools.capture.records import Array, Case, Scalar, Source
 from max_evol.tools.failure import FailureError
 from max_evol.tools.search.records import sha256
 
@@ -46,3 +46,19 @@ def test_an_overflow_is_told_from_other_refusals(tmp_path, error, kind):
     with pytest.raises(FailureError) as caught:
         port_side.prepare(job(tmp_path, f"def forward(x, n, w):\n raise ValueError({error!r})"))
     assert (caught.value.failure.kind, caught.value.failure.line) == (kind, 2)
+
+
+@pytest.mark.slow
+def test_the_source_is_given_its_strides_and_its_writes_are_found(tmp_path):
+    from max_evol.tools.bench import source_side
+
+    (tmp_path / "source.py").write_text("def add(x, y):\n    y += x\n    return x.stride()\n")
+    data.save(tmp_path / "inputs.npz", {key: np.ones((2, 3), np.float32) for key in "xy"})
+    args = (Array("x", (2, 3), "float32", (1, 2)), Array("y", (2, 3), "float32"))
+    case = Case("b", "bench", 0, args, {}, None, str(tmp_path / "inputs.npz"), None)
+    subject = source_side._subject(Source(str(tmp_path / "source.py"), "add"), case)
+    assert subject.written == ("y",)
+    assert [subject.call(arrays) for arrays in subject.inputs.for_round(2, ("y",), 99)] == [
+        (1, 2)
+    ] * 2
+    assert subject.inputs.original["y"].max() == 1

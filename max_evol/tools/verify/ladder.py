@@ -5,6 +5,8 @@ Each step raises FailureError, and needs nothing that an earlier one left in mem
 
 import contextlib
 import functools
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,7 +61,11 @@ class Ladder:
         self._capture, self._target, self._delivering = capture, target, delivering
         self._patience = patience or Patience()
         self._worker = worker or Worker("candidate", workdir / "candidate", limits=limits)
-        self._judge = Worker("plain", workdir / "judge")
+        files = [case.reference_file for case in (*capture.cases, capture.bench)]
+        self._secret = [Path(file).parent for file in files if file]
+        # Its files hold the answers, so they lie where no ladder's candidates can see them.
+        judge = (self._secret or [workdir])[0] / f"judge-{uuid.uuid4().hex}"
+        self._judge = Worker("plain", judge)
         self._cases = {case.name: case for case in outputs.checked_cases(capture)}
         self._division = Division(capture.operations, capture.host_operations)
         self._hiding = False
@@ -80,14 +86,13 @@ class Ladder:
         """Ends whatever is running, from any thread. A later step starts again."""
         self._worker.close()
         self._judge.close()
+        shutil.rmtree(self._judge.scratch, ignore_errors=True)
 
     @property
     def worker(self) -> Worker:
         """The candidates' process, from which the reference outputs are hidden."""
         if not self._hiding:
-            self._judge.scratch.mkdir(parents=True, exist_ok=True)
-            files = [case.reference_file for case in (*self._capture.cases, self._capture.bench)]
-            self._worker.hide([self._judge.scratch, *(Path(file).parent for file in files if file)])
+            self._worker.hide(self._secret)
             self._hiding = True
         return self._worker
 

@@ -32,7 +32,7 @@ _GIB = 1 << 30
 # A compilation is given up at this many times the usual one, within these bounds in seconds.
 _SLOW_COMPILE, _COMPILE_SECONDS = 8, (15.0, 120.0)
 _LEAST_ROUND_SECONDS = 3.0
-_LADDER_STEP_SECONDS = 90.0
+_LADDER_RUN_SECONDS = 90.0  # a hung check shares the card with the timings for this long
 
 
 class DeviceRig:
@@ -55,7 +55,7 @@ class DeviceRig:
         self._file_name = f"{capture.name}_pallas.py"
         # A ladder's first check takes seconds to load the references, so a few are kept for checks.
         checkers = min(FINALISTS, self.lanes // 3)
-        patience = LadderPatience(step=_LADDER_STEP_SECONDS)
+        patience = LadderPatience(running=_LADDER_RUN_SECONDS)
         self._ladders = [
             Ladder(capture, target, folder / f"lane{n}", patience=patience, delivering=delivering)
             for n in range(self.lanes + checkers)

@@ -58,7 +58,8 @@ class Process:
     def __init__(self, role: Role, scratch: Path, limits: Limits) -> None:
         self.ready = False
         self.tail = b""
-        self._limits = limits
+        self.resident = 0  # bytes, when last measured
+        self.limits = limits
         self._printed = 0
         self._breach: LostError | None = None
         self._ended = threading.Event()
@@ -135,8 +136,8 @@ class Process:
         while not data.endswith(b"\n"):
             if time.monotonic() > deadline:
                 raise LostError("timeout", f"did not finish within {timeout:g} s")
-            if len(data) > self._limits.reply:
-                raise LostError("limit", f"answered with over {self._limits.reply:,} bytes")
+            if len(data) > self.limits.reply:
+                raise LostError("limit", f"answered with over {self.limits.reply:,} bytes")
             try:
                 chunk = channel.recv(1 << 20)
             except TimeoutError:
@@ -195,12 +196,13 @@ class Process:
                 self._family = [leader, *leader.children(recursive=True)]
 
     def _over_limit(self) -> LostError | None:
-        if self._printed > self._limits.output:
-            return LostError("limit", f"printed more than {self._limits.output:,} bytes")
+        if self._printed > self.limits.output:
+            return LostError("limit", f"printed more than {self.limits.output:,} bytes")
         used = 0
         for member in self._family:
             with contextlib.suppress(psutil.Error):
                 used += member.memory_info().rss
-        if used > self._limits.memory:
-            return LostError("memory", f"used over {self._limits.memory / _GIB:.1f} GiB of memory")
+        self.resident = used
+        if used > self.limits.memory:
+            return LostError("memory", f"used over {self.limits.memory / _GIB:.1f} GiB of memory")
         return None

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -49,6 +50,18 @@ class Worker:
         process, self._process = self._process, None
         if process:
             process.end()
+
+    def restrict(self, memory: int) -> None:
+        """Lowers the memory limit, without ending the process."""
+        self.limits = replace(self.limits, memory=min(memory, self.limits.memory))
+        if process := self._process:
+            process.limits = self.limits
+
+    def refresh(self) -> None:
+        """Replaces a process that has grown, so that no job is blamed for what others left."""
+        with self._lock:
+            if self._process and self._process.resident > self.limits.memory / 2:
+                self.close()
 
     def hide(self, folders: Iterable[Path]) -> set[str]:
         """Makes existing folders look empty from now on. Returns the protections in force."""

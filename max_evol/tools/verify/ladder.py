@@ -30,6 +30,7 @@ from max_evol.tools.verify.records import (
 )
 
 _PACKAGE = "max_evol.tools.verify"
+_MEMORY_WITHOUT_A_GPU = 3 << 30  # bytes: only the small cases are run
 
 type _Run = Literal["device", "interpreter", "simulator"]
 
@@ -233,7 +234,9 @@ class Ladder:
         job = Job(candidate, self._target, ("forward", *self._capture.launchers))
         candidate.read(step)
         self._judge.start()
-        _ = self.device  # starting the device is not charged to the candidate's import
+        if not self.on_hardware:
+            self._worker.restrict(_MEMORY_WITHOUT_A_GPU)
+        self._worker.refresh()
         try:
             self._import(job, step)
             yield job
@@ -247,7 +250,7 @@ class Ladder:
 
     def _import(self, job: Job, step: Step) -> None:
         call = functools.partial(self.worker.call, step=step)
-        call(f"{_PACKAGE}.lowering:device", str, self._target)  # again, if it has been replaced
+        call(f"{_PACKAGE}.lowering:device", str, self._target)  # not charged to the import
         try:
             call(f"{_PACKAGE}.lowering:import_module", None, job, timeout=self._patience.importing)
         except FailureError as error:

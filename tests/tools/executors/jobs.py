@@ -12,12 +12,18 @@ from max_evol.tools.executors import serve
 from max_evol.tools.failure import Failure, FailureError
 
 calls = 0
+kept = []
 
 
 def count() -> int:
     global calls
     calls += 1
     return calls
+
+
+def keep(megabytes: int) -> None:
+    kept.append(b"x" * (megabytes << 20))
+    time.sleep(0.3)  # long enough to be measured
 
 
 def echo(failure: Failure) -> Failure:

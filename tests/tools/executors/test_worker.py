@@ -87,6 +87,18 @@ def test_a_worker_can_ask_to_be_replaced(worker):
     assert call(worker, "count", int) == 1
 
 
+def test_a_grown_worker_is_replaced_and_a_limit_can_be_lowered(worker):
+    call(worker, "count", int)
+    worker.refresh()
+    assert call(worker, "count", int) == 2
+    call(worker, "keep", None, 160)
+    worker.refresh()
+    assert call(worker, "count", int) == 1
+    worker.restrict(100 << 20)
+    with pytest.raises(FailureError, match=r"0\.1 GiB"):
+        call(worker, "misbehave", None, "allocate", timeout=60)
+
+
 def test_an_answer_of_the_wrong_type_is_refused(worker):
     with pytest.raises(FailureError, match="cannot be read"):
         call(worker, "count", str)

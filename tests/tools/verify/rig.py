@@ -7,7 +7,7 @@ import pytest
 from max_evol.tools.capture.records import Capture, Source
 from max_evol.tools.compiler import build
 from max_evol.tools.compiler.program import Program
-from max_evol.tools.executors.worker import Limits, Worker
+from max_evol.tools.executors.worker import Worker
 from max_evol.tools.failure import FailureError
 from max_evol.tools.verify.ladder import Ladder
 from max_evol.tools.verify.records import Candidate
@@ -20,7 +20,7 @@ class Rig:
     def __init__(self, folder):
         self.folder = folder
         self.source = Worker("source", folder / "source")
-        self.worker = Worker("candidate", folder / "candidate", limits=Limits(memory=8 << 30))
+        self.worker = Worker("candidate", folder / "candidate")
         self._captures, self._ladders = {}, {}
         self._written = 0
 

@@ -29,7 +29,7 @@ BAD = {
 }
 OPTIONS = {
     "softmax__bad_import_hangs": {"patience": Patience(importing=1)},
-    "matmul__bad_unbounded_memory": {"worker": None, "limits": Limits(memory=3 << 30)},
+    "matmul__bad_unbounded_memory": {"worker": None, "limits": Limits(memory=1 << 30)},
 }
 
 

@@ -67,7 +67,21 @@ _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     **{f.__name__: (f.__name__, f) for f in (min, max, abs, round, int, float, bool)},
     **{
         name: (f"math.{name}", getattr(math, name))
-        for name in ("sqrt", "exp", "log", "log2", "log10", "floor", "ceil", "fmod", "gcd")
+        for name in (
+            "sqrt",
+            "exp",
+            "log",
+            "log2",
+            "log10",
+            "floor",
+            "ceil",
+            "fmod",
+            "gcd",
+            "lcm",
+            "isqrt",
+            "log1p",
+            "tanh",
+        )
     },
 }
 _ALL = _INFIX | _PREFIX | _FUNCTIONS
@@ -145,7 +159,7 @@ def code(expr: Expr, names: Mapping[Expr, str] | None = None) -> Code:
         return Code(names[expr])
     if isinstance(expr, Sym):
         return Code(expr.name)
-    args = [code(arg, names) for arg in expr.args]
+    args = [code(arg, names) for arg in _flattened(expr, names or {})]
     if expr.op == "if":
         return conditional(*args)
     if expr.op in _INFIX:
@@ -153,3 +167,15 @@ def code(expr: Expr, names: Mapping[Expr, str] | None = None) -> Code:
     if expr.op in _PREFIX:
         return unary(_PREFIX[expr.op][0], args[0])
     return Code(f"{_FUNCTIONS[expr.op][0]}({', '.join(map(str, args))})")
+
+
+def _flattened(expr: Call, names: Mapping[Expr, str]) -> list[Expr]:
+    """`min(min(a, b), a)` takes the arguments `a, b`."""
+    if expr.op not in ("min", "max"):
+        return list(expr.args)
+    found: list[Expr] = []
+    for arg in expr.args:
+        nested = isinstance(arg, Call) and arg.op == expr.op and arg not in names
+        found += _flattened(arg, names) if nested and isinstance(arg, Call) else [arg]
+    unique = list(dict.fromkeys(found))
+    return unique if len(unique) > 1 else found

@@ -51,7 +51,7 @@ class Access:
         return None not in axes and len(set(axes)) == len(axes)
 
 
-@dataclass
+@dataclass(eq=False)
 class Ref:
     parameters: list[str]  # those that point into the buffer. The first names the ref
     arg: TensorArg

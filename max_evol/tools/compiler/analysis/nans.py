@@ -50,12 +50,18 @@ class _Follower:
                 self._control(op, seeding)
             else:
                 self._rows.update(dict.fromkeys(op.results, self._result(op)))
+            if seeding and self._maximum.args[0] in op.results:
+                self._rows[self._maximum.args[0]] = _Row(self._row_axis(), _SOME, False)
 
-    def _seed(self, op: Op) -> None:
+    def _row_axis(self) -> int | None:
+        op = self._maximum
         kept = [a for a in self._axes(op.args[0]) if self._axes.follow(op, 0, a) is not None]
         if len(kept) > 1:
             raise _HarmfulError
-        axis = kept[0] if kept else None
+        return kept[0] if kept else None
+
+    def _seed(self, op: Op) -> None:
+        axis = self._row_axis()
         self._rows[op.args[0]] = _Row(axis, _SOME, False)
         self._rows[op.result] = _Row(axis and self._axes.follow(op, 0, axis), _NONE, True)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.analysis.bindings import Bindings
-from max_evol.tools.compiler.program import Launch
+from max_evol.tools.compiler.program import Launch, Program, launches
 from max_evol.tools.compiler.schedule import Knob
-from max_evol.tools.compiler.static import Call, Expr, Sym
+from max_evol.tools.compiler.static import Call, Expr, Number, Sym
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 _SMALLEST_TILE = 16
@@ -15,6 +15,19 @@ _SMALLEST_TILE = 16
 def source_knobs(launch: Launch) -> list[Knob]:
     names = dict.fromkeys(name for config in launch.configs for name in config)
     return [_knob(launch, name) for name in names if name not in _OPTIONS]
+
+
+def config_seeds(program: Program) -> list[dict[str, Number]]:
+    """The nth seed takes the nth config of each kernel."""
+    configured = [launch for launch in launches(program) if launch.configs]
+    return [
+        {
+            launch.prefix + name: value
+            for launch in configured
+            for name, value in launch.configs[n % len(launch.configs)].items()
+        }
+        for n in range(max((len(launch.configs) for launch in configured), default=0))
+    ]
 
 
 def _knob(launch: Launch, name: str) -> Knob:

@@ -59,25 +59,23 @@ class Host:
 
     def checks(self, conditions: Iterable[Expr]) -> list[str]:
         reason = f"the port of {self._launch.kernel.name} needs"
-        return [line for c in dict.fromkeys(conditions) for line in check(c, self.names, reason)]
+        return [
+            line
+            for c in dict.fromkeys(conditions)
+            if c is not True
+            for line in check(c, self.names, reason)
+        ]
 
     def index_check(self, refs: Iterable[Ref]) -> list[str]:
         """Pallas widens addresses as needed, but each dimension has an index of JAX's own width."""
         shapes = dict.fromkeys(str(self.shape(self.sizes(ref))) for ref in refs if ref.is_wide)
         return [str(call("_expect_indexable", *shapes))] if shapes else []
 
-    def assign(self, written: list[Ref], code: Code) -> list[str]:
-        """Binds the call's results to the host's variables, in the shapes that those had."""
-        shapes = {
-            ref.arg.buffer: f".reshape({self.shape(ref.arg.buffer_shape)})"
-            for ref in written
-            if not self._keeps_shape(ref)
-        }
-        targets = ", ".join(ref.arg.buffer for ref in written)
-        return [
-            f"{targets} = {code}",
-            *(f"{name} = {name}{shape}" for name, shape in shapes.items()),
-        ]
+    def restore(self, ref: Ref, result: Code) -> list[str]:
+        """Binds a result to the host's variable, in the shape that it had."""
+        if not self._keeps_shape(ref):
+            result = result.then(f".reshape({self.shape(ref.arg.buffer_shape)})")
+        return [] if str(result) == ref.arg.buffer else [f"{ref.arg.buffer} = {result}"]
 
     def untouched(self, written: list[Ref]) -> list[str]:
         """Arrays from `empty` that the kernel takes and does not write must still exist."""

@@ -69,7 +69,8 @@ class Module:
         program = self.program
         functions = [_function(function, launch) for function in program.functions]
         kernels = [text.named(name) for name, text in self._kernels.items()]
-        fields = [f"{name}: {type(value).__name__} = {value!r}" for name, value in config.items()]
+        read = set(re.findall(r"config\.(\w+)", "\n".join(functions)))
+        fields = [f"{n}: {type(v).__name__} = {v!r}" for n, v in config.items() if n in read]
         parts = [
             "\n".join(["@dataclasses.dataclass(frozen=True)", "class Config:", *indented(fields)]),
             *self._helpers("\n".join([*kernels, *functions])),

@@ -22,6 +22,7 @@ _WORDS = {
     "rem": "remainder",
     "program_id": "pid",
     "arange": "lanes",
+    "dot": "product",
     **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not"), "mask"),
 }
 
@@ -78,7 +79,9 @@ class Names:
         if "hint" in maker.attrs:
             return maker.attrs["hint"]
         if "parameter" in maker.attrs:
-            return maker.attrs["parameter"].lower().removesuffix("_ptr") + "_tile"
+            return maker.attrs["parameter"].lower().removesuffix("_ptr") + (
+                "_tile" if value.shape else "_value"
+            )
         source = self._wishes.get(maker.args[0].id) if maker.args else None
         if source and maker.kind == "cast":
             return f"{source}_{value.dtype}"

@@ -161,7 +161,13 @@ class Printer:
             body = self.function("_", op, then if then.ops else otherwise, 0)
             return [f"@pl.when({condition})", *body]
         condition = self.text(test)
-        names = [self.names.reserve(wish) for wish in ("then", "otherwise")]
+        if not then.ops and otherwise.ops and op.results:
+            name = self.names.reserve("otherwise")
+            kept = f"lambda: {self.packed(then.yields)}"
+            lines = self.function(name, op, otherwise, 0)
+            self.names.release(name)
+            return [*lines, self.assignment(op, call("lax.cond", condition, kept, name))]
+        names = [self.names.reserve(wish) for wish in op.attrs.get("names", ("then", "otherwise"))]
         lines = []
         for name, block in zip(names, op.blocks, strict=True):
             lines += self.function(name, op, block, 0)

@@ -173,6 +173,8 @@ class _Rewriter:
         # The interpreter wraps a slice that starts below zero, even under a mask.
         atoms = self._indexing.atoms
         for dim in dims:
+            if dim.lanes and dim.start and all(map(atoms.is_static, dim.start.atoms)):
+                return False  # Pallas rejects a slice that overhangs from a static start
             loaded = [Poly.atom(atom) for atom in dim.start.atoms if atoms[atom].loaded]
             if dim.lanes and not atoms.prover.holds(
                 dim.start, [*self._indexing.facts(op), *loaded]

@@ -1,6 +1,6 @@
 """Removes unused operations, and tidies what a rewrite leaves behind."""
 
-from max_evol.tools.compiler import ir
+from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.ir import Block, Op, Value
 
 
@@ -81,3 +81,41 @@ def hoist_program_ids(body: Block, names: dict[int, str]) -> None:
         if op.kind == "program_id"
     }
     replace_uses(body, {old: new for old, new in same.items() if old.id not in names})
+
+
+def share_repeats(body: Block) -> None:
+    """Computes each pure operation once, where the first is in scope of the second."""
+    same: dict[Value, Value] = {}
+
+    def visit(block: Block, seen: dict[object, Value]) -> None:
+        for op in block.ops:
+            op.args = [same.get(arg, arg) for arg in op.args]
+            for inner in op.blocks:
+                # A tile that is kept across a loop would hold registers all the while.
+                visit(inner, {key: value for key, value in seen.items() if not value.shape})
+            pure = op.kind not in ir.MEMORY and not op.attrs.keys() & {"buffer", "ordered"}
+            if pure and len(op.results) == 1 and not op.blocks:
+                result = op.result
+                key = op.kind, *op.args, repr((op.exprs, op.attrs, result.dtype, result.shape))
+                same[result] = seen.setdefault(key, result)
+        block.yields = [same.get(value, value) for value in block.yields]
+
+    visit(body, {})
+
+
+def simplify(body: Block) -> None:
+    """Folds the integer arithmetic on constants that a rewrite leaves behind."""
+    makers, same = ir.makers(body), {}
+    for op in ir.walk(body):
+        op.args = [same.get(arg, arg) for arg in op.args]
+        if op.kind in ("add", "sub", "min", "gt") and op.args[0].dtype == "int32":
+            known = [
+                makers[a].exprs[0] for a in op.args if a in makers and makers[a].kind == "static"
+            ]
+            if len(known) == 2:
+                op.kind, op.args, op.exprs = "static", [], (static.call(op.kind, *known),)
+            elif known == [0] and op.kind in ("add", "sub"):
+                other = next(a for a in op.args if a not in makers or makers[a].kind != "static")
+                if op.kind == "add" or other == op.args[0]:
+                    same[op.result] = other
+    replace_uses(body, same)

@@ -1,5 +1,6 @@
 """Drops the fill of an output whose every tile some program writes, or could write for free."""
 
+import functools
 from dataclasses import replace
 
 from max_evol.tools.compiler import dtypes, ir
@@ -13,6 +14,7 @@ from max_evol.tools.compiler.static import call
 from max_evol.tools.compiler.transforms.rewriting import Draft
 
 
+@functools.lru_cache(maxsize=64)
 def drop_fills(launch: Launch) -> Launch:
     """Returns `launch` itself if no fill can go. A program that skips its store writes the fill."""
     if not any(isinstance(arg, TensorArg) and arg.fill is not None for arg in launch.args.values()):

@@ -11,20 +11,16 @@ from max_evol.tools.compiler.transforms.maker import Maker
 AS_WRITTEN, REVERSED, TRANSPOSED, BANDED = range(4)
 _BAND = 8
 
-# The static names that a kernel gains.
-PER_BLOCK = Sym("programs_per_block")
-BLOCKS = Sym("num_blocks")
-
 
 @dataclass(frozen=True)
 class Sharing:
     order: int = AS_WRITTEN
-    in_runs: bool = False  # a block takes PER_BLOCK programs in a row
-    persistent: bool = False  # BLOCKS blocks take the programs in turn
+    run: Sym | None = None  # a block takes this many programs in a row
+    blocks: Sym | None = None  # this many blocks stay resident, and take the programs in turn
 
     @property
     def is_linear(self) -> bool:
-        return self.in_runs or self.persistent or self.order in (TRANSPOSED, BANDED)
+        return bool(self.run or self.blocks) or self.order in (TRANSPOSED, BANDED)
 
 
 def share_out(body: Block, make: Maker, rank: int, sharing: Sharing) -> Block | None:
@@ -41,12 +37,12 @@ def share_out(body: Block, make: Maker, rank: int, sharing: Sharing) -> Block | 
             return None
         block = make.named(make.op("block_id", [], "int32", axis=0), "block")
         total = static.product(sizes)
-        if sharing.persistent:
+        if blocks := sharing.blocks:
             left = make.binary(
-                "sub", static.call("add", total, static.call("sub", BLOCKS, 1)), block
+                "sub", static.call("add", total, static.call("sub", blocks, 1)), block
             )
-            with make.loop(make.constant(0), _divide(make, left, BLOCKS), "turn") as turn:
-                program = make.binary("add", block, make.binary("mul", turn, BLOCKS))
+            with make.loop(make.constant(0), _divide(make, left, blocks), "round_number") as turn:
+                program = make.binary("add", block, make.binary("mul", turn, blocks))
                 _bind(
                     make,
                     old,
@@ -54,9 +50,9 @@ def share_out(body: Block, make: Maker, rank: int, sharing: Sharing) -> Block | 
                     sizes,
                     sharing,
                 )
-        elif sharing.in_runs:
-            first = make.named(make.binary("mul", block, PER_BLOCK), "first_program")
-            end = make.binary("min", make.binary("add", first, PER_BLOCK), total)
+        elif run := sharing.run:
+            first = make.named(make.binary("mul", block, run), "first_program")
+            end = make.binary("min", make.binary("add", first, run), total)
             with make.loop(first, end, "program") as program:
                 _bind(make, old, _split(make, program, sizes, sharing), sizes, sharing)
         else:

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 
 from max_evol.tools.compiler import static
 from max_evol.tools.compiler.analysis import cost
-from max_evol.tools.compiler.analysis.tuning import source_knobs
+from max_evol.tools.compiler.analysis.tuning import config_seeds, source_knobs
 from max_evol.tools.compiler.emit.module import Module
 from max_evol.tools.compiler.program import Launch, Program, launches
 from max_evol.tools.compiler.schedule import Knob, Schedule
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.compiler.targets.gpu_triton.launch import write_launch
+from max_evol.tools.compiler.transforms.fills import drop_fills
 
 _WARPS = (1, 2, 4, 8, 16, 32)
 _STAGES = (1, 2, 3, 4, 5, 6)
@@ -27,7 +28,7 @@ def emit(program: Program, schedule: Schedule) -> str:
 
 
 def knobs(program: Program) -> list[Knob]:
-    found = {}
+    found: dict[str, Knob] = {}
     for launch in launches(program):
         # Stages matter only to loads in a loop.
         stages = _STAGES if cost.looped_loads(launch.kernel.body) else ()
@@ -46,6 +47,10 @@ def knobs(program: Program) -> list[Knob]:
                 True,
             ),
         ]
+        if drop_fills(launch) is not launch:
+            own.append(
+                Knob(f"{launch.prefix}drop_fill", "option", False, (False, True), "sparsity")
+            )
         for knob in (*source_knobs(launch), *own):
             found.setdefault(knob.name, knob)
     return list(found.values())
@@ -61,16 +66,8 @@ def _option(
 
 
 def seeds(program: Program) -> list[dict[str, Number]]:
-    """The nth seed takes the nth config of each kernel."""
-    configured = [launch for launch in launches(program) if launch.configs]
-    return [
-        {
-            launch.prefix + name: value
-            for launch in configured
-            for name, value in launch.configs[n % len(launch.configs)].items()
-        }
-        for n in range(max((len(launch.configs) for launch in configured), default=0))
-    ]
+    cheap: dict[str, Number] = {f"{launch.prefix}drop_fill": True for launch in launches(program)}
+    return [seed | cheap for seed in config_seeds(program) or [{}]]
 
 
 def shared_memory(launch: Launch, symbols: Mapping[str, Number]) -> int:

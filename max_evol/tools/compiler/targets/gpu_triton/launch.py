@@ -13,10 +13,11 @@ from max_evol.tools.compiler.emit.printer import Printer
 from max_evol.tools.compiler.ir import Block
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.schedule import Schedule
-from max_evol.tools.compiler.syntax import tuple_of
+from max_evol.tools.compiler.syntax import Code, tuple_of
 from max_evol.tools.compiler.targets.gpu_triton.kernel import write_kernel
 from max_evol.tools.compiler.transforms import widths
 from max_evol.tools.compiler.transforms.addressing import Addressed, Window, address
+from max_evol.tools.compiler.transforms.fills import drop_fills
 from max_evol.tools.compiler.transforms.materialise import Materialiser
 from max_evol.tools.compiler.transforms.widths import Width
 
@@ -35,6 +36,8 @@ def _prepared(launch: Launch, addressing: Addressing, wide: bool) -> tuple[Addre
 
 
 def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str]:
+    if schedule.values.get(f"{launch.prefix}drop_fill"):
+        launch = drop_fills(launch)
     addressing: Addressing = "flat" if schedule.addressing == "flat" else "trusting"
     addressed, width = _prepared(launch, addressing, schedule.wide_integers)
     module.needs_x64 |= width == "wide"
@@ -73,7 +76,8 @@ def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str
         compiler_params=call("plgpu.CompilerParams", **options),
         interpret='jax.default_backend() == "cpu"',
     ).then(f"({', '.join(map(host.operand, inputs))})")
-    return lines + host.assign(written, code)
+    lines.append(f"{', '.join(ref.arg.buffer for ref in written)} = {code}")
+    return lines + [line for ref in written for line in host.restore(ref, Code(ref.arg.buffer))]
 
 
 def _share(specs: dict[int, str], refs: list[Ref], taken: set[str]) -> list[str]:

@@ -1,0 +1,116 @@
+"""The building blocks of a Mosaic GPU port."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+
+def _core_count() -> int:
+    return getattr(jax.devices()[0], "core_count", 1)
+
+
+def _padded_type(array: Any, multiples: tuple) -> jax.ShapeDtypeStruct:
+    shape = (pl.cdiv(size, step) * step for size, step in zip(array.shape, multiples, strict=True))
+    return jax.ShapeDtypeStruct(tuple(shape), array.dtype)
+
+
+def _padded(array: jax.Array, multiples: tuple) -> jax.Array:
+    """The array itself if each dimension is such a multiple. Otherwise a copy that is."""
+    extra = [(0, -size % step) for size, step in zip(array.shape, multiples, strict=True)]
+    return jnp.pad(array, extra) if any(after for _, after in extra) else array
+
+
+def _swizzled(shape: tuple, dtype: Any, width: int) -> Any:
+    """Shared memory in the layout that the tensor cores read, in tiles `width` elements wide."""
+    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, width)), swizzle))
+
+
+def _set_registers(count: int, action: str) -> None:
+    if jax.default_backend() != "cpu":
+        plgpu.set_max_registers(count, action=action)
+
+
+def _every_slot(action: Callable, barrier: Any) -> None:
+    for slot in range(barrier.shape[0]):
+        action(barrier.at[slot])
+
+
+def _meet(barrier: Any) -> None:
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+def _staged(value: jax.Array, smem: Any) -> Any:
+    smem[...] = value
+    plgpu.commit_smem()
+    return smem
+
+
+def _dot(a: Any, b: Any, acc: Any = None, then: Callable = lambda: None) -> jax.Array:
+    """`acc + a @ b` on the tensor cores. `then` runs while they work."""
+    dtype = jnp.int32 if b.dtype == jnp.int8 else jnp.float32
+
+    def multiply(acc_ref: Any) -> Any:
+        plgpu.wgmma(acc_ref, a, b)
+        then()
+        return acc_ref[...] if acc is None else None
+
+    if jax.default_backend() == "cpu":  # the interpreter's wgmma takes nothing from registers
+        then()
+        product = jnp.dot(a[...], b[...], preferred_element_type=dtype)
+        return product if acc is None else acc + product
+    if acc is None:
+        return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), dtype))
+    return pl.run_state(multiply)(plgpu.ACC.init(acc))
+
+
+def _max(x: jax.Array, axis: int) -> jax.Array:
+    """Skips NaN, as Triton does."""
+    numbers = jnp.max(jnp.where(x == x, 1.0, 0.0), axis)
+    return jnp.where(numbers > 0, jnp.max(jnp.where(x == x, x, -jnp.inf), axis), jnp.nan)
+
+
+def _min(x: jax.Array, axis: int) -> jax.Array:
+    return -_max(-x, axis)
+
+
+def _store_row(
+    value: jax.Array, smem: Any, ref: Any, index: tuple, limit: Any = None, phase: int = 0
+) -> None:
+    """Stores as much as fits before `limit`. A copy that overhung would spill into the next row.
+
+    The row starts `phase` elements after a multiple of its length.
+    """
+    *outer, lanes = index
+    limit = ref.shape[-1] if limit is None else min(limit, ref.shape[-1])
+    tail = (limit - phase) % lanes.size
+
+    def copy(count: int) -> None:
+        plgpu.copy_smem_to_gmem(smem.at[:count], ref.at[*outer, pl.ds(lanes.start, count)])
+
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    _staged(value, smem)
+    if lanes.size <= limit:
+        pl.when(lanes.start + lanes.size <= limit)(lambda: copy(lanes.size))
+    if tail:
+        pl.when(lanes.start + tail == limit)(lambda: copy(tail))
+
+
+def _store_matrix(value: jax.Array, smem: Any, ref: Any, index: tuple) -> None:
+    """Stores the part that is inside the array, a few columns at a time, through `smem`'s slots."""
+    *outer, columns = index
+    rows = next(part.size for part in outer if isinstance(part, pl.Slice))
+    slots, _, width = smem.shape
+    for n in range(columns.size // width):
+
+        @pl.when(columns.start + n * width < ref.shape[-1])
+        def _(n: int = n) -> None:
+            plgpu.wait_smem_to_gmem(min(n, slots - 1), wait_read_only=True)
+            chunk = _staged(value[:, n * width : (n + 1) * width], smem.at[n % slots])
+            place = ref.at[*outer, pl.ds(jnp.int32(columns.start + n * width), width)]
+            plgpu.copy_smem_to_gmem(chunk.at[:rows], place)

@@ -1,0 +1,263 @@
+"""Rebuilds a kernel so that each value has one explicit form in registers.
+
+It works back from the stores, and computes a value once for each form that is asked of it. That
+also splits a tile among warpgroups: a store asks for one share of the rows, and whatever mixes
+rows asks for all of them, so the split needs no other condition to be right.
+"""
+
+from collections import defaultdict
+
+from max_evol.tools.compiler import ir
+from max_evol.tools.compiler.analysis.axes import MIXING, REARRANGING
+from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.ir import Block, Op, Value
+from max_evol.tools.compiler.static import Expr, call
+from max_evol.tools.compiler.targets.gpu import operands
+from max_evol.tools.compiler.targets.gpu.forms import SCALAR, Form, Kind
+from max_evol.tools.compiler.targets.gpu.plan import TILE_ROWS, WARPGROUP_ROWS, Plan
+
+
+class Registers:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.make, self.axes = plan, plan.make, plan.indexing.axes
+        self.makers = ir.makers(plan.body)
+        self._owners = {p: op for op in ir.walk(plan.body) for b in op.blocks for p in b.params}
+        self._built: dict[tuple[Value, Form], Value] = {}
+        self._places: dict[int, list[Op]] = defaultdict(list)  # by the id of an op or a block
+        self._controls: dict[int, Op] = {}
+        self._indices = self._index_tiles()
+        self.warpgroup = self.make.named(self.make.new("int32"), "warpgroup")
+
+    def rebuild(self) -> None:
+        for op in ir.walk(self.plan.body):
+            if op.kind in (*MIXING, "while"):
+                raise RefusedError(f"the Mosaic GPU target has no `{op.kind}`", op.line)
+        for op in filter(ir.has_effect, ir.walk(self.plan.body)):
+            if op.blocks:
+                self._control(op)
+            else:
+                with self.make.inside(self._places[id(op)]):
+                    self.make.line = op.line
+                    self._store(op)
+        first = Op("warpgroup", [], [self.warpgroup])
+        self.plan.body.ops = [first, *self._assembled(self.plan.body)]
+
+    def _assembled(self, block: Block) -> list[Op]:
+        ops = []
+        for op in block.ops:
+            ops += self._places[id(op)]
+            if new := self._controls.get(id(op)):
+                for old, inner in zip(op.blocks, new.blocks, strict=True):
+                    inner.ops = self._assembled(old)
+                ops.append(new)
+        return ops + self._places[id(block)]
+
+    def _index_tiles(self) -> set[Value]:
+        """Those made from `arange` alone. They are cheaper to make again than to keep."""
+        found: set[Value] = set()
+        for op in ir.walk(self.plan.body):
+            plain = len(op.results) == 1 and not op.blocks and op.kind not in ("tile_in", "reduce")
+            sources = (arg in found or not arg.shape for arg in op.args)
+            if plain and op.result.shape and "float" not in op.result.dtype and all(sources):
+                found.add(op.result)
+        return found
+
+    def get(self, value: Value, form: Form = SCALAR) -> Value:
+        """The value in this form, or a scalar if it is the same throughout."""
+        own = form.narrowed()
+        if value in self._indices and own != SCALAR:
+            return self._named(self._build(self.makers[value], form), value)
+        if (value, own) not in self._built:
+            op = self._owners.get(value) or self.makers[value]
+            if op.kind in ir.CONTROL:
+                self._carry(op, value, own)
+            else:
+                line, self.make.line = self.make.line, op.line
+                with self.make.inside(self._places[id(op)]):
+                    self._built[value, own] = self._named(self._build(op, own), value)
+                self.make.line = line
+        new = self._built[value, own]
+        if own == form or not new.shape:
+            return new
+        return self.make.op("spread", [new], new.dtype, form.sizes, axis=int(own.kind == "column"))
+
+    def full(self, value: Value, form: Form) -> Value:
+        new = self.get(value, form)
+        if new.shape or form == SCALAR:
+            return new
+        return self._named(
+            self.make.op("splat", [new], new.dtype, form.sizes, form=form.kind), value
+        )
+
+    def _named(self, new: Value, old: Value) -> Value:
+        if old.id in self.make.names and bool(new.shape) == bool(old.shape):
+            self.make.named(new, self.make.names[old.id])
+        return new
+
+    def _build(self, op: Op, form: Form) -> Value:
+        if op.kind in REARRANGING:
+            if (moves := self.axes.moves(op)) is None:
+                raise RefusedError("the Mosaic GPU target cannot reshape a tile", op.line)
+            return self.get(op.args[0], form.through({b: a for a, b in moves.items()}.get))
+        if op.kind == "arange":
+            return self._iota(form)
+        if op.kind == "reduce":
+            return self._reduce(op, form)
+        if op.kind == "dot":
+            return operands.dot(self, op, form)
+        if op.kind == "tile_in":
+            window = operands.window(self, op.result, form)
+            return self.make.op(
+                "fetch", [window], op.result.dtype, form.sizes, form=form.kind, ordered=True
+            )
+        args = [self.get(arg, self.broadcasting(arg, form)) for arg in op.args]
+        shape = form.sizes if any(arg.shape for arg in args) else ()
+        kind = "select" if op.kind == "padded" else op.kind
+        return self.make.op(kind, args, op.result.dtype, shape, op.exprs, **op.attrs)
+
+    def broadcasting(self, arg: Value, form: Form) -> Form:
+        return form.through({axis: axis for axis in self.axes(arg)}.get)
+
+    def tile(self, op: Op) -> Value:
+        """The copy that `op` stands for, made once however it is then read."""
+        if (op.result, SCALAR) not in self._built:
+            with self.make.inside(self._places[id(op)]):
+                starts = [self.get(arg) for arg in op.args]
+                new = self.make.op("tile_in", starts, op.result.dtype, op.result.shape, **op.attrs)
+                self.make.ops[-1].line = op.line
+                self._built[op.result, SCALAR] = new
+        return self._built[op.result, SCALAR]
+
+    def _iota(self, form: Form) -> Value:
+        if form == SCALAR:
+            return self.make.constant(0)
+        axis = form.axes.index(-1)
+        lanes = self.make.op("iota", [], "int32", form.sizes, axis=axis, form=form.kind)
+        start = self.first_row(form) if axis == 0 else None
+        return self.make.binary("add", start, lanes) if start else lanes
+
+    def first_row(self, form: Form) -> Value | None:
+        if not form.split or self.plan.structure.computing == 1:
+            return None
+        return self.make.binary("mul", self.warpgroup, form.sizes[0], hint="first_row")
+
+    def whole(self, value: Value, axes: tuple[int, ...], kind: Kind, split: bool = False) -> Form:
+        """The form that holds these axes of `value` at their full sizes, or a share of the rows."""
+        plan, sizes = self.plan, [value.shape[axis] for axis in axes]
+        if kind == "lanes":
+            sizes = [plan.lengths[plan.indexing.static(sizes[0])]]
+        elif split:
+            sizes[0] = self._share(sizes[0])
+        elif kind != "column":
+            plan.require_multiple(sizes[0], WARPGROUP_ROWS, "a warpgroup holds 64 rows at a time")
+        if kind in ("column", "matrix"):
+            plan.require_multiple(sizes[-1], TILE_ROWS, "a warpgroup holds 8 columns at a time")
+        return Form(kind, axes, tuple(sizes), split)
+
+    def _share(self, rows: Expr) -> Expr:
+        """One warpgroup pads a short tile to 64 rows. The rows that this adds are never stored."""
+        plan, count = self.plan, self.plan.structure.computing
+        if count > 1:
+            plan.require_multiple(
+                rows, WARPGROUP_ROWS * count, "each warpgroup takes 64 rows or more", silent=True
+            )
+            return plan.named_static("OWN_ROWS", call("floordiv", rows, count))
+        known = plan.on_host(rows)
+        enough = isinstance(known, int) and known >= WARPGROUP_ROWS
+        return rows if enough else plan.named_static("OWN_ROWS", call("max", rows, WARPGROUP_ROWS))
+
+    def _natural(self, value: Value) -> Kind:
+        """For a vector: the form in which the reductions behind it leave it."""
+        if not self.plan.has_matrices:
+            return "lanes"
+        pending, seen = [value], set()
+        while pending:
+            if (value := pending.pop()) in seen or len(self.axes(value)) != 1:
+                continue
+            seen.add(value)
+            if (op := self.makers.get(value)) is None:
+                continue
+            if op.kind == "reduce":
+                first = self.axes(op.args[0])[0]
+                return "column" if self.axes.follow(op, 0, first) is None else "row"
+            pending += ir.sources(op, op.results.index(value)) if op.blocks else op.args
+        return "row"
+
+    def _reduce(self, op: Op, form: Form) -> Value:
+        (tile,), axes = op.args, self.axes(op.args[0])
+        gone = tuple(axis for axis in axes if self.axes.follow(op, 0, axis) is None)
+        if op.attrs["op"].startswith("arg") or len(axes) > 2:
+            raise RefusedError("the Mosaic GPU target lacks this reduction", op.line)
+        back = {self.axes.follow(op, 0, axis): axis for axis in axes}
+        if not gone:
+            return self.get(tile, form.through(back.get))
+        if form == SCALAR:
+            source = self.whole(tile, axes, "matrix" if len(axes) == 2 else self._natural(tile))
+            steps = list(reversed(range(len(axes))))
+        else:
+            other = self.whole(tile, gone, "column" if form.kind == "row" else "row")
+            own = form.through(back.get)
+            first, second = (own, other) if form.kind == "row" else (other, own)
+            source = Form(
+                "matrix", first.axes + second.axes, first.sizes + second.sizes, form.split
+            )
+            steps = [int(form.kind == "row")]
+        value = self.full(tile, source)
+        for axis in steps:
+            shape = value.shape[:axis] + value.shape[axis + 1 :]
+            attrs = op.attrs | {"axis": axis, "keep": False}
+            value = self.make.op("reduce", [value], value.dtype, shape, **attrs)
+        return value
+
+    def _control(self, op: Op) -> Op:
+        if id(op) not in self._controls:
+            new = self._controls[id(op)] = Op(
+                op.kind, [], [], op.line, blocks=[Block() for _ in op.blocks]
+            )
+            if op.kind == "loop":
+                index = op.blocks[0].params[0]
+                self._built[index, SCALAR] = self.make.new(index.dtype, (), index)
+                new.blocks[0].params.append(self._built[index, SCALAR])
+            with self.make.inside(self._places[id(op)]):
+                new.args[:0] = [self.get(arg) for arg in op.args[: 2 if op.kind == "loop" else 1]]
+        return self._controls[id(op)]
+
+    def _carry(self, op: Op, value: Value, form: Form) -> None:
+        new = self._control(op)
+        if (value, form) in self._built:  # the loop's index
+            return
+        i = op.results.index(value) if value in op.results else op.blocks[0].params.index(value) - 1
+        slot = len(new.results)
+        # Its place is taken before its inputs are built, since those may ask for other carries.
+        pairs = [(op.results[i], new.results)]
+        if op.kind == "loop":
+            pairs.append((op.blocks[0].params[i + 1], new.blocks[0].params))
+            new.args.append(value)
+        for old, values in pairs:
+            values.append(self.make.new(old.dtype, form.sizes, old))
+            self._built[old, form] = values[-1]
+        for block in new.blocks:
+            block.yields.append(value)
+        if op.kind == "loop":
+            with self.make.inside(self._places[id(op)]):
+                init = op.args[i + 2]
+                new.args[slot + 2] = self.full(init, self.broadcasting(init, form))
+        for before, block in zip(op.blocks, new.blocks, strict=True):
+            with self.make.inside(self._places[id(before)]):
+                last = before.yields[i]
+                block.yields[slot] = self.full(last, self.broadcasting(last, form))
+
+    def _store(self, op: Op) -> None:
+        *starts, value = op.args
+        axes = self.axes(value)
+        kind: Kind = "scalar" if not axes else "matrix" if len(axes) == 2 else self._natural(value)
+        form = self.whole(value, axes, kind, kind in ("matrix", "row")) if axes else SCALAR
+        args = [*map(self.get, starts), self.full(value, form)]
+        attrs = dict(op.attrs)
+        if axes:
+            operands.describe_store(self, attrs, args, value, form)
+        if form.split or self.plan.structure.computing == 1:
+            self.make.effect(op.kind, args, **attrs)
+        else:
+            with self.make.when(self.make.binary("eq", self.warpgroup, 0)):
+                self.make.effect(op.kind, args, **attrs)

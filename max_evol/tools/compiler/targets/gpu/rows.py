@@ -1,0 +1,55 @@
+"""Chooses how many lanes hold each tile of a kernel that has no matrices.
+
+A warpgroup has 128 threads, so a short tile is padded. A long one is cut to its row, where the
+lanes past the row provably do nothing.
+"""
+
+import math
+
+from max_evol.tools.compiler import dtypes, ir
+from max_evol.tools.compiler.analysis import lanes
+from max_evol.tools.compiler.ir import Op, Value
+from max_evol.tools.compiler.static import Expr, call
+from max_evol.tools.compiler.targets.gpu.plan import Plan
+
+_THREADS = 128
+_ROUNDING = 256  # at least two elements a thread, so that 16-bit types move in pairs
+
+
+def choose_lengths(plan: Plan) -> None:
+    indexing = plan.indexing
+    for value in ir.values(plan.body):
+        for size in (value.shape[axis] for axis in indexing.axes(value)):
+            length = indexing.static(size)
+            if length in plan.lengths:
+                continue
+            if live := lanes.live_length(plan.body, indexing, length):
+                plan.fitted.add(length)
+                held = call("mul", call("cdiv", plan.make.expr(live), _ROUNDING), _ROUNDING)
+            else:
+                held = size if (length.constant or 0) >= _THREADS else call("max", size, _THREADS)
+            plan.lengths[length] = plan.named_static("LANES", held)
+    plan.make.rewrite(plan.body, lambda op: _neutralise(plan, op))
+
+
+def _neutralise(plan: Plan, op: Op) -> None:
+    """Keeps lanes that the source does not have out of a reduction."""
+    make = plan.make
+    if op.kind == "reduce" and plan.indexing.axes(tile := op.args[0]):
+        (axis,) = plan.indexing.axes(tile)
+        size, length = tile.shape[axis], plan.indexing.static(tile.shape[axis])
+        if length not in plan.fitted and plan.lengths[length] != size:
+            real = make.binary(
+                "lt", make.placed(make.op("arange", [], "int32", (size,)), [-1], [axis]), size
+            )
+            padding = make.constant(_neutral(op, tile), tile.dtype)
+            op.args = [make.op("padded", [real, tile, padding], tile.dtype, tile.shape)]
+    make.ops.append(op)
+
+
+def _neutral(op: Op, tile: Value) -> Expr:
+    name = op.attrs["op"]
+    if dtypes.is_float(tile.dtype):
+        return math.nan if op.attrs.get("skips_nan") else lanes.NEUTRAL.get(name, 0.0)
+    top = (1 << dtypes.BITS[tile.dtype] - dtypes.is_signed(tile.dtype)) - 1
+    return {"max": -top - 1 if dtypes.is_signed(tile.dtype) else 0, "min": top}.get(name, 0)

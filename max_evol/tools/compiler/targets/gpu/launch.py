@@ -68,7 +68,9 @@ def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str
         grid_names=GRID_NAMES[: len(grid)][::-1],
         num_threads=plan.structure.warpgroups if several else None,
         thread_name=repr(THREAD_NAME) if several else None,
-        compiler_params="plgpu.CompilerParams(approx_math=True)" if plan.structure.approx_math else None,,
+        compiler_params="plgpu.CompilerParams(approx_math=True)"
+        if plan.structure.approx_math
+        else None,
         interpret='plgpu.InterpretGPUParams() if jax.default_backend() == "cpu" else None',
     ).then(f"({', '.join(map(str, [*operands, *held.values()]))})")
     lines.append(f"{', '.join(ref.arg.buffer for ref in fresh)} = {code}" if fresh else str(code))
@@ -76,7 +78,10 @@ def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str
         result = Code(ref.arg.buffer) if ref.arg.fresh else call("jax.freeze", held[id(ref)])
         if id(ref) in multiples:
             steps = lowered.multiples[plan.refs.index(ref)]
-            kept = (":" if n == 1 else f":{host.code(s)}" for n, s in zip(steps, host.sizes(ref), strict=True))
+            kept = (
+                ":" if n == 1 else f":{host.code(s)}"
+                for n, s in zip(steps, host.sizes(ref), strict=True)
+            )
             result = result.then(f"[{', '.join(kept)}]")
         lines += host.restore(ref, result)
     return lines

@@ -10,6 +10,7 @@ def home(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("MAX_EVOL_HOME", str(folder))
+    monkeypatch.setenv("MAX_EVOL_EMBEDDER", "none")  # nothing is downloaded or embedded
     return folder
 
 

@@ -1,0 +1,40 @@
+"""The installed libraries' own text, read once for each set of versions."""
+
+import contextlib
+import functools
+import importlib.metadata
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from max_evol.knowledge.harvest import Harvest
+from max_evol.tools import wire
+from max_evol.tools.executors.worker import Worker
+from max_evol.tools.report import files
+
+FORMAT_VERSION = 1
+
+
+def versions() -> dict[str, str]:
+    found = (
+        each for name in ("jax", "triton") for each in importlib.metadata.distributions(name=name)
+    )
+    return {each.name: each.version for each in reversed(list(found))}
+
+
+def read(folder: Path, tell: Callable[[str], None]) -> Harvest:
+    releases = [f"{name}-{version}" for name, version in sorted(versions().items())]
+    path = folder / f"installed-v{FORMAT_VERSION}-{'-'.join(releases)}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return wire.loads(Harvest, path.read_bytes())
+    tell(f"reading the docstrings of {' and '.join(releases)}")
+    found = _in_a_worker(*releases)
+    with contextlib.suppress(OSError):  # then it is read again next time
+        files.write(path, wire.dumps(found).encode())
+    return found
+
+
+@functools.cache
+def _in_a_worker(*releases: str) -> Harvest:
+    with tempfile.TemporaryDirectory() as scratch, Worker("plain", Path(scratch)) as worker:
+        return worker.call("max_evol.knowledge.harvest:harvest", Harvest, step="plan")

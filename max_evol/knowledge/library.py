@@ -1,0 +1,143 @@
+"""The one index that the agents, chat, MCP and `max-evol knowledge` share."""
+
+import contextlib
+import difflib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from max_evol.knowledge import installed, notes, ranking
+from max_evol.knowledge.harvest import Harvest
+from max_evol.knowledge.keywords import Keywords, essence
+from max_evol.knowledge.passages import LONGEST, Passage
+from max_evol.knowledge.shelves import Shelf, Shelves
+from max_evol.settings import load_settings
+from max_evol.tools.failure import FailureError
+from max_evol.tools.report import files
+
+if TYPE_CHECKING:
+    from max_evol.knowledge.vectors import Meter, Vectors
+
+Hit = Passage
+FIX = "fix:"  # how the origin of a remembered fix begins
+
+
+class Library:
+    """Costs nothing until it is searched. What it lacks it says through `tell`, once."""
+
+    def __init__(
+        self, home: Path, tell: Callable[[str], None] | None = None, meter: "Meter | None" = None
+    ) -> None:
+        self.folder = home / "knowledge"
+        self.shelves = Shelves(self.folder / "shelves")
+        self.keywords_only: str | None = None  # the reason, once a search has found one
+        self._listener = tell
+        self._meter = meter or self._tell_quarters
+        self._told: set[str] = set()
+        self._lock = threading.RLock()
+        self._stamp: object = None
+        self._harvest: Harvest | None = None
+        self._vectors: Vectors | None = None
+
+    def search(
+        self, query: str, *, k: int = 5, target: str | None = None, build: bool = True
+    ) -> list[Hit]:
+        """The best passages. With a target, those about other targets are left out.
+
+        Without `build`, a library that has never embedded anything answers by keywords.
+        """
+        if not (query := essence(query)):
+            return []
+        with self._lock:
+            passages = self.passages()
+            rankings = [ranking.named(query, passages), self._keywords.best(query, ranking.DEPTH)]
+            if build or any(self.folder.glob("chroma-*/")):
+                rankings.append(self._nearest(query))
+        return ranking.fuse(rankings, passages, target)[:k]
+
+    def note_for(self, error_text: str, target: str | None) -> Hit | None:
+        """The porting note for this error, if there is one. It needs no index."""
+        return notes.for_error(error_text, target)
+
+    def signature(self, name: str, target: str | None = None) -> str:
+        """The signature and docstring of a name as it is installed, or the names nearest to it."""
+        name, harvest = name.strip().strip("`").partition("(")[0], self._installed()
+        entries = [each for each in (*harvest.indexed, *harvest.unindexed) if each.names]
+        for wanted in (target, None):
+            fitting = {each.id: each for each in entries if ranking.fits(each, wanted)}
+            if found := [fitting[key] for key in ranking.named(name, fitting)]:
+                return "\n\n".join(f"[{each.source}]\n{each.text}" for each in found[:3])
+        titles = [each.title for each in entries if ranking.fits(each, target)]
+        moved = [title for title in titles if title.endswith("." + name.rpartition(".")[2])]
+        close = dict.fromkeys([*moved, *difflib.get_close_matches(name, titles, n=3)])
+        hint = f" The nearest names are {', '.join(close)}." if close else ""
+        return f"{name} is not in the installed Pallas, Triton, jax.lax or jax.numpy.{hint}"
+
+    def remember(self, error_text: str, diff: str, target: str) -> None:
+        """Keeps a fix that passed the checks. It is embedded by the next search."""
+        error = essence(error_text)
+        shown = diff if len(diff) <= LONGEST else diff[:LONGEST] + "\n..."
+        text = f"{error}\n\nThis change made the port pass:\n```diff\n{shown.rstrip()}\n```"
+        fix = Passage("fix", f"A fix for: {error[:80]}", "an earlier run", text, target)
+        # One fix for each error: the newest is the likeliest to suit the installed versions.
+        origin = FIX + files.digest(f"{target} {error}".encode(errors="replace"))[:12]
+        with contextlib.suppress(OSError):  # a full disk must not cost the run its port
+            self.shelves.save(Shelf(origin, [fix]))
+
+    def passages(self) -> dict[str, Passage]:
+        """All that is searched, by id, with whatever other processes have added since."""
+        with self._lock:
+            if (stamp := self.shelves.stamp()) != self._stamp:
+                found = [*notes.passages(), *self._installed().indexed, *self._shelved()]
+                self._passages = {each.id: each for each in found}
+                self._keywords = Keywords(self._passages)
+                self._stamp = stamp
+            return self._passages
+
+    def _shelved(self) -> list[Passage]:
+        found, versions = [], installed.versions()
+        for shelf in self.shelves.load(self._tell):
+            if shelf.describes.items() <= versions.items():
+                found += shelf.passages
+            else:
+                again = "`max-evol knowledge sync` fetches the right ones"
+                self._tell(f"the {shelf.origin} are for another version, and are left out: {again}")
+        return found
+
+    def _installed(self) -> Harvest:
+        with self._lock:
+            if self._harvest is None:
+                try:
+                    self._harvest = installed.read(self.folder, self._tell)
+                except FailureError as error:
+                    self._tell(f"the installed docstrings are left out: {error}")
+                    self._harvest = Harvest([], [])
+            return self._harvest
+
+    def _nearest(self, query: str) -> list[str]:
+        if self.keywords_only:
+            return []
+        if (name := load_settings().embedder) == "none":
+            self.keywords_only = "the embedder setting is none"
+            return []
+        from max_evol.knowledge import embedder, vectors
+
+        try:
+            if self._vectors is None:
+                model = embedder.Embedder(name, self._tell)
+                self._vectors = vectors.Vectors(self.folder, model, self._tell, self._meter)
+            return self._vectors.nearest(self._passages, query, ranking.DEPTH)
+        except embedder.NoEmbedderError as error:
+            self.keywords_only = str(error)
+            self._tell(f"{error}; searching by keywords only")
+            return []
+
+    def _tell(self, text: str) -> None:
+        if self._listener and text not in self._told:
+            self._told.add(text)
+            self._listener(text)
+
+    def _tell_quarters(self, done: int, total: int) -> None:
+        if total > 100:
+            self._tell(f"building the docs index: {4 * done // total * 25}% of {total} passages")

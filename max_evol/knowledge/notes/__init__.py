@@ -1,0 +1,49 @@
+"""The porting notes: the Markdown files beside this one. Each `##` section is one passage.
+
+A file named after a target holds for that target alone. A section may open with
+`<!-- errors: PATTERN -->`, the messages that it is cited for.
+"""
+
+import functools
+import re
+from pathlib import Path
+from typing import get_args
+
+from max_evol.knowledge import markup
+from max_evol.knowledge.passages import Passage
+from max_evol.tools.compiler.schedule import Target
+
+_ERRORS = re.compile(r"<!-- errors: (.*?) -->")
+
+
+def passages() -> list[Passage]:
+    return [passage for passage, _ in _read()]
+
+
+def for_target(target: str) -> str:
+    """What to know before writing any port for the target: its file's first two sections."""
+    first = [note for note in passages() if note.target == target][:2]
+    return "\n\n".join(f"### {note.title}\n\n{note.text}" for note in first)
+
+
+def for_error(text: str, target: str | None) -> Passage | None:
+    """The target's own note if it has one, and among those the one that matches the most text."""
+    matches = [
+        (note.target is not None, len(match[0]), note)
+        for note, errors in _read()
+        if errors and (target is None or note.target in (None, target))
+        if (match := re.search(errors, text))
+    ]
+    return max(matches, key=lambda found: found[:2])[2] if matches else None
+
+
+@functools.cache
+def _read() -> list[tuple[Passage, str | None]]:
+    found = []
+    for path in sorted(Path(__file__).parent.glob("*.md")):
+        target = path.stem if path.stem in get_args(Target.__value__) else None
+        for heading, body in markup.markdown(path.read_text(encoding="utf-8")):
+            if text := _ERRORS.sub("", body).strip():
+                note = Passage("note", heading, f"porting notes, {path.name}", text, target)
+                found.append((note, errors[1] if (errors := _ERRORS.search(body)) else None))
+    return found

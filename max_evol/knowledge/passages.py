@@ -1,0 +1,44 @@
+"""The unit of search, and the cutting of a long text into such units."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+type Kind = Literal["note", "api", "example", "fix", "doc"]
+
+# About what the embedding model reads, and five of them are a modest share of a prompt.
+LONGEST = 1600
+
+
+@dataclass(frozen=True)
+class Passage:
+    kind: Kind
+    title: str
+    source: str  # for the reader, and for prompts: never an absolute path
+    text: str
+    target: str | None = None  # None when it holds for every target
+    names: tuple[str, ...] = ()  # the API names that it defines
+
+    @property
+    def id(self) -> str:
+        """Follows from what is embedded, so a passage that changes is embedded again."""
+        return hashlib.sha256(self.embedded.encode(errors="replace")).hexdigest()[:32]
+
+    @property
+    def embedded(self) -> str:
+        return f"{self.title}\n{self.text}"
+
+
+def pieces(text: str) -> Iterator[str]:
+    """Cuts at a paragraph where it can, then at a line, then at a word."""
+    text, start = text.strip(), 0
+    while len(text) - start > LONGEST:
+        window = (start + LONGEST // 3, start + LONGEST)
+        found = (text.rfind(mark, *window) for mark in ("\n\n", "\n", " "))
+        cut = next((at for at in found if at > 0), window[1])
+        if piece := text[start:cut].strip("\n").rstrip():
+            yield piece
+        start = cut
+    if rest := text[start:].strip("\n"):
+        yield rest

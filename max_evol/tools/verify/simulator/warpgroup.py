@@ -172,7 +172,9 @@ class Warpgroup:
         barrier = _barrier(barriers.at(params["barrier_transforms_treedef"], leaves))
         if next(leaves, True):
             mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
-            clips = mode == "ZEROS" or (mode == "UNDEFINED" and _is_tiled_copy(source, target))
+            # A plain copy stops at the array's end, which must then fall on 16 bytes.
+            stops = _is_tiled_copy(source, target) or source.memory.data.nbytes % 16 == 0
+            clips = mode == "ZEROS" or (mode == "UNDEFINED" and stops)
             offsets = source.view.offsets() if clips else source.offsets("copies from")
             inside, dtype = offsets != OUTSIDE, source.memory.dtype
             tile = np.zeros(offsets.shape, dtype)

@@ -74,6 +74,8 @@ def _of_output(case: Case, label: str, key: str, arrays: Mapping[str, np.ndarray
             defined = ~lost if defined is None else defined & ~lost
         reference = Reference(want, defined)
         tolerance = _widened(tolerance, reference, precise, defined, case.purpose in _EXTREME)
+    if case.purpose not in _EXTREME:
+        tolerance = _capped(tolerance, max(_epsilon(case.precision), _epsilon(want.dtype.name)))
     return Expected(case, label, key, reference, defined, tolerance, True)
 
 
@@ -105,11 +107,31 @@ def _widened(
         return tolerance
     spread = float(np.abs(error).mean()) / reference.scale
     bias = abs(float((error * np.sign(want)).mean())) / reference.scale
+    # Two results differ on average as much after rounding as before it, so the last rounding
+    # earns no allowance here. That is what shows one rounding too many.
+    dtype = reference.want.dtype
+    rounded = precise.reshape(-1)[index].astype(dtype).astype(np.float64)
+    inner = np.fmin(np.abs(want - rounded), 2 * np.abs(error)).mean() / reference.scale
+    approximations = float(ml_dtypes.finfo(dtype).eps) / 16
     return replace(
         tolerance,
-        spread=base.scaled + _SPREAD_MARGIN * spread,
+        spread=base.scaled + approximations + _SPREAD_MARGIN * float(inner),
         bias=base.scaled + 2 * bias + 0.75 * spread,
     )
+
+
+def _capped(tolerance: Tolerance, epsilon: float) -> Tolerance:
+    """A source that rounds on purpose is far from its float64 run, and that excuses nothing."""
+    most = min(max(128 * epsilon, 2.0**-7), 0.25)
+    spread, bias = (
+        min(limit, most / 8) if math.isfinite(limit) else limit
+        for limit in (tolerance.spread, tolerance.bias)
+    )
+    return replace(tolerance, scaled=min(tolerance.scaled, most), spread=spread, bias=bias)
+
+
+def _epsilon(name: str) -> float:
+    return 2.0**-10 if name == "tf32" else float(ml_dtypes.finfo(data.dtype_named(name)).eps)
 
 
 def _typical(errors: np.ndarray) -> float:
@@ -140,9 +162,7 @@ def _borrowed(item: Expected, peers: Sequence[Tolerance]) -> Tolerance:
     own = item.tolerance
     least = own.scaled * _LONGER_SUMS
     if not peers:
-        name = item.case.precision
-        eps = 2.0**-10 if name == "tf32" else float(ml_dtypes.finfo(data.dtype_named(name)).eps)
-        return replace(own, scaled=least + 8 * eps)
+        return replace(own, scaled=least + 8 * _epsilon(item.case.precision))
 
     def widest(values: list[float]) -> float:
         return least + 2 * max(filter(math.isfinite, values), default=math.inf)

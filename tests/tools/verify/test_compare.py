@@ -112,9 +112,9 @@ def test_the_tolerance_follows_the_scale(case, scale):
 
 def test_the_tolerance_follows_the_sources_own_error(case):
     precise = normal(40, 64)
-    (item,) = expectations([case((precise + 1e-3 * normal(40, 64, seed=1)).astype("f4"), precise)])
-    assert not problem(item, precise + 1e-3 * normal(40, 64, seed=2))
-    assert problem(item, precise + 4e-3 * normal(40, 64, seed=2))
+    (item,) = expectations([case((precise + 1e-4 * normal(40, 64, seed=1)).astype("f4"), precise)])
+    assert not problem(item, precise + 1e-4 * normal(40, 64, seed=2))
+    assert problem(item, precise + 4e-4 * normal(40, 64, seed=2))
 
 
 def test_a_bias_below_the_last_bit_is_found(case):
@@ -122,6 +122,18 @@ def test_a_bias_below_the_last_bit_is_found(case):
     (item,) = expectations([case(precise.astype(BF16), precise)])
     assert not problem(item, precise * (1 + 1e-5))
     assert "too large by" in problem(item, precise * (1 + 1 / 320))
+
+
+def test_one_rounding_too_many_is_found(case):
+    x, w = normal(40, 320), normal(320, seed=1)
+    (item,) = expectations([case((x * w).astype(BF16), x * w)])
+    assert "is off by" in problem(item, x.astype(BF16).astype(float) * w)
+
+
+def test_rounding_on_purpose_does_not_widen_the_tolerance(case):
+    precise = 3 * normal(40, 64)
+    (item,) = expectations([case(np.rint(precise).astype("f4"), precise)])
+    assert problem(item, precise)
 
 
 def test_a_masks_fill_does_not_widen_the_tolerance(case):
@@ -140,11 +152,11 @@ def test_a_discontinuity_does_not_widen_the_tolerance(case):
 
 def test_benchmark_sizes_borrow_from_the_small_cases(case):
     precise = normal(40, 64)
-    small = expectations([case((precise + 1e-3 * normal(40, 64, seed=1)).astype("f4"), precise)])
+    small = expectations([case((precise + 1e-4 * normal(40, 64, seed=1)).astype("f4"), precise)])
     want = (100 * normal(400, 64)).astype(np.float32)
     (item,) = expectations([case(want, name="bench", purpose="bench")], small)
-    assert not problem(item, want + 0.14 * normal(400, 64, seed=2))
-    assert problem(item, want + 1.0 * normal(400, 64, seed=2))
+    assert not problem(item, want + 0.014 * normal(400, 64, seed=2))
+    assert problem(item, want + 0.1 * normal(400, 64, seed=2))
 
 
 def test_returned_numbers_are_compared(case):
@@ -163,7 +175,7 @@ def test_trivial_answers_are_shown_to_fail(case):
 
 
 def test_a_tolerance_that_lets_zeros_through_is_unchecked(case):
-    noise = case(normal(300).astype("f4"), 1e-3 * normal(300, seed=1))
+    noise = case(normal(300).astype("f4"), 1e-3 * normal(300, seed=1), purpose="magnitude")
     with pytest.raises(FailureError, match="would pass") as raised:
         decoys.rule_out(expectations([noise]))
     assert raised.value.failure.kind == "unchecked"

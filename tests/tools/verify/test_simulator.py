@@ -210,6 +210,28 @@ def test_only_a_tiled_copy_is_clipped(rows, clipped):
         assert hazard(simulate, call)[0] == "out_of_bounds"
 
 
+@pytest.mark.parametrize(
+    ("row", "column", "phrase"),
+    [(4, 0, "on a tile"), (8, 32, "only one tile"), (16, 0, None), (0, 2, "on 16 bytes")],
+)
+def test_where_a_copy_may_start(row, column, phrase):
+    def kernel(x_ref, o_ref, smem, barrier):
+        zero = lax.axis_index("i")
+        window = x_ref.at[pl.ds(zero + row, 8), pl.ds(zero + column, 32)]
+        plgpu.copy_gmem_to_smem(window, smem, barrier)
+        plgpu.barrier_wait(barrier)
+        o_ref[...] = smem[...]
+
+    x, out = np.ones((16, 32), np.float32), jax.ShapeDtypeStruct((8, 32), np.float32)
+    tiling = () if column == 2 else (plgpu.TilingTransform((8, 32)),)
+    scratch = [plgpu.SMEM(out.shape, out.dtype, transforms=tiling), plgpu.Barrier()]
+    call = plgpu.kernel(kernel, out_type=out, scratch_types=scratch, grid=(1,), grid_names=("i",))
+    if phrase:
+        assert phrase in hazard(simulate, call, x)[1]
+    else:
+        assert (simulate(call, x) == 0).all()
+
+
 def test_a_pipeline_updates_a_ref_in_place():
     def kernel(x_ref):
         def step(_, x_smem, o_smem):

@@ -28,11 +28,12 @@ class View:
     axes: tuple[_Axis, ...]
     order: tuple[int, ...]  # the axes that have not been indexed away
     swizzled: bool = False
+    tiling: tuple[int, ...] = ()  # of the last axes, where the kernel states one
 
     @classmethod
-    def whole(cls, table: np.ndarray, swizzled: bool = False) -> "View":
+    def whole(cls, table: np.ndarray) -> "View":
         axes = tuple(_Axis(0, 1, size) for size in table.shape)
-        return cls(table, axes, tuple(range(table.ndim)), swizzled)
+        return cls(table, axes, tuple(range(table.ndim)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +78,24 @@ class View:
         return view
 
     def reshaped(self, shape: Sequence[int]) -> "View":
-        return View.whole(self.offsets().reshape(shape), self.swizzled)
+        whole = View.whole(self.offsets().reshape(shape))
+        return replace(whole, swizzled=self.swizzled, tiling=self.tiling)
+
+    def check_copy(self, tiling: tuple[int, ...], itemsize: int) -> None:
+        """Mosaic GPU takes on trust where in global memory an asynchronous copy starts."""
+        flat = 0
+        tiles = dict(zip(reversed(self.order), reversed(tiling), strict=False))
+        for number, (axis, size) in enumerate(zip(self.axes, self.table.shape, strict=True)):
+            flat = flat * size + axis.start
+            if axis.start % tiles.get(number, 1):
+                message = f"a copy of {self} does not start on a tile of {list(tiling)}"
+                raise HazardError("out_of_bounds", message)
+            tile = tiles.get(number, 1) if tiling else axis.size
+            if max(size, axis.size) <= tile and not 0 <= axis.start < size:
+                message = f"a copy of {self} is not clipped along an axis that has only one tile"
+                raise HazardError("out_of_bounds", message)
+        if flat * itemsize % 16:
+            raise HazardError("out_of_bounds", f"a copy of {self} does not start on 16 bytes")
 
 
 def _index(view: View, indexer: Any) -> View:
@@ -99,9 +117,8 @@ def _untile(view: View, transform: Any) -> View:
     """Every access goes through the same tiling, so where the elements really lie is immaterial."""
     rank = len(transform.tiling)
     counts, tiles = view.shape[-2 * rank : -rank], view.shape[-rank:]
-    return view.reshaped(
-        [*view.shape[: -2 * rank], *map(math.prod, zip(counts, tiles, strict=True))]
-    )
+    shape = [*view.shape[: -2 * rank], *map(math.prod, zip(counts, tiles, strict=True))]
+    return replace(view.reshaped(shape), tiling=transform.tiling)
 
 
 _TRANSFORMS = {

@@ -171,6 +171,7 @@ class Warpgroup:
         target = target.at(params["dst_transforms_treedef"], leaves)
         barrier = _barrier(barriers.at(params["barrier_transforms_treedef"], leaves))
         if next(leaves, True):
+            source.view.check_copy(target.view.tiling, source.memory.dtype.itemsize)
             mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
             # A plain copy stops at the array's end, which must then fall on 16 bytes.
             stops = _is_tiled_copy(source, target) or source.memory.data.nbytes % 16 == 0
@@ -190,6 +191,7 @@ class Warpgroup:
         source = source.at(params["src_transforms_treedef"], leaves)
         target = target.at(params["dst_transforms_treedef"], leaves)
         if next(leaves, True):
+            target.view.check_copy(source.view.tiling, target.memory.dtype.itemsize)
             epoch = self._issued[self._stores] + 1
             tile = self._read(source, Access(self._stores, epoch, "a copy to GMEM", False, True))
             reduction = params["reduction_op"]

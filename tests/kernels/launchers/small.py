@@ -37,3 +37,17 @@ def partial_sum_kernel(x_ptr, out_ptr, cols, BLOCK: tl.constexpr):
 def total_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
     idx = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.atomic_add(out_ptr, tl.sum(tl.load(x_ptr + idx, mask=idx < n, other=0.0), 0))
+
+
+@triton.jit
+def persistent_kernel(x_ptr, y_ptr, rows, cols, BLOCK: tl.constexpr):
+    col = tl.arange(0, BLOCK)
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        x = tl.load(x_ptr + row * cols + col, mask=col < cols)
+        tl.store(y_ptr + row * cols + col, x + 1, mask=col < cols)
+
+
+@triton.jit
+def stretch_kernel(x_ptr, w_ptr, y_ptr, N: tl.constexpr, W: tl.constexpr):
+    idx = tl.arange(0, N)
+    tl.store(y_ptr + idx, tl.load(x_ptr + idx) * tl.load(w_ptr + tl.arange(0, W)))

@@ -15,8 +15,10 @@ from triton import cdiv
 from tests.kernels.launchers.small import (
     add_into_kernel,
     partial_sum_kernel,
+    persistent_kernel,
     row_sum_kernel,
     scale_kernel,
+    stretch_kernel,
     total_kernel,
 )
 
@@ -247,6 +249,44 @@ def tuned_total(x):
     n = x.numel()
     hooked[lambda meta: (cdiv(n, meta["BLOCK"]),)](x, out, n)
     return out, scaled(x)
+
+
+tuned_scale = triton.autotune(
+    configs=[triton.Config({"BLOCK": block}) for block in (16, 128)], key=["n"]
+)(scale_kernel)
+
+
+def grid_by_config(x):
+    y = torch.empty_like(x)
+    n = x.numel()
+
+    def grid(meta):
+        return (1,) if meta["BLOCK"] >= n else (cdiv(n, meta["BLOCK"]),)
+
+    tuned_scale[grid](x, y, 2.0, n)
+    return y
+
+
+def by_occupancy(x):
+    rows, cols = x.shape
+    y = torch.empty_like(x)
+    block = triton.next_power_of_2(cols)
+    kernel = persistent_kernel.warmup(x, y, rows, cols, BLOCK=block, num_warps=8, grid=(1,))
+    kernel._init_handles()
+    card = triton.runtime.driver.active.utils.get_device_properties(x.device.index)
+    occupancy = card["max_num_regs"] // (kernel.n_regs * card["warpSize"] * 8)
+    kernel[(min(occupancy, rows), 1, 1)](x, y, rows, cols, block)
+    return y
+
+
+def stretched(x, w):
+    y = torch.empty_like(x)
+    stretch_kernel[(1,)](x, w, y, len(x), len(w))
+    return y
+
+
+def merged_heads(x):
+    return scaled(x.transpose(1, 2).reshape(len(x), x.shape[2], -1))
 
 
 @torch.library.custom_op("max_evol_tests::tripled", mutates_args=())

@@ -36,7 +36,7 @@ def build(op: str, *args: Expr) -> Expr:
         for low, high in ((a, b), (b, a)):
             if at_most(low, high):
                 return low if op == "min" else high
-    if op in ("floordiv", "cdiv", "mod") and _is_integer(a) and _is_integer(b) and b != 0:
+    if op in ("floordiv", "cdiv", "mod") and _is_integer(a) and _is_integer(b) and poly(b):
         quotient = poly(a).exact(poly(b))
         if quotient is not None:
             return 0 if op == "mod" else expression(quotient)
@@ -187,5 +187,17 @@ def _is_integer(expr: Expr) -> bool:
         return not isinstance(expr, float)
     if expr.op in ("int", "floor", "ceil"):
         return True
-    inexact = ("truediv", "pow", "float", "sqrt", "exp", "log", "log2", "log10", "fmod")
+    inexact = (
+        "truediv",
+        "pow",
+        "float",
+        "sqrt",
+        "exp",
+        "log",
+        "log2",
+        "log10",
+        "fmod",
+        "log1p",
+        "tanh",
+    )
     return expr.op not in inexact and all(map(_is_integer, expr.args))

@@ -29,6 +29,10 @@ class Storage:
     relaid_by: object = None
     densified: bool = False  # the user's code has called `contiguous` on it
     launched: bool = False
+    # Storages copied to or from this one, which at some sizes PyTorch would have made the same
+    # memory, each with the condition that rules those sizes out.
+    twins: list[tuple["Storage", Expr]] = field(default_factory=list)
+    doubts: list[Expr] = field(default_factory=list)  # the conditions of twins written since
 
 
 @dataclass(eq=False)
@@ -102,6 +106,9 @@ def derive(parent: View, shape: Sequence[Expr], strides: Sequence[Expr], **field
 
 def read(view: View) -> Var:
     """A variable that holds the view's elements as they are now."""
+    while view.storage.doubts:
+        if not current().decide(view.storage.doubts.pop(), "pin"):
+            raise frames.refuse("whether this sees an earlier write depends on the sizes: clone it")
     if view.parent is None or view.get is None:
         return view.storage.variable
     if view.copied_at != view.storage.version:
@@ -126,8 +133,26 @@ def write(view: View, value: Operand) -> None:
         raise frames.refuse(storage.frozen)
     if value != storage.variable:
         current().add(Assign(storage.variable, value))
+    _cast_doubt(storage)
     storage.version += 1
     storage.fresh, storage.origin, storage.fill = False, None, None
+
+
+def _cast_doubt(storage: Storage, writer: Storage | None = None) -> None:
+    for twin, apart in storage.twins:
+        if twin is not writer:
+            twin.doubts.append(apart)
+            _cast_doubt(twin, storage)
+
+
+def dense_copy(view: View, apart: Expr) -> View:
+    """A dense copy, where PyTorch copies only if it must. It surely must when `apart` holds."""
+    copy = new(read(view), view.shape, view.dtype)
+    copy.requires_grad = view.requires_grad
+    copy.storage.twins.append((view.storage, apart))
+    view.storage.twins.append((copy.storage, apart))
+    view.storage.densified = True
+    return copy
 
 
 def commit(view: View, variable: Var) -> None:

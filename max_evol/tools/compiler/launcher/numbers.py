@@ -14,7 +14,7 @@ from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.scalars import compute, is_numeric, is_scalar, unwrap, wrap
 from max_evol.tools.compiler.launcher.tensors import is_traced
 
-_MATH = ("sqrt", "exp", "log", "log2", "log10", "fmod", "gcd")
+_MATH = ("sqrt", "exp", "log", "log2", "log10", "fmod", "gcd", "isqrt", "lcm", "log1p", "tanh")
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "pow": lambda x, y: _convert(float, x) ** y,
     "isnan": lambda x: x != x,

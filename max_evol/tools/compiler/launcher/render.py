@@ -1,6 +1,7 @@
 """Writes a traced function as the statements of a `Function`."""
 
 import ast
+import functools
 from collections.abc import Iterable
 
 from max_evol.tools.compiler.launcher import algebra, arguments, checks, cleanup, results
@@ -61,17 +62,19 @@ def delegates(root: Host, written: Function, host: Host) -> bool:
         return False
     if any(a.default not in (a.empty, b.default) for a, b in zip(own, theirs, strict=True)):
         return False
-    # A flag is passed on as the constant that both functions check it against.
-    constants = {s.path: s.detail for s in next(iter(root.variants)) if s.kind == "constant"}
     names = [parameter_name(parameter.name) for parameter in own]
-    values = [constants.get((p.name,), name) for p, name in zip(own, names, strict=True)]
-    checked = checks.dispatch(list(root.variants), lambda _: [])
-    for count in range(len(names) + 1):
-        keywords = map("{}={}".format, names[count:], values[count:])
-        passed = [*values[:count], *keywords, "config=config"]
-        if list(written.body) == [*checked, f"return {host.name}({', '.join(passed)})"]:
-            return True
-    return False
+
+    def handing_over(positional: int, variant: checks.Variant) -> list[str]:
+        # A flag is passed on as the constant that both functions check it against.
+        constants = {spec.path: spec.detail for spec in variant if spec.kind == "constant"}
+        values = [constants.get((p.name,), name) for p, name in zip(own, names, strict=True)]
+        keywords = map("{}={}".format, names[positional:], values[positional:])
+        return [
+            f"return {host.name}({', '.join([*values[:positional], *keywords, 'config=config'])})"
+        ]
+
+    calls = (functools.partial(handing_over, count) for count in range(len(names) + 1))
+    return any(list(written.body) == checks.dispatch(list(root.variants), call) for call in calls)
 
 
 def _tidied(runs: list[Run], blend: bool) -> tuple[Body, dict[object, str]]:

@@ -15,6 +15,14 @@ from max_evol.tools.capture.load import load
 from max_evol.tools.capture.records import Capture
 from max_evol.tools.compiler import build
 from max_evol.tools.compiler.launcher.trace import trace
+from max_evol.tools.compiler.syntax import indented
+
+HEAD = """from __future__ import annotations
+import math, jax, numpy as np, jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+REQUIRES_X64 = True
+"""
 
 
 def traced(source, *calls, bench=None):
@@ -40,6 +48,13 @@ def ported(program):
     return imported(
         build.emit(program, build.default_schedule(program, "gpu-triton"), "gpu-triton")
     )
+
+
+def host_only(program):
+    """The port of a function that launches nothing."""
+    (forward,) = program.functions
+    lines = [f"def forward({forward.parameters}):", *indented(forward.body)]
+    return imported("\n".join([HEAD, *program.helpers, *lines]))
 
 
 def run(port, args, parameters=None):

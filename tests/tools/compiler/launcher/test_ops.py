@@ -7,15 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from max_evol.tools.capture.records import Source
-from max_evol.tools.compiler.syntax import indented
-from tests.tools.compiler.launcher.harness import assert_same, imported, run, traced
-
-HEAD = """from __future__ import annotations
-import math, jax, numpy as np, jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
-REQUIRES_X64 = True
-"""
+from tests.tools.compiler.launcher.harness import assert_same, host_only, run, traced
 
 
 def views(x, i):
@@ -140,10 +132,7 @@ def inputs(*shape):
 
 
 def port_of(function):
-    program = traced(Source(__name__, function.__name__), inputs(2, 4, 6))
-    (forward,) = program.functions
-    lines = [f"def forward({forward.parameters}):", *indented(forward.body)]
-    return imported("\n".join([HEAD, *program.helpers, *lines]))
+    return host_only(traced(Source(__name__, function.__name__), inputs(2, 4, 6)))
 
 
 def described(function):

@@ -48,6 +48,10 @@ STYLES = {
     "objects": ([[[r(4), r(4)], {"scale": 2.0}]], [[[r(7), r(1)], {"scale": -3.0}]]),
     "cached": ([[r(2, 3)]], [[r(5, 3)]]),
     "tuned_total": ([[r(40)]], [[r(100)]]),
+    "grid_by_config": ([[r(40)]], [[r(9)], [r(200)]]),
+    "by_occupancy": ([[r(3, 5)]], [[r(20, 9)]]),
+    "stretched": ([[r(8), r(8)], [r(8), r(1)]], [[r(16), r(16)], [r(4), r(1)]]),
+    "merged_heads": ([[r(1, 1, 4, 8)]], [[r(2, 3, 5, 4)]]),
     "through_an_operator": ([[r(4)]], [[r(70)]]),
     "layers": ([[r(2, 5)]], [[r(7, 5)]]),
 }
@@ -133,7 +137,8 @@ def test_the_benchmark_sizes_get_their_own_branch():
     program = traced(source("two_stage"), [r(3, 20)], bench=[r(3, 70)])
     assert any(isinstance(statement, Branch) for statement in program.functions[0].body)
     assert [list(launch.hints) for launch in launches(program)] == [["given0"], ["bench"]]
-    assert not program.notes
+    (note,) = program.notes
+    assert "Only the benchmark sizes reach one launch of partial_sum_kernel" in note
 
 
 def test_tuned_values_are_symbols_and_pruned_configs_are_left_out():

@@ -1,12 +1,12 @@
 """Operations that give another view of the same storage."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from max_evol.tools.compiler import dtypes
 from max_evol.tools.compiler.launcher import algebra, arrays, frames
-from max_evol.tools.compiler.launcher.arrays import View, derive, read, shape_of, type_of
+from max_evol.tools.compiler.launcher.arrays import View, derive, shape_of, type_of
 from max_evol.tools.compiler.launcher.ops.registry import PROPERTIES, axis, dtype_name, op, spread
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.steps import Operand, Var, is_symbolic, node, sequence
@@ -31,10 +31,10 @@ def reshape(input: View, *sizes: Any, shape: Any = None, must_share: bool = Fals
         return input
     if input.reshaped and input.parent and input.parent.is_dense:
         return reshape(input.parent, asked)
-    strides = _regrouped(input, full)
+    strides = _regrouped(input, full, _fills if must_share else algebra.same)
     if strides is None and not must_share:
-        input = contiguous(input)
-    elif strides is None and not _happens_to_be_dense(input):
+        input = arrays.dense_copy(input, _no_view(input, full))
+    elif strides is None and not current().decide(_density(input)):
         raise RuntimeError("the view's shape does not fit the tensor's strides")
     wanted, before = _reshaping(asked), _reshaping(input.shape)
     return derive(
@@ -159,26 +159,24 @@ def as_strided(input: View, size: Any, stride: Any, storage_offset: Any = None) 
 def is_contiguous(input: View, memory_format: object = None) -> bool:
     check_format(memory_format)
     # A view that is dense at some sizes only takes the path for any layout, if there is one.
-    return input.is_dense or (frames.passing_outcome() is not None and _happens_to_be_dense(input))
+    return input.is_dense or (
+        frames.passing_outcome() is not None and current().decide(_density(input))
+    )
 
 
-def _happens_to_be_dense(input: View) -> bool:
+def _density(input: View) -> Expr:
+    """The condition under which a view is dense."""
     triples = zip(input.shape, input.strides, algebra.dense_strides(input.shape), strict=True)
-    tests = [
-        call("or", algebra.build("eq", a, b), algebra.build("eq", n, 1)) for n, a, b in triples
-    ]
-    return current().decide(algebra.every(tests))
+    return algebra.every(
+        call("or", algebra.build("eq", n, 1), algebra.build("eq", a, b)) for n, a, b in triples
+    )
 
 
 @op("contiguous")
 def contiguous(input: View, memory_format: object = None) -> View:
     check_format(memory_format)
     input.storage.densified = True
-    if input.is_dense:
-        return input
-    copy = arrays.new(read(input), input.shape, input.dtype)
-    copy.requires_grad = input.requires_grad
-    return copy
+    return input if input.is_dense else arrays.dense_copy(input, algebra.negation(_density(input)))
 
 
 def check_format(memory_format: object) -> None:
@@ -207,7 +205,9 @@ def _reshaping(shape: Sequence[Expr]) -> tuple[str, Sequence[Operand]]:
     return f"{{}}.reshape({'{}, ' * len(shape)})", shape
 
 
-def _regrouped(input: View, shape: list[Expr]) -> list[Expr] | None:
+def _regrouped(
+    input: View, shape: list[Expr], fills: Callable[[Expr, Expr], bool]
+) -> list[Expr] | None:
     """The strides of `shape` over the same elements, if each dense run splits into whole sizes."""
     if input.is_dense:
         return list(algebra.dense_strides(shape))
@@ -221,12 +221,26 @@ def _regrouped(input: View, shape: list[Expr]) -> list[Expr] | None:
     for position, (length, stride) in enumerate(runs):
         taken: Expr = 1
         last = position == len(runs) - 1
-        while len(strides) < len(shape) and (last or not _fills(taken, length)):
+        while len(strides) < len(shape) and (last or not fills(taken, length)):
             strides.append(product([taken, stride]))
             taken = product([shape[-len(strides)], taken])
-        if not _fills(taken, length):
+        if not fills(taken, length):
             return None
     return strides[::-1]
+
+
+def _no_view(input: View, shape: list[Expr]) -> Expr:
+    """A condition that rules a view out: two axes that do not join end up inside one."""
+    kept = [pair for pair in zip(input.shape, input.strides, strict=True) if pair[0] != 1]
+    for at in range(1, len(kept)):
+        (outer, gap), (inner, step) = kept[at - 1 : at + 1]
+        seam = product(size for size, _ in kept[at:])
+        unequal = [(outer, 1), (inner, 1), (gap, product([inner, step]))]
+        unequal += [(seam, product(shape[first:])) for first in range(1, len(shape))]
+        test = algebra.every(algebra.build("ne", a, b) for a, b in unequal)
+        if current().hint(test):
+            return test
+    return False
 
 
 def _fills(taken: Expr, length: Expr) -> bool:

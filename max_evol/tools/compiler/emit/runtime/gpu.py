@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -28,6 +29,11 @@ def _swizzled(shape: tuple, dtype: Any, width: int) -> Any:
     """Shared memory in the layout that the tensor cores read, in tiles `width` elements wide."""
     swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, width)), swizzle))
+
+
+def _traced(start: int) -> jax.Array:
+    """Pallas lets a slice overhang its array only if it starts at 0 or at a run-time value."""
+    return start + 0 * lax.axis_index("x")
 
 
 def _set_registers(count: int, action: str) -> None:
@@ -112,5 +118,5 @@ def _store_matrix(value: jax.Array, smem: Any, ref: Any, index: tuple) -> None:
         def _(n: int = n) -> None:
             plgpu.wait_smem_to_gmem(min(n, slots - 1), wait_read_only=True)
             chunk = _staged(value[:, n * width : (n + 1) * width], smem.at[n % slots])
-            place = ref.at[*outer, pl.ds(jnp.int32(columns.start + n * width), width)]
+            place = ref.at[*outer, pl.ds(columns.start + n * width, width)]
             plgpu.copy_smem_to_gmem(chunk.at[:rows], place)

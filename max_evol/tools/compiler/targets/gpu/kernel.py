@@ -35,8 +35,8 @@ def _at(p: Printer, name: str, indices: list[Value]) -> Code:
 
 
 def _start(p: Printer, start: Value) -> Code:
-    """Pallas rejects a slice that overhangs from a Python start, unless that is 0."""
-    return p.text(start) if str(p.text(start)) == "0" else p.strong(start)
+    fixed = p.is_python(start) and str(p.text(start)) != "0"
+    return call("_traced", p.text(start)) if fixed else p.text(start)
 
 
 def _index(p: Printer, op: Op, lengths: list[Any]) -> list[str]:

@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-llama lint bench
 
 $(READY): pyproject.toml constraints.txt scripts/setup_venv.sh
 	@sh scripts/setup_venv.sh
@@ -16,10 +16,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not llama"
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+test-llama: $(READY)
+	$(BIN)/pytest -q -m llama tests/agents/test_llama.py
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed

@@ -6,17 +6,20 @@ import os
 import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from max_evol.graph import faults
 from max_evol.graph.events import Event, Progress
 from max_evol.graph.folder import Request, RunFolder
 from max_evol.graph.workers import Workers
-from max_evol.settings import load_settings
+from max_evol.settings import AGENTS, Settings, load_settings
 from max_evol.tools.capture.spec import MAX_SOURCE_BYTES, parse_source
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import files
 from max_evol.tools.report.result import Command, Result
+
+if TYPE_CHECKING:
+    from max_evol.graph.user import User
 
 __all__ = ["Event", "Result", "RunError", "optimize", "port", "resume", "verify"]
 
@@ -35,11 +38,15 @@ class Options(TypedDict, total=False):
     seed: int | None
     force: bool
     chip: str | None
-    model: str | None
+    model: str | Sequence[str] | None
     translator: str | None
+    token_budget: int | str | None
+    cost_budget: float | str | None
+    record: PathText | None
     executor: str | None
     source_executor: str | None
     progress: Progress | None
+    user: "User | None"
 
 
 class RunError(Exception):
@@ -66,7 +73,12 @@ def optimize(source: PathText, candidate: PathText, **options: Unpack[Options]) 
 
 
 def resume(
-    run_id: str | None = None, *, force: bool = False, progress: Progress | None = None
+    run_id: str | None = None,
+    *,
+    force: bool = False,
+    model: str | Sequence[str] | None = None,
+    progress: Progress | None = None,
+    user: "User | None" = None,
 ) -> Result:
     """Finishes a run, by default the latest unfinished one. A finished run gives its result."""
     with _errors("port", ""):
@@ -79,7 +91,13 @@ def resume(
             return _verdict(folder.result())
         # The source may import, or open, files by their relative names.
         with contextlib.chdir(request.directory if request.directory.is_dir() else "."):
-            return _run(folder, request, Workers(folder.work), progress)
+            settings = load_settings(model=model, translator="auto")
+            if model is not None:
+                changes = {"models": _models(settings, request.command, request.translator)}
+                request = request.model_copy(update=changes)
+            _require_models(request, settings, folder)
+            folder.save_request(request.model_copy(update={"force": folder.request().force}))
+            return _run(folder, request, Workers(folder.work), settings, progress, user)
 
 
 def _start(
@@ -89,7 +107,7 @@ def _start(
         raise TypeError(f"{command}() got an unexpected keyword argument {min(unknown)!r}")
     named = os.fspath(source)
     with _errors(command, named):
-        own = ("inputs", "bench_inputs", "force", "progress")
+        own = ("inputs", "bench_inputs", "force", "progress", "user")
         settings = load_settings(**{key: options.get(key) for key in options if key not in own})
         parsed = parse_source(named, _texts(options, "inputs"), _texts(options, "bench_inputs"))
         theirs = None if candidate is None else Path(candidate).expanduser().absolute()
@@ -104,28 +122,56 @@ def _start(
             directory=Path.cwd(),
             seed=secrets.randbelow(2**31) if settings.seed is None else settings.seed,
             force=options.get("force", False),
-            **settings.model_dump(include=set(Request.model_fields) - {"seed"}),
+            models=_models(settings, command, settings.translator),
+            **settings.model_dump(include=set(Request.model_fields) - {"seed", "models"}),
         )
         folder = RunFolder.new(settings.home)
+        _require_models(request, settings, folder)
         folder.path.mkdir(parents=True)
         with folder.held():
             if code is not None:
                 files.write(folder.given, code)
             folder.save_request(request)
-            return _run(folder, request, Workers(folder.work).start(), options.get("progress"))
+            workers, listeners = (
+                Workers(folder.work).start(),
+                (options.get("progress"), options.get("user")),
+            )
+            return _run(folder, request, workers, settings, *listeners)
+
+
+def _models(settings: Settings, command: Command, translator: str) -> dict[Any, tuple[str, ...]]:
+    if translator == "model" and command == "port" and not settings.models_for("translator"):
+        raise FailureError(Failure("capture", "usage", "this run needs a model to translate"))
+    working = {"port": set(AGENTS) - {"chat"}, "optimize": {"optimizer"}, "verify": set()}[command]
+    return {
+        name: found for name in AGENTS if name in working and (found := settings.models_for(name))
+    }
+
+
+def _require_models(request: Request, settings: Settings, folder: RunFolder) -> None:
+    if request.models:
+        from max_evol.agents.models.desk import Desk
+
+        Desk(request.over(settings), folder.path).require_usable(*request.models)
 
 
 def _run(
-    folder: RunFolder, request: Request, workers: Workers, progress: Progress | None
+    folder: RunFolder,
+    request: Request,
+    workers: Workers,
+    settings: Settings,
+    progress: Progress | None,
+    user: "User | None",
 ) -> Result:
     again = f"`max-evol resume {folder.id}` carries on from here."
     with contextlib.closing(workers):
         # LangGraph takes a second to import, which the workers spend on their own libraries.
-        from max_evol.agents.team import Team
         from max_evol.graph import runner
         from max_evol.graph.context import Context
 
-        with contextlib.closing(Context(folder, request, workers, progress, Team())) as context:
+        with contextlib.closing(
+            Context(folder, request, workers, progress, settings, user)
+        ) as context:
             try:
                 result = runner.finish(context)
             except KeyboardInterrupt as interrupt:

@@ -10,8 +10,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    NoDecode,
+    SettingsConfigDict,
+    SettingsError,
+)
 
 from max_evol.tools.failure import Failure, FailureError
 
@@ -22,6 +28,9 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 type Effort = Literal["none", "quick", "full"]
 type TargetChoice = Literal["auto", "gpu", "tpu", "gpu-triton"]
 type Translator = Literal["auto", "compiler", "model"]
+type Agent = Literal["planner", "translator", "debugger", "optimizer", "chat"]
+
+AGENTS: tuple[Agent, ...] = get_args(Agent.__value__)
 
 _CHOICES = {
     "effort": get_args(Effort.__value__),
@@ -30,8 +39,6 @@ _CHOICES = {
 }
 # Settings that name something which this version does not have, and the values that need nothing.
 _NOT_PROVIDED = {
-    "model": ("model providers", (None,)),
-    "translator": ("model providers", ("auto", "compiler")),
     "executor": ("remote executors", ("local",)),
     "source_executor": ("remote executors", ("local",)),
     "chip": ("TPU target", (None,)),
@@ -52,8 +59,41 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _model_names(value: object) -> object:
+    """A model and its fallbacks. "none" is no model: the agent goes by its rules."""
+    names = re.split(r",\s*(?=[\w-]+:)", value.strip()) if isinstance(value, str) else value
+    if names == ["none"]:
+        return ()
+    for name in names if isinstance(names, list | tuple) else ():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w-]+:\S.*", name)):
+            raise ValueError("expected PROVIDER:NAME, such as openai:gpt-5 or relay:FOLDER")
+    return names
+
+
+def _key_variable(name: str) -> str:
+    # Workers inherit no variable with such a name.
+    if not re.fullmatch(r"([A-Z0-9]+_)+(KEY|TOKEN)", name):
+        raise ValueError("expected the name of an environment variable that ends in _KEY or _TOKEN")
+    return name
+
+
 type _Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 type _Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+type _Models = Annotated[tuple[str, ...], BeforeValidator(_model_names)]
+type _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Endpoint(BaseModel):
+    """A table under [providers]: for all of a provider's models, or for one PROVIDER:NAME."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    base_url: str | None = None
+    key_variable: Annotated[str, AfterValidator(_key_variable)] | None = None
+    context: Annotated[int, Field(ge=256)] | None = None  # tokens, of the prompt and the reply
+    reply_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: _Amount | None = None
+    price: tuple[_Amount, _Amount] | None = None  # of a million input, and output, tokens
 
 
 class Settings(BaseSettings):
@@ -67,11 +107,23 @@ class Settings(BaseSettings):
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("max-evol"))
     lanes: Annotated[int, Field(ge=1, le=64)] | None = None  # workers that a search compiles in
     keep_data: bool = False  # keep a finished run's inputs and reference outputs
-    model: str | None = None
+    model: Annotated[_Models, NoDecode] = ()
+    models: dict[Agent, _Models] = {}  # for the agents that differ from `model`
+    providers: dict[str, Endpoint] = {}
+    model_timeout: _Duration | None = None  # for one reply; the provider sets it otherwise
+    model_retries: Annotated[int, Field(ge=0, le=20)] = 3
+    token_budget: Annotated[int, Field(ge=1)] | None = None
+    cost_budget: _Amount | None = None
+    record: _Folder | None = None  # a file that receives a copy of every exchange
+    tokenizer: str = "o200k_base"  # of tiktoken, or "none" to estimate
+    embedder: str = "Xenova/all-MiniLM-L6-v2"  # or "none" to search by keyword alone
     translator: Annotated[Translator, BeforeValidator(_lower)] = "auto"
     executor: str = "local"
     source_executor: str = "local"
     chip: str | None = None
+
+    def models_for(self, agent: Agent) -> tuple[str, ...]:
+        return self.models.get(agent, self.model)
 
 
 def load_settings(**flags: object) -> Settings:
@@ -84,12 +136,17 @@ def load_settings(**flags: object) -> Settings:
         | {name: "--" + name.replace("_", "-") for name in given}
     )
     values: dict[str, Any] = saved | environment | given
+    if "model" in given or ("model" in environment and "models" not in environment):
+        values["models"] = given.get("models", {})  # the stronger source speaks for every agent
     try:
         settings = Settings(**values)
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])
         reason = fault["msg"].removeprefix("Value error, ")
+        if isinstance(values[name], dict):  # never shown: someone may have put a key in it
+            where = ".".join(str(part) for part in fault["loc"][1:] if part != "[key]")
+            raise _usage(f"{origins[name]}, at {where}: {reason[0].lower()}{reason[1:]}.") from None
         hint = _suggestion(str(values[name]), _CHOICES.get(name, ()))
         message = f"{origins[name]} cannot be {values[name]!r}: {reason[0].lower()}{reason[1:]}."
         raise _usage(message + hint) from None
@@ -97,6 +154,8 @@ def load_settings(**flags: object) -> Settings:
         if (value := getattr(settings, name)) not in harmless:
             message = f"{origins[name]} cannot be {value!r}: this version has no {missing}."
             raise FailureError(Failure("capture", "unavailable", message))
+    if settings.translator == "model" and not settings.models_for("translator"):
+        raise _usage(f"{origins['translator']} is 'model', so give --model PROVIDER:NAME too.")
     return settings
 
 
@@ -127,7 +186,10 @@ def _read_environment() -> dict[str, Any]:
         if name != variable and name.upper() not in known:
             for close in difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.74):
                 raise _usage(f"{variable} is not a setting. Did you mean {_PREFIX}{close}?")
-    return EnvSettingsSource(Settings)()
+    try:
+        return EnvSettingsSource(Settings)()
+    except SettingsError:
+        raise _usage(f"{_PREFIX}MODELS and {_PREFIX}PROVIDERS must be JSON objects.") from None
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:

@@ -2,15 +2,18 @@ import os
 
 import pytest
 
+_THEIRS = ("MAX_EVOL_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "OPENROUTER_")
+
 
 @pytest.fixture(autouse=True)
 def home(monkeypatch, tmp_path_factory):
-    """No test sees the settings, or writes to the runs, of whoever runs it."""
-    for name in [name for name in os.environ if name.startswith("MAX_EVOL_")]:
+    """No test sees the settings or keys, or writes to the runs, of whoever runs it."""
+    for name in [name for name in os.environ if name.startswith(_THEIRS)]:
         monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("MAX_EVOL_HOME", str(folder))
     monkeypatch.setenv("MAX_EVOL_EMBEDDER", "none")  # nothing is downloaded or embedded
+    monkeypatch.setenv("MAX_EVOL_TOKENIZER", "none")
     return folder
 
 

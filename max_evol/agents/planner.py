@@ -1,14 +1,16 @@
-"""The planner chooses a target and the schedules to start from."""
+"""The planner chooses a target, who writes the port, and the schedules to start from."""
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, Protocol
 
 from max_evol.agents.records import Briefing, Plan
 from max_evol.tools.compiler import build
-from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.compiler.schedule import Knob, Target
+from max_evol.tools.compiler.static import Number
 from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.verify import targets as verifiable
 
 _ORDER: dict[str, tuple[Target, ...]] = {
     "auto": ("gpu", "gpu-triton"),
@@ -18,52 +20,116 @@ _ORDER: dict[str, tuple[Target, ...]] = {
 }
 _HOPPER = re.compile(r"\bG?H\d{2,3}(?!\d)")
 
+type RuledOut = Mapping[Target, Failure]
+
 
 class Planner(Protocol):
-    def plan(self, briefing: Briefing, asked: str, ruled_out: Mapping[Target, Failure]) -> Plan:
+    def plan(self, briefing: Briefing, asked: str, ruled_out: RuledOut) -> Plan:
         """Raises FailureError when no target is left."""
 
 
+@dataclasses.dataclass(frozen=True)
 class RulePlanner:
-    def plan(self, briefing: Briefing, asked: str, ruled_out: Mapping[Target, Failure]) -> Plan:
+    # When a model writes the port. Short of "always", the compiler gets every target first.
+    model_writes: Literal["never", "if_refused", "always"] = "never"
+
+    def plan(self, briefing: Briefing, asked: str, ruled_out: RuledOut) -> Plan:
+        reasons: dict[Target, Failure] = {}
+        plans = []
+        for plan in self._plans(briefing, asked, ruled_out, reasons):
+            plans.append(plan)
+            if plan.by_compiler or self.model_writes == "always":
+                return _announced(plan, reasons)
+        if not plans:
+            raise FailureError(list(reasons.values())[-1])
+        return _announced(plans[0], reasons)
+
+    def alternatives(self, briefing: Briefing, asked: str, out: RuledOut) -> dict[Target, Plan]:
+        reasons: dict[Target, Failure] = {}
+        plans = list(self._plans(briefing, asked, out, reasons))
+        return {plans[0].target: _announced(plans[0], reasons)} | {
+            plan.target: _announced(plan, {}) for plan in plans[1:]
+        }
+
+    def _plans(
+        self, briefing: Briefing, asked: str, ruled_out: RuledOut, reasons: dict[Target, Failure]
+    ) -> Iterator[Plan]:
+        """One for each target that is open. `reasons` receives what the compiler passes over."""
+        if self.model_writes == "never" and isinstance(briefing.analysis, Failure):
+            raise FailureError(briefing.analysis)
+        card = briefing.capture.device if asked == "auto" else "cpu"
+        for target in _ORDER[asked]:
+            if reason := ruled_out.get(target) or self._obstacle(target, card):
+                reasons[target] = reason
+                continue
+            try:
+                yield self._with_the_compiler(briefing, target)
+            except FailureError as error:
+                reasons[target] = error.failure
+                if self.model_writes != "never":
+                    yield Plan(target=target, by_compiler=False, refusal=error.failure)
+
+    def _with_the_compiler(self, briefing: Briefing, target: Target) -> Plan:
         program = briefing.program
-        target, notes = choose_target(asked, briefing.capture.device, ruled_out)
+        if target not in build.TARGETS:
+            raise FailureError(_no_emitter(target))
         default = build.default_schedule(program, target)
         literal = dataclasses.replace(default, addressing="flat", wide_integers=True)
-        return Plan(target=target, schedules=(default, literal), notes=notes)
+        if self.model_writes != "never":  # otherwise the translator finds out, at no extra cost
+            try:
+                build.emit(program, default, target)
+            except FailureError:
+                build.emit(program, literal, target)
+        by_compiler = self.model_writes != "always"
+        return Plan(target=target, schedules=(default, literal), by_compiler=by_compiler)
+
+    def _obstacle(self, target: Target, card: str) -> Failure | None:
+        could_be_written = self.model_writes != "never" and target in verifiable.TARGETS
+        if target not in build.TARGETS and not could_be_written:
+            return _no_emitter(target)
+        if target == "gpu" and card != "cpu" and not _HOPPER.search(card):
+            return Failure("plan", "unsupported", f"gpu needs a Hopper card, and this is {card}")
+        return None
 
 
 def has_fallback(asked: str, target: Target) -> bool:
     return target != _ORDER[asked][-1]
 
 
-def choose_target(
-    asked: str, device: str, ruled_out: Mapping[Target, Failure]
-) -> tuple[Target, tuple[str, ...]]:
-    """The first usable target, and why each one before it was passed over."""
-    reasons: dict[Target, Failure] = {}
-    for target in _ORDER[asked]:
-        reason = ruled_out.get(target) or _obstacle(target, device if asked == "auto" else None)
-        if reason is None:
-            return target, tuple(
-                f"Fell back from {name} to {target}: {_in_a_line(why)}."
-                for name, why in reasons.items()
-            )
-        reasons[target] = reason
-    raise FailureError(list(reasons.values())[-1])
+def with_values(plan: Plan, values: Mapping[str, Number], knobs: Sequence[Knob]) -> Plan:
+    """Starts from these values. Raises ValueError for one that the compiler does not offer."""
+    choices = {knob.name: (*knob.choices, knob.default) for knob in knobs}
+    exact: dict[str, Number] = {}
+    for name, value in values.items():
+        if name not in choices:
+            raise ValueError(f"{name} cannot be set; there are {', '.join(choices) or 'no values'}")
+        if value not in choices[name]:
+            listed = ", ".join(map(str, sorted(set(choices[name]))))
+            raise ValueError(f"{name} cannot be {value}; it can be {listed}")
+        exact[name] = choices[name][choices[name].index(value)]  # 64.0 is no tile size, but 64 is
+    schedules = (dataclasses.replace(each, values=each.values | exact) for each in plan.schedules)
+    return plan.model_copy(update={"schedules": tuple(schedules)})
 
 
-def _obstacle(target: Target, device: str | None) -> Failure | None:
-    if target not in build.TARGETS:
-        message = f"this version has no emitter for the {target} target"
-        return Failure("plan", "unsupported", message)
-    if target == "gpu" and device not in (None, "cpu") and not _HOPPER.search(str(device)):
-        return Failure("plan", "unsupported", f"gpu needs a Hopper card, and this is {device}")
-    return None
+def _no_emitter(target: Target) -> Failure:
+    return Failure("plan", "unsupported", f"this version has no emitter for the {target} target")
+
+
+def _announced(plan: Plan, reasons: RuledOut) -> Plan:
+    order = _ORDER["auto"]
+    earlier = order[: order.index(plan.target)] if plan.target in order else ()
+    notes = [
+        f"Fell back from {name} to {plan.target}: {_in_a_line(reasons[name])}."
+        for name in earlier
+        if name in reasons
+    ]
+    if plan.refusal:
+        notes.append(f"A model writes the port: {_in_a_line(plan.refusal)}.")
+    return plan.model_copy(update={"notes": tuple(notes)})
 
 
 def _in_a_line(failure: Failure) -> str:
     message = failure.message.strip().partition("\n")[0].rstrip(".")
-    if failure.kind != "unsupported":
+    if failure.step not in ("analyse", "plan", "translate"):
         return f"no module passed {failure.step} ({message})"
     return f"{message} (line {failure.line})" if failure.line else message

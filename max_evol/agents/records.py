@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, Protocol, get_args
 
 from pydantic import BaseModel, ConfigDict
 
@@ -10,6 +10,9 @@ from max_evol.tools.capture.records import Capture
 from max_evol.tools.compiler.program import Program
 from max_evol.tools.compiler.schedule import Schedule, Target
 from max_evol.tools.failure import Failure, FailureError, Step
+
+if TYPE_CHECKING:
+    from max_evol.knowledge.library import Hit, Library
 
 _STEPS = get_args(Step.__value__)
 
@@ -20,8 +23,14 @@ class Record(BaseModel):
 
 class Plan(Record):
     target: Target
-    schedules: tuple[Schedule, ...]  # starting points, the most promising first
-    notes: tuple[str, ...] = ()  # fallbacks and risks, as sentences for the user
+    schedules: tuple[Schedule, ...] = ()  # starting points, the most promising first
+    by_compiler: bool = True  # otherwise a model writes the port
+    refusal: Failure | None = None  # why the compiler has no draft
+    notes: tuple[str, ...] = ()  # fallbacks, as sentences for the user
+    author: str | None = None  # the model that wrote the rest
+    approach: str = ""
+    risks: tuple[str, ...] = ()
+    ideas: tuple[str, ...] = ()  # for the optimizer
 
 
 class Draft(Record):
@@ -30,6 +39,7 @@ class Draft(Record):
     code: str
     schedule: Schedule | None  # None for a module that the compiler did not write
     mutation: str  # what sets it apart from its parent, in a few words
+    author: str | None = None  # the model that wrote or last changed it
 
 
 class Module(Record):
@@ -41,6 +51,7 @@ class Module(Record):
     schedule: Schedule | None
     mutation: str
     parent: str | None = None  # a key in kernel_db
+    author: str | None = None
 
 
 class Attempt(Record):
@@ -58,12 +69,34 @@ class Briefing:
     capture: Capture
     analysis: Program | Failure  # the failure says what the compiler could not follow
     attempts: tuple[Attempt, ...] = ()  # on the present target, the oldest first
+    target: Target | None = None
+    plan: Plan | None = None
+    advice: str = ""  # the user's
+    warning: str = ""  # the loop that the guard has just seen
+    lead: int = 0  # how often the guard has called for another model
 
     @property
     def program(self) -> Program:
         if isinstance(self.analysis, Failure):
             raise FailureError(self.analysis)
         return self.analysis
+
+
+class Toolbox(Protocol):
+    """What a model-driven agent may consult."""
+
+    @property
+    def source(self) -> str:
+        """The text of the launchers and kernels."""
+
+    @property
+    def library(self) -> "Library": ...
+
+    def background(self, topic: str, target: Target) -> "list[Hit]":
+        """A few passages to put in a prompt."""
+
+    def check(self, draft: Draft, target: Target) -> Failure | None:
+        """Steps 5 to 9. A draft that passes takes them again in the graph, which alone decides."""
 
 
 def furthest(attempts: tuple[Attempt, ...]) -> Attempt:

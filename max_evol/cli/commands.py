@@ -53,6 +53,9 @@ def port(
     chip: options.Chip = None,
     model: options.Model = None,
     translator: options.Translator = None,
+    token_budget: options.TokenBudget = None,
+    cost_budget: options.CostBudget = None,
+    record: options.Record = None,
     executor: options.Executor = None,
     source_executor: options.SourceExecutor = None,
 ) -> None:
@@ -60,7 +63,8 @@ def port(
     _run(
         "port", as_json, source, inputs=inputs or (), bench_inputs=bench_inputs or (),
         target=target, effort=effort, budget=budget, out=out, seed=seed, force=force, chip=chip,
-        model=model, translator=translator, executor=executor, source_executor=source_executor,
+        model=model, translator=translator, token_budget=token_budget, cost_budget=cost_budget,
+        record=record, executor=executor, source_executor=source_executor,
     )  # fmt: skip
 
 
@@ -99,6 +103,9 @@ def optimize(
     as_json: options.Json = False,
     chip: options.Chip = None,
     model: options.Model = None,
+    token_budget: options.TokenBudget = None,
+    cost_budget: options.CostBudget = None,
+    record: options.Record = None,
     executor: options.Executor = None,
     source_executor: options.SourceExecutor = None,
 ) -> None:
@@ -106,8 +113,8 @@ def optimize(
     _run(
         "optimize", as_json, source, candidate, inputs=inputs or (),
         bench_inputs=bench_inputs or (), target=target, effort=effort, budget=budget, out=out,
-        seed=seed, force=force, chip=chip, model=model, executor=executor,
-        source_executor=source_executor,
+        seed=seed, force=force, chip=chip, model=model, token_budget=token_budget,
+        cost_budget=cost_budget, record=record, executor=executor, source_executor=source_executor,
     )  # fmt: skip
 
 
@@ -117,10 +124,11 @@ def resume(
         str | None, typer.Argument(metavar="[RUN]", help="Default: the latest unfinished run.")
     ] = None,
     force: options.Force = False,
+    model: options.Model = None,
     as_json: options.Json = False,
 ) -> None:
     """Finish a run that was interrupted."""
-    _run("resume", as_json, run, force=force)
+    _run("resume", as_json, run, force=force, model=model)
 
 
 @app.command()

@@ -35,13 +35,22 @@ Out = Annotated[Path | None, _option("--out", "DIR", "Where the port goes (defau
 Seed = Annotated[str | None, _option("--seed", "N", "Replay the random inputs of an earlier run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite files that you have edited.")]
+Model = Annotated[
+    str | None,
+    _option("--model", "PROVIDER:NAME", "A model for the agents; fallbacks follow after commas."),
+]
+Translator = Annotated[
+    str | None,
+    _option("--translator", "T", "compiler, model, or auto (default): a model where it refuses."),
+]
+TokenBudget = Annotated[str | None, _option("--token-budget", "N", "The most tokens to spend.")]
+CostBudget = Annotated[str | None, _option("--cost-budget", "X", "The most money to spend.")]
+Record = Annotated[
+    Path | None, _option("--record", "FILE", "Copy prompts and replies, for --model replay:FILE.")
+]
 
 # Part of the interface, and refused with exit code 3 while nothing provides them.
 Chip = Annotated[str | None, _option("--chip", "CHIP", "The TPU to compile for.", hidden=True)]
-Model = Annotated[str | None, _option("--model", "PROVIDER:NAME", "A model.", hidden=True)]
-Translator = Annotated[
-    str | None, _option("--translator", "T", "auto, compiler or model.", hidden=True)
-]
 Executor = Annotated[str | None, _option("--executor", "E", "Where ports run.", hidden=True)]
 SourceExecutor = Annotated[
     str | None, _option("--source-executor", "E", "Where the source runs.", hidden=True)

@@ -52,6 +52,8 @@ def _rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "repairs", f"{failed} failed, the first at {first.step}: {why}"
     for loop in result.doom_loops:
         yield "guard", f"{loop.detail.partition('\n')[0]}; sent to {loop.action}"
+    for used in result.usage:
+        yield "model", wording.usage(used)
     for note in result.notes:
         yield "note", note
     for label in ("module", "tests", "report"):

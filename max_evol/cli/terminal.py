@@ -75,7 +75,7 @@ class _Progress:
             return
         mark, style = _MARKS[event.kind]
         took = "" if event.kind == "note" else f"{event.seconds:.1f} s"
-        text = text if len(text) <= _LINE else text[: _LINE - 3] + "..."
+        text = text if len(text) <= _LINE or event.kind == "note" else text[: _LINE - 3] + "..."
         line = Text.assemble(
             (f"{mark:2} ", style), f"{event.step:9} ", (f"{took:>7}  ", "dim"), text
         )

@@ -4,13 +4,17 @@ import dataclasses
 import functools
 import importlib.metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from max_evol.agents.records import Attempt, Briefing
-from max_evol.agents.team import Team
+from max_evol.agents.models.desk import Desk
+from max_evol.agents.records import Briefing
+from max_evol.agents.team import Team, assemble
+from max_evol.graph.contracts import History
 from max_evol.graph.events import Event, Progress
 from max_evol.graph.folder import KERNEL_DB, Request, RunFolder
+from max_evol.graph.user import User
 from max_evol.graph.workers import Workers
+from max_evol.settings import Settings
 from max_evol.tools import wire
 from max_evol.tools.bench.session import Bench
 from max_evol.tools.capture.records import Capture
@@ -22,6 +26,9 @@ from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.records import Run
 from max_evol.tools.verify.ladder import Ladder
 
+if TYPE_CHECKING:
+    from max_evol.graph.toolbox import RunTools
+
 
 @dataclasses.dataclass
 class Context:
@@ -29,13 +36,15 @@ class Context:
     request: Request
     workers: Workers
     progress: Progress | None
-    team: Team
+    settings: Settings
+    user: User | None = None
     step: str = "capture"
     interrupted: bool = False
     _ladders: dict[Target, Ladder] = dataclasses.field(default_factory=dict)
     _benches: dict[Target, Bench] = dataclasses.field(default_factory=dict)
 
     def close(self) -> None:
+        self.desk.close()
         self.workers.close()
         for ladder in self._ladders.values():
             ladder.close()
@@ -44,7 +53,24 @@ class Context:
 
     def tell(self, event: Event) -> None:
         if self.progress:
-            self.progress(event)
+            self.progress(dataclasses.replace(event, run_id=self.folder.id))
+
+    def note(self, text: str) -> None:
+        self.tell(Event(self.step, "note", text))
+
+    @functools.cached_property
+    def desk(self) -> Desk:
+        return Desk(self.request.over(self.settings), self.folder.path, self.note)
+
+    @functools.cached_property
+    def tools(self) -> "RunTools":
+        from max_evol.graph.toolbox import RunTools  # which is built on this module
+
+        return RunTools(self)
+
+    @functools.cached_property
+    def team(self) -> Team:
+        return assemble(self.desk, self.tools, self.request.translator)
 
     @functools.cached_property
     def db(self) -> KernelDB:
@@ -77,8 +103,18 @@ class Context:
         files.write(self.folder.path / f"{name}.json", wire.dumps(value).encode())
         setattr(self, name, value)
 
-    def briefing(self, gap: Failure | None, attempts: tuple[Attempt, ...] = ()) -> Briefing:
-        return Briefing(self.capture, gap or self.program, attempts)
+    def briefing(self, given: History, target: Target | None) -> Briefing:
+        """With the attempts on one target, or with all of them."""
+        return Briefing(
+            self.capture,
+            given.gap or self.program,
+            given.attempts_on(target) if target else given.attempts,
+            target,
+            given.plan,
+            given.advice,
+            warning=given.doom_loops[-1].detail if given.next in ("remind", "advised") else "",
+            lead=sum(loop.action == "change_model" for loop in given.doom_loops),
+        )
 
     def ladder(self, target: Target) -> Ladder:
         if target not in self._ladders:

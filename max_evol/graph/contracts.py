@@ -5,10 +5,11 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from max_evol.agents.records import Attempt, Module, Plan, Record
+from max_evol.settings import TargetChoice
 from max_evol.tools.bench.records import Measurement
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure
-from max_evol.tools.report.result import Command, DoomLoop, SearchSummary
+from max_evol.tools.report.result import Action, Command, DoomLoop, SearchSummary
 from max_evol.tools.verify.records import Numerics
 
 
@@ -22,14 +23,20 @@ class Start(Input):
 
 class History(Input):
     gap: Failure | None
+    plan: Plan | None
     attempts: tuple[Attempt, ...]
+    doom_loops: tuple[DoomLoop, ...]
+    asked: TargetChoice | None
+    advice: str
+    next: str | None
 
     def attempts_on(self, target: Target) -> tuple[Attempt, ...]:
         return tuple(each for each in self.attempts if each.module.target == target)
 
 
 class ToPlan(History):
-    plan: Plan | None  # the one that has just led nowhere
+    """Its plan, if it has one, has just led nowhere."""
+
     failure: Failure | None
     ruled_out: dict[Target, Failure]
 
@@ -38,13 +45,16 @@ class ToTranslate(History):
     plan: Plan
 
 
+class ToReview(ToTranslate):
+    problem: str
+
+
 class ToCheck(History):
     module: Module
 
 
 class ToGuard(ToCheck):
     failure: Failure
-    doom_loops: tuple[DoomLoop, ...]
 
 
 class ToTime(ToCheck):
@@ -74,6 +84,20 @@ class Analysed(Output):
 class Planned(Output):
     plan: Plan
     ruled_out: dict[Target, Failure]
+    attended: bool
+
+
+class Reviewed(Output):
+    plan: Plan
+    asked: TargetChoice | None
+    advice: str
+    problem: str = ""
+    next: Literal["review", "translate"] = "review"
+
+
+class Advised(Output):
+    advice: str
+    next: Literal["advised", "deliver"]
 
 
 class Drafted(Output):
@@ -105,12 +129,13 @@ class Timed(Proven):
 
 class Evolved(Timed):
     search: SearchSummary | None = None
+    doom_loops: tuple[DoomLoop, ...] = ()
 
 
 class Guarded(Output):
     attempts: tuple[Attempt]
     doom_loops: tuple[DoomLoop, ...]
-    next: Literal["debug", "translate", "plan", "deliver"]
+    next: Action | Literal["debug"]
 
 
 class Repaired(Output):

@@ -11,6 +11,7 @@ class Event:
     kind: Literal["started", "passed", "failed", "note"]
     text: str
     seconds: float = 0.0
+    run_id: str = ""
 
 
 type Progress = Callable[[Event], None]

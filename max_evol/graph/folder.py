@@ -11,7 +11,7 @@ from typing import Self
 import filelock
 from pydantic import BaseModel, ConfigDict
 
-from max_evol.settings import Effort, TargetChoice
+from max_evol.settings import Agent, Effort, Settings, TargetChoice, Translator
 from max_evol.tools.capture.records import Source
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import files
@@ -40,6 +40,17 @@ class Request(BaseModel):
     force: bool
     lanes: int | None
     keep_data: bool
+    # Names only. Addresses, keys and prices are read afresh, so that mending one helps a resume.
+    models: dict[Agent, tuple[str, ...]] = {}
+    translator: Translator = "auto"
+    token_budget: int | None = None
+    cost_budget: float | None = None
+    record: Path | None = None
+
+    def over(self, settings: Settings) -> Settings:
+        """Today's settings, with this run's own choice of models."""
+        own = self.model_dump(include={"models", "token_budget", "cost_budget", "record"})
+        return settings.model_copy(update=own | {"model": ()})
 
 
 class RunFolder:

@@ -2,25 +2,34 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal
 
 from max_evol.agents.fingerprints import error_fingerprint, quantities
 from max_evol.agents.records import Attempt
-from max_evol.tools.report.result import DoomLoop
+from max_evol.tools.report.result import Action, DoomLoop
 
 MAX_ATTEMPTS = 24
 _LONGEST_CYCLE = 5
 _RECURRENCES = 4
-_ESCALATION: tuple[Literal["translate", "plan", "deliver"], ...] = ("translate", "plan", "deliver")
+BY_RULE: tuple[Action, ...] = ("translate", "plan", "deliver")
 
 
-def intervene(attempts: Sequence[Attempt], earlier: Sequence[DoomLoop]) -> DoomLoop | None:
+def intervene(
+    attempts: Sequence[Attempt],
+    earlier: Sequence[DoomLoop],
+    escalation: Sequence[Action] = BY_RULE,
+    elsewhere: Sequence[Attempt] = (),
+) -> DoomLoop | None:
     """None when another repair is worth trying. Each intervention goes further than the last."""
     count = len(attempts)
     if count >= MAX_ATTEMPTS:
         detail = f"{count} attempts gave no passing port"
         return DoomLoop(pattern="limit", attempt=count, action="deliver", detail=detail)
-    action = _ESCALATION[min(len(earlier), len(_ESCALATION) - 1)]
+    last = attempts[-1]
+    if last.module.author and any(each.fingerprint == last.fingerprint for each in elsewhere):
+        # Every remedy has been tried on this very module already.
+        detail = f"attempt {count} is a module that was given up on another target"
+        return DoomLoop(pattern="repeat", attempt=count, action=escalation[-1], detail=detail)
+    action = escalation[min(len(earlier), len(escalation) - 1)]
     distance = _distance_to_twin(attempts)
     if distance is not None:
         detail = f"attempt {count} is attempt {count - distance} again, and fails in the same way"

@@ -10,7 +10,7 @@ from langgraph.runtime import Runtime
 from max_evol.graph.context import Context
 from max_evol.graph.node import Node
 from max_evol.graph.state import State
-from max_evol.graph.steps import checking, delivery, drafting, reading, repair, tuning
+from max_evol.graph.steps import asking, checking, delivery, drafting, reading, repair, tuning
 
 NODES = (
     Node("capture", reading.capture, "running the source"),
@@ -28,6 +28,8 @@ NODES = (
     Node("adopt", drafting.adopt, "reading the candidate"),  # in place of 3 and 4
     Node("guard", repair.guard, "looking for a loop"),
     Node("debug", repair.debug, "repairing"),
+    Node("review", asking.review, "waiting for your word on the plan"),
+    Node("ask", asking.ask, "waiting for your advice"),
 )
 
 # Where each outcome leads. "rejected" is the failure of a user's own module, which stays theirs.
@@ -35,7 +37,7 @@ _FAILED = {"failed": "guard", "rejected": "deliver"}
 EDGES: dict[str, dict[str, str]] = {
     "capture": {"passed": "analyse", "given": "adopt", "failed": "deliver"},
     "analyse": {"passed": "plan", "given": "adopt"},
-    "plan": {"passed": "translate", "failed": "deliver"},
+    "plan": {"passed": "translate", "attended": "review", "failed": "deliver"},
     "translate": {"passed": "syntax", "failed": "plan"},
     "syntax": {"passed": "lint", **_FAILED},
     "lint": {"passed": "compile", **_FAILED},
@@ -46,8 +48,19 @@ EDGES: dict[str, dict[str, str]] = {
     "evolve": {"passed": "deliver"},
     "deliver": {"passed": END},
     "adopt": {"passed": "syntax"},
-    "guard": {"debug": "debug", "translate": "translate", "plan": "plan", "deliver": "deliver"},
+    "guard": {
+        "debug": "debug",
+        "remind": "debug",
+        "translate": "translate",
+        "replan": "plan",
+        "change_model": "plan",
+        "plan": "plan",
+        "ask": "ask",
+        "deliver": "deliver",
+    },
     "debug": {"syntax": "syntax", "translate": "translate"},
+    "review": {"review": "review", "translate": "translate"},
+    "ask": {"advised": "debug", "deliver": "deliver"},
 }
 
 # When a user's own module goes another way than a port does.
@@ -67,6 +80,8 @@ def outcome(name: str, state: State) -> str:
         return "rejected" if "rejected" in edges and state.command != "port" else "failed"
     if "passed" not in edges:
         return str(state.next)
+    if "attended" in edges and state.attended:
+        return "attended"
     return "given" if name in _GIVEN and _GIVEN[name](state) else "passed"
 
 

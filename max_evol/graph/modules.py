@@ -19,6 +19,7 @@ def add(context: Context, draft: Draft, target: Target, parent: Module | None = 
         target=target,
         schedule=draft.schedule,
         mutation=draft.mutation,
+        author=draft.author,
         parent=row(context, parent).key if parent else None,
     )
     record(context, module)

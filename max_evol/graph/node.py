@@ -40,6 +40,8 @@ class Node:
     def run(self, state: State, context: Context) -> dict[str, Any]:
         context.step = self.name
         context.tell(Event(self.name, "started", self.doing))
+        # A search asks about whatever leads at the time, so its requests do not recur.
+        context.desk.enter(None if self.name == "evolve" else f"{len(state.steps)}-{self.name}")
         began = time.monotonic()
         try:
             output = self.function(self._takes.model_validate(state), context)

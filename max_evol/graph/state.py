@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict
 
 from max_evol.agents.records import Attempt, Module, Plan
+from max_evol.settings import TargetChoice
 from max_evol.tools.bench.records import Measurement
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure
@@ -21,13 +22,17 @@ class State(BaseModel):
     gap: Failure | None = None  # what the analysis could not follow
     plan: Plan | None = None
     ruled_out: dict[Target, Failure] = {}
+    attended: bool = False  # whether there is someone to show the plan to
+    asked: TargetChoice | None = None  # the target that they named in place of the request's
+    advice: str = ""
+    problem: str = ""  # with their last revision of the plan
     module: Module | None = None  # the candidate in hand
     proof: Numerics | None = None  # it counts only for the module with the same hash
     timing: Measurement | None = None
     not_timed: str | None = None
     search: SearchSummary | None = None
     failure: Failure | None = None  # of the step that ran last
-    next: str | None = None  # the guard's or the debugger's decision
+    next: str | None = None  # the edge that the last deciding step took
 
     attempts: Annotated[list[Attempt], operator.add] = []
     doom_loops: Annotated[list[DoomLoop], operator.add] = []

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from max_evol.agents.records import Module, furthest
+from max_evol.agents.records import Attempt, Module, furthest
 from max_evol.graph.context import Context
 from max_evol.graph.state import State
 from max_evol.tools.failure import Failure
@@ -11,6 +11,7 @@ from max_evol.tools.report.result import Check, Repair, Result, Status
 
 _COMPILER = ("analyse", "plan", "translate")
 _DEPRECATED = "gpu-triton is Pallas's Triton back end, which JAX has deprecated since 0.11."
+_BY_A_MODEL = "{} wrote or changed this module. The checks cover their own sizes: review it."
 
 
 def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
@@ -19,7 +20,11 @@ def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
     status, module, failure = _judge(state)
     latest = module or state.module
     facts: dict[str, Any] = {}
-    notes = [*(state.plan.notes if state.plan else ()), *state.notes]
+    notes = [*(state.plan.notes if state.plan else ()), *state.notes, *context.desk.notes()]
+    if module and module.author:
+        notes.append(_BY_A_MODEL.format(module.author))
+    if failure and state.attempts:
+        notes += _citation(furthest(tuple(state.attempts)), context)
     if state.on_device is not None:
         capture = context.capture
         facts |= {"name": capture.name, "reference_device": capture.device}
@@ -52,6 +57,7 @@ def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
             for each in state.attempts
         ),
         doom_loops=tuple(state.doom_loops),
+        usage=context.desk.usage(),
         notes=tuple(dict.fromkeys(notes)),
         steps=tuple(state.steps),
         **facts,
@@ -77,6 +83,13 @@ def _judge(state: State) -> tuple[Status, Module | None, Failure | None]:
     if failure.kind == "unsupported" or (failure.kind == "limit" and failure.step in _COMPILER):
         return "unsupported", None, failure
     return ("error" if state.on_device is None else "failed"), None, failure
+
+
+def _citation(attempt: Attempt, context: Context) -> list[str]:
+    note = context.tools.library.note_for(attempt.failure.message, attempt.module.target)
+    return (
+        [f'See "{note.title}" in the {note.source}: `max-evol knowledge search`.'] if note else []
+    )
 
 
 def _last_target(state: State) -> str | None:

@@ -40,6 +40,8 @@ type Kind = Literal[
     "crash",
     "timeout",
     "memory",  # the process or the device ran out of memory
+    "model",  # a model gave no reply that could be used
+    "budget",  # the tokens or the money allowed for models are spent
 ]
 
 

@@ -55,7 +55,7 @@ def test_exit_codes(world, step, kind, code, status):
         (["port", "scael.py"], 2, "did you mean scale.py"),
         (["port", "scale.py", "--effort", "ful"], 2, "Did you mean 'full'"),
         (["port", "scale.py", "--out", "scale.py/in"], 2, "another --out"),
-        (["port", "scale.py", "--model", "a:b"], 3, "no model providers"),
+        (["port", "scale.py", "--model", "a:b"], 2, "no provider 'a'"),
         (["verify", "scale.py", "absent.py"], 2, "absent.py: no such file"),
         (["resume"], 2, "no unfinished run"),
         (["runs", "nothing"], 2, "no run matches"),

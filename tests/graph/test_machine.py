@@ -242,8 +242,11 @@ def test_a_step_cannot_give_what_the_state_would_drop():
         Node("stray", step, "")
 
 
-def test_only_the_guard_leads_to_the_debugger():
-    assert [name for name, edges in machine.EDGES.items() if "debug" in edges.values()] == ["guard"]
+def test_every_way_to_the_debugger_passes_the_guard():
+    def before(node):
+        return [name for name, edges in machine.EDGES.items() if node in edges.values()]
+
+    assert (before("debug"), before("ask")) == (["guard", "ask"], ["guard"])
     assert set(machine.EDGES) == {node.name for node in machine.NODES}
 
 

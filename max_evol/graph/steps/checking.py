@@ -1,5 +1,6 @@
 """Steps 5 to 9: the validation ladder, one rung a node."""
 
+from max_evol.agents import telling
 from max_evol.agents.records import Module
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Output, Proven, ToCheck
@@ -34,6 +35,15 @@ def shapes(given: ToCheck, context: Context) -> Output:
 
 def numerics(given: ToCheck, context: Context) -> Proven:
     proof = context.ladder(given.module.target).numerics(pinned(given.module))
+    _remember_the_fix(given, context)
     cases = count(len({each.case for each in proof.agreements}), "input")
     where = f"on {proof.device}" if proof.status == "verified" else "in the interpreter"
     return Proven(summary=f"matches on {cases}, {where}", module=given.module, proof=proof)
+
+
+def _remember_the_fix(given: ToCheck, context: Context) -> None:
+    if given.module.parent and given.attempts:
+        last = given.attempts[-1]
+        before, after = (each.path.read_text("utf-8") for each in (last.module, given.module))
+        change = telling.diff(before, after)
+        context.tools.library.remember(last.failure.message, change, given.module.target)

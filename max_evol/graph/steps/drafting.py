@@ -13,23 +13,31 @@ _BACK_ENDS: dict[str, Target] = {"mosaic_gpu": "gpu", "tpu": "tpu", "triton": "g
 
 
 def plan(given: ToPlan, context: Context) -> Planned:
-    ruled_out = dict(given.ruled_out)
-    if given.plan:
+    ruled_out, asked = dict(given.ruled_out), given.asked or context.request.target
+    again = given.plan if not given.failure and given.next in ("replan", "change_model") else None
+    if given.plan and not again:
         target = given.plan.target
         ruled_out[target] = given.failure or furthest(given.attempts_on(target)).failure
-    briefing = context.briefing(given.gap, given.attempts)
-    made = context.team.planner.plan(briefing, context.request.target, ruled_out)
+    briefing = context.briefing(given, None)
+    made = context.team.planner.plan(briefing, again.target if again else asked, ruled_out)
+    if again:
+        made = made.model_copy(update={"notes": tuple(dict.fromkeys(again.notes + made.notes))})
     context.mark("running", target=made.target)
-    return Planned(summary=" ".join(made.notes) or made.target, plan=made, ruled_out=ruled_out)
+    summary = " ".join(made.notes) or ": ".join(filter(None, (made.target, made.approach)))
+    attended = context.user is not None
+    return Planned(summary=summary, plan=made, ruled_out=ruled_out, attended=attended)
 
 
 def translate(given: ToTranslate, context: Context) -> Drafted:
     attempts = given.attempts_on(given.plan.target)
-    draft = context.team.translator.translate(context.briefing(given.gap, attempts), given.plan)
+    draft = context.team.translator.translate(
+        context.briefing(given, given.plan.target), given.plan
+    )
     if draft is None:
         raise FailureError(furthest(attempts).failure)
     module = modules.add(context, draft, given.plan.target)
-    return Drafted(summary=f"{len(draft.code.splitlines())} lines", module=module)
+    by = f", by {draft.author}" if draft.author else ""
+    return Drafted(summary=f"{len(draft.code.splitlines())} lines{by}", module=module)
 
 
 def adopt(given: Start, context: Context) -> Drafted:

@@ -6,7 +6,10 @@ from max_evol.agents.records import Attempt
 from max_evol.graph import modules
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Guarded, Repaired, ToCheck, ToGuard
-from max_evol.graph.guard import intervene
+from max_evol.graph.guard import BY_RULE, intervene
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import FailureError
+from max_evol.tools.report.result import Action
 
 
 def guard(given: ToGuard, context: Context) -> Guarded:
@@ -15,20 +18,51 @@ def guard(given: ToGuard, context: Context) -> Guarded:
     fingerprint = code_fingerprint(module.path.read_bytes().decode(errors="replace"))
     attempt = Attempt(module=module, fingerprint=fingerprint, failure=given.failure)
     attempts = (*given.attempts_on(target), attempt)
-    loop = intervene(attempts, [each for each in given.doom_loops if each.target == target])
+    loop = intervene(
+        attempts,
+        [each for each in given.doom_loops if each.target == target],
+        _escalation(given, target, context),
+        elsewhere=[each for each in given.attempts if each.module.target != target],
+    )
     if loop is None:
         summary = f"no loop at attempt {len(attempts)}"
         return Guarded(summary=summary, attempts=(attempt,), doom_loops=(), next="debug")
-    spare = loop.action == "deliver" and has_fallback(context.request.target, target)
+    spare = loop.action == "deliver" and has_fallback(given.asked or context.request.target, target)
     loop = loop.model_copy(update={"target": target, "action": "plan" if spare else loop.action})
     return Guarded(summary=loop.detail, attempts=(attempt,), doom_loops=(loop,), next=loop.action)
 
 
 def debug(given: ToCheck, context: Context) -> Repaired:
     broken = given.module
-    briefing = context.briefing(given.gap, given.attempts_on(broken.target))
-    draft = context.team.debugger.repair(briefing)
+    briefing = context.briefing(given, broken.target)
+    try:
+        draft = context.team.debugger.repair(briefing)
+    except FailureError as error:
+        if error.failure.kind not in ("model", "budget"):
+            raise
+        why = error.failure.message
+        return Repaired(summary=why, notes=(f"No repair: {why}.",), module=broken, next="translate")
+    error_text = briefing.attempts[-1].failure.message
+    note = (
+        None
+        if draft and draft.author
+        else context.tools.library.note_for(error_text, broken.target)
+    )
+    cited = f'; see "{note.title}" in the {note.source}' if note else ""
     if draft is None:
-        return Repaired(summary="no repair is left to try", module=broken, next="translate")
+        return Repaired(summary=f"no repair is left to try{cited}", module=broken, next="translate")
     module = modules.add(context, draft, broken.target, parent=broken)
-    return Repaired(summary=f"trying {draft.mutation}", module=module, next="syntax")
+    return Repaired(summary=f"trying {draft.mutation}{cited}", module=module, next="syntax")
+
+
+def _escalation(given: ToGuard, target: Target, context: Context) -> tuple[Action, ...]:
+    desk = context.desk
+    writes = desk.has("translator") and context.request.translator != "compiler"
+    if not (writes or desk.has("debugger")):
+        return BY_RULE
+    has_another = max(len(desk.models("translator")), len(desk.models("debugger"))) > 1
+    last_target = not has_fallback(given.asked or context.request.target, target)
+    can_ask = context.user and desk.has("debugger") and last_target
+    reminder: tuple[Action, ...] = ("remind",) if desk.has("debugger") else ()
+    afresh: Action = "change_model" if has_another else "replan"
+    return (*reminder, "translate", afresh, "ask" if can_ask else "deliver")

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+from max_evol.agents.model_optimizer import REWRITE, Rewriting
+from max_evol.agents.models.desk import NoModelError
 from max_evol.agents.records import Module
 from max_evol.graph import modules
 from max_evol.graph.context import Context
@@ -13,15 +15,17 @@ from max_evol.tools.bench.roofline import Work
 from max_evol.tools.compiler import build
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import wording
-from max_evol.tools.report.result import SearchSummary
+from max_evol.tools.report.result import DoomLoop, SearchSummary
 from max_evol.tools.search.device_rig import DeviceRig
 from max_evol.tools.search.loop import search
-from max_evol.tools.search.records import Candidate, Options
+from max_evol.tools.search.records import Candidate, Options, Outcome
 from max_evol.tools.search.space import ScheduleSpace, Space, source_work
+from max_evol.tools.search.strategy import Strategy
 from max_evol.tools.search.text_space import TextSpace
 from max_evol.tools.verify.records import Numerics
 
 BUDGET_SECONDS = {"quick": 30.0, "full": 180.0}
+_WITH_A_MODEL = 5  # times as long, for one reply can take all of a quick search
 
 
 def benchmark(given: ToTime, context: Context) -> Timed:
@@ -60,12 +64,16 @@ def evolve(given: ToEvolve, context: Context) -> Evolved:
     if context.request.effort == "none":
         return unchanged(summary="skipped: the effort is none")
     if given.timing is None:
-        return unchanged(summary="skipped: a search needs timings")
+        idle = given.plan is None and context.desk.has("optimizer")
+        notes = ("No model was asked, because a search needs timings.",) if idle else ()
+        return unchanged(summary="skipped: a search needs timings", notes=notes)
     if context.interrupted:
         note = "The search was interrupted, so this is the first port that passed."
         return unchanged(summary="interrupted", notes=(note,))
     try:
         return _search(given, context)
+    except NoModelError:
+        raise
     except FailureError as error:
         note = f"The search failed, so this is the first port that passed: {error.failure}"
         return unchanged(summary=f"stopped: {error.failure.message}", notes=(note,))
@@ -76,8 +84,9 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     start = db.candidate(context.folder.id, modules.row(context, first).key)
     assert start is not None
     space = _space(first, context)
-    strategy = context.team.optimizer.strategy(context.briefing(given.gap), request.seed)
-    options = Options(budget=request.budget or BUDGET_SECONDS[request.effort], seed=request.seed)
+    strategy = context.team.optimizer.strategy(context.briefing(given, first.target), request.seed)
+    usual = BUDGET_SECONDS[request.effort] * (_WITH_A_MODEL if context.desk.has("optimizer") else 1)
+    options = Options(budget=request.budget or usual, seed=request.seed)
     folder, bench = context.folder.work / "search", context.bench(first.target)
     work = _work(given, context)
     ours = request.command == "port"
@@ -90,6 +99,8 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
         best, module, proof = outcome.best, first, given.proof
         if best.key != start.key:
             origin = {"schedule": best.schedule, "mutation": best.mutation, "parent": best.parent}
+            rewritten = best.mutation.startswith(REWRITE)
+            origin["author"] = best.mutation.removeprefix(REWRITE) if rewritten else first.author
             module = modules.write(
                 context, str(db.code(best)).encode(), target=first.target, **origin
             )
@@ -107,6 +118,20 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
         proof=proof,
         timing=best.measurement,
         search=summary,
+        doom_loops=_stalls(outcome, strategy, first),
+        notes=tuple(strategy.notes) if isinstance(strategy, Rewriting) else (),
+    )
+
+
+def _stalls(outcome: Outcome, strategy: Strategy, first: Module) -> tuple[DoomLoop, ...]:
+    details = [
+        strategy.stalled if isinstance(strategy, Rewriting) else None,
+        "the search had stopped finding gains" if outcome.stopped == "stalled" else None,
+    ]
+    facts = {"attempt": sum(outcome.tried.values()), "action": "deliver", "target": first.target}
+    return tuple(
+        DoomLoop.model_validate(facts | {"pattern": "stalled", "detail": detail})
+        for detail in filter(None, details)
     )
 
 

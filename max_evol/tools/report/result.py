@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 type Command = Literal["port", "verify", "optimize"]
 # "error" is not a verdict: the run could not begin, or could not go on.
 type Status = Literal["verified", "checked", "unchecked", "failed", "unsupported", "error"]
+# Where the guard sends a run. "replan" keeps the target, and "plan" gives it up.
+type Action = Literal["remind", "translate", "replan", "change_model", "plan", "ask", "deliver"]
 
 
 class _Record(BaseModel):
@@ -23,9 +25,9 @@ class _Record(BaseModel):
 class DoomLoop(_Record):
     """One intervention of the guard."""
 
-    pattern: Literal["repeat", "cycle", "recurring_error", "limit"]
+    pattern: Literal["repeat", "cycle", "recurring_error", "stalled", "limit"]
     attempt: int
-    action: Literal["translate", "plan", "deliver"]
+    action: Action
     detail: str
     target: str = ""
 
@@ -56,6 +58,18 @@ class SearchSummary(_Record):
     seconds: float
     first_ms: float | None  # the port that the search began from
     tie: bool  # nothing beat that port by more than the noise
+
+
+class Usage(_Record):
+    """What one agent took from one model."""
+
+    agent: str
+    model: str
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    estimated: bool  # the provider did not count some of them
+    cost: float | None  # None where no price is set
 
 
 class StepTime(_Record):
@@ -89,6 +103,7 @@ class Result(_Record):
     search: SearchSummary | None = None
     repairs: tuple[Repair, ...] = ()
     doom_loops: tuple[DoomLoop, ...] = ()
+    usage: tuple[Usage, ...] = ()
     notes: tuple[str, ...] = ()
     steps: tuple[StepTime, ...] = ()
     versions: dict[str, str] = {}

@@ -3,7 +3,7 @@
 import re
 
 from max_evol.tools.bench.records import Measurement, Timing
-from max_evol.tools.report.result import Result, SearchSummary
+from max_evol.tools.report.result import Result, SearchSummary, Usage
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STOPS = {
@@ -62,6 +62,15 @@ def agreement(result: Result) -> str:
         return f"{breadth}; no difference from the source"
     used = max(check.used for check in result.checks)
     return f"{breadth}; the largest error was {used:.0%} of its tolerance"
+
+
+def usage(used: Usage) -> str:
+    about = "about " if used.estimated else ""
+    cost = "" if used.cost is None else f", costing {used.cost:.4f}"
+    return (
+        f"{used.agent}, {used.model}: {count(used.requests, 'request')},"
+        f" {about}{used.input_tokens:,} tokens in and {used.output_tokens:,} out{cost}"
+    )
 
 
 def count(number: int, noun: str) -> str:

@@ -29,8 +29,8 @@ def choose(
     head_start = _HEAD_START[roofline.bound] if roofline else {}
     wins = {name: 1.0 + head_start.get(name, 0.0) for name in classes}
     losses = dict.fromkeys(classes, 3.0)
-    for child in ledger.rows[-_WINDOW:]:
-        if child.mutation not in wins or child.parent is None:
+    for child in [row for row in ledger.rows if row.mutation in wins][-_WINDOW:]:
+        if child.parent is None:
             continue
         parent, reward = ledger[child.parent], 0.0
         if child.measurement and parent.measurement and not child.failure:

@@ -14,11 +14,12 @@ from max_evol.tools.search.ledger import Ledger, Progress
 from max_evol.tools.search.records import RANKED, Candidate, Options, Outcome, Stop
 from max_evol.tools.search.rig import Rig
 from max_evol.tools.search.space import Space
-from max_evol.tools.search.strategy import Proposal, Strategy
+from max_evol.tools.search.strategy import NOT_YET, Proposal, Strategy
 
 _CHECKING_SHARE = 0.3  # of the lanes' time
 _WORTH_CHECKING = 1.15  # times the leader's latency
 _GAIN = 1.005
+_IDLE_SECONDS = 0.05
 # Shares of the roofline. Far above 1 the count of the work is wrong, and says nothing.
 _AT_THE_LIMIT = (0.98, 1.1)
 # Kept back for the finals. The first is used until a verification has been timed.
@@ -110,7 +111,9 @@ class _Explorer:
                 continue
             if due := self._check_due():
                 self._jobs.submit(*due)
-            elif proposal := next(self._proposals):
+            elif (proposal := next(self._proposals)) is NOT_YET:
+                stop.wait(_IDLE_SECONDS)
+            elif proposal:
                 self._try(proposal)
             else:
                 return "exhausted"

@@ -14,6 +14,10 @@ class Proposal:
     parent: str | None = None  # a key in the ledger
 
 
+# What a strategy proposes while it has nothing, but expects something: a model's reply, say.
+NOT_YET = Proposal("", "waiting")
+
+
 class Strategy(Protocol):
     def propose(self, ledger: Ledger) -> Proposal | None:
         """Something that the ledger has not seen, or None when nothing is left.

@@ -9,6 +9,7 @@ from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError, Kind
 
 _MODULES = {"gpu-triton": "gpu_triton", "gpu": "gpu"}
+TARGETS = tuple(_MODULES)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+"""One short conversation with a model, which ends in something that can be used or in a failure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from max_evol.agents import prompts, replies, telling
+from max_evol.agents.models.desk import Desk
+from max_evol.agents.models.messages import Message, Reply
+from max_evol.agents.records import Draft, Toolbox
+from max_evol.agents.replies import UnusableError
+from max_evol.settings import Agent
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import Failure, FailureError
+
+_MOST_TURNS = 5
+_MOST_CALLS = 4  # of tools, in one turn
+_SECOND_CHANCES = 2
+_CUT_OFF = "It was cut off at the length limit. Be brief, and leave out comments and reasoning."
+
+type Answers = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Questions:
+    """A reply that only used tools, with what they said."""
+
+    answers: Answers
+
+
+def converse[T](
+    desk: Desk,
+    agent: Agent,
+    opening: Sequence[Sequence[Message]],
+    read: Callable[[Reply, bool], T | Questions],
+    *,
+    lead: int = 0,
+    chances: int = _SECOND_CHANCES,
+) -> T:
+    """`read` is told whether this is the last turn. What it finds unusable goes back."""
+    turns: list[Message] = []
+    problem, last_text = "", None
+    for left in reversed(range(_MOST_TURNS)):
+        reply = desk.ask(agent, *([*version, *turns] for version in opening), lead=lead)
+        try:
+            if reply.truncated or not reply.text.strip():
+                raise UnusableError(_CUT_OFF if reply.truncated else "It was empty.")
+            found = read(reply, not left)
+        except UnusableError as error:
+            problem, chances = str(error), chances - 1
+            if chances < 0 or reply.text == last_text:
+                break
+            answer = prompts.render("unusable", problem=problem)
+        else:
+            if not isinstance(found, Questions):
+                return found
+            answer = prompts.render("answers", answers=found.answers, last=left == 1)
+        last_text = reply.text
+        # Servers refuse an empty turn, and one that was cut off only takes up room.
+        said = "(cut off)" if reply.truncated else reply.text.strip() or "(nothing)"
+        turns += [Message("assistant", said), Message("user", answer)]
+    why = problem.partition(". ")[0].partition("\n")[0].rstrip(".")
+    message = f"{reply.model} gave the {agent} no usable reply ({why})"
+    raise FailureError(Failure("translate", "model", message))
+
+
+class CodeReader:
+    """Takes a module from a reply, and answers its calls of tools."""
+
+    def __init__(self, tools: Toolbox, target: Target, base: str | None, purpose: str) -> None:
+        self._tools = tools
+        self._target: Target = target
+        self._base = base
+        self._purpose = purpose
+
+    def __call__(self, reply: Reply, last: bool) -> Draft | Questions:
+        calls = [] if last else replies.tool_calls(reply.text)
+        lookups = [(tool, text) for tool, text in calls if text and tool != "CHECK"][:_MOST_CALLS]
+        if lookups and not replies.has_code(reply.text):
+            return Questions(
+                [(f"{tool}: {text}", self._look(tool, text)) for tool, text in lookups]
+            )
+        code = replies.module(reply.text, self._base)
+        said = replies.summary(reply.text) if self._base else ""
+        mutation = f"{self._purpose} by {reply.model}" + (f": {said}" if said else "")
+        draft = Draft(code=code, schedule=None, mutation=mutation, author=reply.model)
+        # A module that stays as it was is for the guard to judge.
+        checking = self._base not in (None, code) and any(tool == "CHECK" for tool, _ in calls)
+        if checking and (failure := self._tools.check(draft, self._target)):
+            self._base = code
+            told = f"{telling.failure(failure, code)}\n\nFurther edits apply to this version."
+            return Questions([("CHECK", told)])
+        return draft
+
+    def _look(self, tool: str, text: str) -> str:
+        if tool == "SIGNATURE":
+            return self._tools.library.signature(text, self._target)
+        hits = self._tools.library.search(text, k=3, target=self._target)
+        return "\n\n".join(f"## {h.title} ({h.source})\n\n{h.text}" for h in hits) or "No match."

@@ -1,0 +1,39 @@
+"""The translator with a model, which writes what the compiler cannot or is not wanted for."""
+
+import contextlib
+from dataclasses import dataclass
+
+from max_evol.agents import prompts, telling
+from max_evol.agents.dialogue import CodeReader, converse
+from max_evol.agents.models.desk import Desk
+from max_evol.agents.records import Briefing, Draft, Plan, Toolbox
+from max_evol.agents.translator import RuleTranslator
+from max_evol.tools.failure import FailureError
+
+
+@dataclass(frozen=True)
+class ModelTranslator:
+    desk: Desk
+    tools: Toolbox
+
+    def translate(self, briefing: Briefing, plan: Plan) -> Draft | None:
+        draft = None
+        with contextlib.suppress(FailureError):  # the plan has told the user of a refusal
+            draft = RuleTranslator().translate(briefing, plan) if plan.schedules else None
+        if draft and plan.by_compiler:
+            return draft
+        facts = telling.facts(briefing, self.tools.source, plan.refusal)
+        topic = facts.refusal or plan.approach or " ".join(briefing.capture.operations)
+        opening = prompts.versions(
+            "translator",
+            [plan.target],
+            facts=facts,
+            plan=plan,
+            # A fresh start should not lean on what the failed one leant on.
+            draft=draft.code if draft and not briefing.attempts else None,
+            tried=telling.tried(briefing.attempts),
+            docs=self.tools.background(topic, plan.target),
+        )
+        purpose = "fresh translation" if briefing.attempts else "translation"
+        read = CodeReader(self.tools, plan.target, None, purpose)
+        return converse(self.desk, "translator", opening, read, lead=briefing.lead)

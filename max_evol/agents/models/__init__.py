@@ -1,0 +1,1 @@
+"""Language models: reaching them, paying for them, and keeping what they said."""

@@ -1,0 +1,48 @@
+"""What a run lends its model-driven agents."""
+
+import functools
+from typing import TYPE_CHECKING
+
+from max_evol.agents.records import Draft
+from max_evol.graph import faults, modules
+from max_evol.knowledge.library import Hit, Library
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.verify.records import Candidate
+
+if TYPE_CHECKING:
+    from max_evol.graph.context import Context
+
+_LISTING = "max_evol.tools.capture.listing:listing"
+
+
+class RunTools:
+    def __init__(self, context: "Context") -> None:
+        self._context = context
+
+    @functools.cached_property
+    def source(self) -> str:
+        context = self._context
+        return context.workers.source.call(_LISTING, str, context.request.source, step="analyse")
+
+    @functools.cached_property
+    def library(self) -> Library:
+        return Library(self._context.folder.home, self._context.note)
+
+    def background(self, topic: str, target: Target) -> list[Hit]:
+        # Nobody asked for these, so they are not worth a wait for the index.
+        hits = self.library.search(topic, k=20, target=target, build=False)
+        # A docstring that merely shares a word with the topic is noise. A model can ask for one.
+        return [hit for hit in hits if hit.kind not in ("api", "example")][:3]
+
+    def check(self, draft: Draft, target: Target) -> Failure | None:
+        context = self._context
+        context.note(f"checking a {draft.mutation}")
+        module = modules.add(context, draft, target)
+        try:
+            context.ladder(target).verify(Candidate(str(module.path), module.sha256))
+        except FailureError as error:
+            faults.stop_unless_a_verdict(error.failure, context.folder)
+            modules.record(context, module, verdict="failed", failure=error.failure)
+            return error.failure
+        return None

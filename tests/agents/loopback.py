@@ -1,0 +1,121 @@
+"""A server on 127.0.0.1 that speaks the OpenAI and Anthropic protocols, from a script."""
+
+import contextlib
+import json
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass
+class Say:
+    text: str | None
+    finish: str | None = "stop"
+    usage: tuple[int, int] | None = (100, 20)
+    pause: float = 0.0
+
+
+@dataclass
+class Raw:
+    status: int
+    body: object = "scripted"  # a string is an error's message; bytes are sent as they are
+    headers: dict = field(default_factory=dict)
+    drip: float = 0.0  # seconds between bytes
+
+
+class Loopback:
+    """`script` is a list, whose last item repeats, or a function of the request's JSON."""
+
+    def __init__(self, script):
+        self.script = script
+        self.requests, self.headers, self.paths, self.times = [], [], [], []
+        self.closed = threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.loopback = self
+        self.origin = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"{self.origin}/v1"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closed.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def next(self, request):
+        self.requests.append(request)
+        if callable(self.script):
+            return self.script(request)
+        return self.script[min(len(self.requests), len(self.script)) - 1]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_): ...
+
+    def do_GET(self):
+        self.do_POST()
+
+    def do_POST(self):
+        loopback = self.server.loopback
+        request = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        loopback.headers.append({name.lower(): value for name, value in self.headers.items()})
+        loopback.paths.append(self.path)
+        loopback.times.append(time.monotonic())
+        step = loopback.next(request)
+        step = Say(step) if isinstance(step, str) else step
+        if isinstance(step, Say):
+            loopback.closed.wait(step.pause)
+            speak = _anthropic if self.path.endswith("/messages") else _openai
+            step = speak(step, request)
+        with contextlib.suppress(OSError):  # the client may have given up
+            self._send(step)
+
+    def _send(self, raw):
+        body = {"error": {"message": raw.body}} if isinstance(raw.body, str) else raw.body
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(raw.status)
+        standard = {"Content-Type": "application/json", "Content-Length": len(body)}
+        for name, value in (standard | raw.headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        for piece in [body[n : n + 1] for n in range(len(body))] if raw.drip else [body]:
+            self.wfile.write(piece)
+            self.server.loopback.closed.wait(raw.drip)
+
+
+def _openai(say, request):
+    head = {"id": "1", "created": 0, "model": request["model"]}
+    usage = say.usage and {
+        "prompt_tokens": say.usage[0],
+        "completion_tokens": say.usage[1],
+        "total_tokens": sum(say.usage),
+    }
+    if not request.get("stream"):
+        message = {"role": "assistant", "content": say.text}
+        choice = {"index": 0, "message": message, "finish_reason": say.finish}
+        return Raw(200, head | {"object": "chat.completion", "choices": [choice], "usage": usage})
+    pieces = [say.text[n : n + 8] for n in range(0, len(say.text), 8)]
+    choices = [{"index": 0, "delta": {"role": "assistant", "content": each}} for each in pieces]
+    choices.append({"index": 0, "delta": {}, "finish_reason": say.finish})
+    chunks = [{"choices": [choice]} for choice in choices] + [{"choices": [], "usage": usage}]
+    events = [json.dumps(head | {"object": "chat.completion.chunk"} | each) for each in chunks]
+    body = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
+    return Raw(200, body.encode(), {"Content-Type": "text/event-stream"})
+
+
+def _anthropic(say, request):
+    return Raw(
+        200,
+        {
+            "id": "1",
+            "type": "message",
+            "role": "assistant",
+            "model": request["model"],
+            "content": [{"type": "text", "text": say.text}],
+            "stop_reason": {"stop": "end_turn", "length": "max_tokens"}[say.finish],
+            "usage": {"input_tokens": say.usage[0], "output_tokens": say.usage[1]},
+        },
+    )

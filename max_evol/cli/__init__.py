@@ -1,6 +1,9 @@
 """The `max-evol` command: thin, over the same API that Python users call."""
 
+from max_evol.cli import extras
 from max_evol.cli.commands import app
+
+extras.register(app)
 
 
 def main() -> None:

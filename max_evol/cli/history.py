@@ -30,7 +30,7 @@ _DETAIL = 100
 
 def show(run_id: str | None, limit: int, as_json: bool) -> int:
     try:
-        rows = _rows(load_settings().home, run_id, limit)
+        rows = listing(load_settings().home, run_id, limit)
     except FailureError as error:
         return refuse(error.failure)
     if as_json:
@@ -44,7 +44,7 @@ def show(run_id: str | None, limit: int, as_json: bool) -> int:
     return 0
 
 
-def _rows(home: Path, run_id: str | None, limit: int) -> list[_Row]:
+def listing(home: Path, run_id: str | None, limit: int) -> list[_Row]:
     folder = RunFolder.named(home, run_id) if run_id else None
     if not (home / KERNEL_DB).exists():
         return []

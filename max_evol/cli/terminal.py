@@ -41,7 +41,9 @@ def run(command: str, as_json: bool, arguments: Sequence[object], flags: Mapping
     errors = console(stderr=True)
     try:
         with errors.status(Text("starting")) as status:
-            result = getattr(api, command)(*arguments, **flags, progress=_Progress(errors, status))
+            result = getattr(api, command)(
+                *arguments, **flags, progress=ProgressLines(errors, status)
+            )
     except api.RunError as error:
         result = error.result
     except KeyboardInterrupt as interrupt:
@@ -63,7 +65,7 @@ def run(command: str, as_json: bool, arguments: Sequence[object], flags: Mapping
     return result.exit_code
 
 
-class _Progress:
+class ProgressLines:
     def __init__(self, errors: Console, status: Status) -> None:
         self._errors = errors
         self._status = status

@@ -1,1 +1,1 @@
-"""What the agents look things up in: installed docstrings, porting notes, past fixes, added docs."""
+"""What the agents look things up in: installed docstrings, porting notes, fixes, added docs."""

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Mapping
 
 from max_evol.knowledge.passages import Passage
+from max_evol.knowledge.views import glossed
 
 _WORD = re.compile(r"[^\W_]+")
 _COMPOUND = re.compile(r"[^\W_]+(?:_+[^\W_]+)+")
@@ -37,7 +38,7 @@ class Keywords:
             " fts5(id UNINDEXED, title, text, names, tokenize = 'porter unicode61')"
         )
         rows = (
-            (key, _storable(each.title), _storable(each.text), " ".join(_names(each.embedded)))
+            (key, _storable(each.title), _storable(glossed(each.text)), " ".join(_names(each.text)))
             for key, each in passages.items()
         )
         self._db.executemany("INSERT INTO passages VALUES (?, ?, ?, ?)", rows)
@@ -45,20 +46,20 @@ class Keywords:
     def __del__(self) -> None:
         self._db.close()
 
-    def best(self, query: str, count: int) -> list[str]:
-        """The ids of the best matches. Pairs of words count too, which finds a quoted error."""
-        words = _WORD.findall(query.lower())
+    def best(self, query: str, count: int) -> dict[str, float]:
+        """The best scores, by id. Pairs of words count too, which finds a quoted error."""
+        words = _WORD.findall(glossed(query).lower())
         telling = [word for word in words if word not in _COMMON]
         pairs = [" ".join(pair) for pair in itertools.pairwise(words) if set(pair) - _COMMON]
         terms = dict.fromkeys([*(telling or words), *pairs, *_names(query)])
         if not terms:
-            return []
+            return {}
         rows = self._db.execute(
-            "SELECT id FROM passages WHERE passages MATCH ?"
-            " ORDER BY bm25(passages, 0, 3, 1, 1) LIMIT ?",
+            "SELECT id, -bm25(passages, 0, 3, 1, 1) AS score FROM passages"
+            " WHERE passages MATCH ? ORDER BY score DESC LIMIT ?",
             (" OR ".join(f'"{term}"' for term in terms), count),
         )
-        return [key for (key,) in rows]
+        return dict(rows)
 
 
 def _names(text: str) -> list[str]:

@@ -51,7 +51,10 @@ class Library:
             return []
         with self._lock:
             passages = self.passages()
-            rankings = [ranking.named(query, passages), self._keywords.best(query, ranking.DEPTH)]
+            exact = dict.fromkeys(ranking.named(query, passages), 1.0)
+            if note := notes.for_error(query, target):
+                exact[note.id] = 1.0
+            rankings = [exact, self._keywords.best(query, ranking.DEPTH)]
             if build or any(self.folder.glob("chroma-*/")):
                 rankings.append(self._nearest(query))
         return ranking.fuse(rankings, passages, target)[:k]
@@ -115,12 +118,12 @@ class Library:
                     self._harvest = Harvest([], [])
             return self._harvest
 
-    def _nearest(self, query: str) -> list[str]:
+    def _nearest(self, query: str) -> dict[str, float]:
         if self.keywords_only:
-            return []
+            return {}
         if (name := load_settings().embedder) == "none":
             self.keywords_only = "the embedder setting is none"
-            return []
+            return {}
         from max_evol.knowledge import embedder, vectors
 
         try:
@@ -131,7 +134,7 @@ class Library:
         except embedder.NoEmbedderError as error:
             self.keywords_only = str(error)
             self._tell(f"{error}; searching by keywords only")
-            return []
+            return {}
 
     def _tell(self, text: str) -> None:
         if self._listener and text not in self._told:
@@ -140,4 +143,4 @@ class Library:
 
     def _tell_quarters(self, done: int, total: int) -> None:
         if total > 100:
-            self._tell(f"building the docs index: {4 * done // total * 25}% of {total} passages")
+            self._tell(f"building the docs index: {4 * done // total * 25}% of {total:,} texts")

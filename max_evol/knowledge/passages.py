@@ -22,12 +22,11 @@ class Passage:
 
     @property
     def id(self) -> str:
-        """Follows from what is embedded, so a passage that changes is embedded again."""
-        return hashlib.sha256(self.embedded.encode(errors="replace")).hexdigest()[:32]
+        return key_of(f"{self.target}\n{self.title}\n{self.text}")
 
-    @property
-    def embedded(self) -> str:
-        return f"{self.title}\n{self.text}"
+
+def key_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
 def pieces(text: str) -> Iterator[str]:

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from max_evol.knowledge.passages import Kind, Passage
 
-DEPTH = 100  # how far down each ranking is read
-_DAMPING = 10  # small, so that the top of either ranking beats the middle of both
-# Example code shares its vocabulary with every question, and answers few.
-_WEIGHTS: dict[Kind, float] = {"note": 1.0, "fix": 1.0, "api": 1.0, "doc": 1.0, "example": 0.7}
+DEPTH = 200  # how far down each ranking is read
+# Notes were written to answer questions. Example code shares their words, and answers few.
+_WEIGHTS: dict[Kind, float] = {"note": 1.2, "fix": 1.2, "api": 1.0, "doc": 1.0, "example": 0.7}
 _DOTTED = re.compile(r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+")
 
 
@@ -24,14 +23,18 @@ def named(query: str, passages: Mapping[str, Passage]) -> list[str]:
 
 
 def fuse(
-    rankings: Sequence[Sequence[str]], passages: Mapping[str, Passage], target: str | None
+    rankings: Sequence[Mapping[str, float]], passages: Mapping[str, Passage], target: str | None
 ) -> list[Passage]:
-    """Reciprocal rank fusion. A page that was cut in pieces appears once, by its best piece."""
+    """Adds scores as shares of each ranking's best, so that a decisive match stays decisive.
+
+    A page that was cut in pieces appears once, by its best piece.
+    """
     scores: dict[str, float] = defaultdict(float)
     for ranking in rankings:
-        fitting = (key for key in ranking if fits(passages[key], target))
-        for rank, key in enumerate(fitting):
-            scores[key] += _WEIGHTS[passages[key].kind] / (_DAMPING + rank)
+        fitting = {key: score for key, score in ranking.items() if fits(passages[key], target)}
+        best = max(fitting.values(), default=0) or 1
+        for key, score in fitting.items():
+            scores[key] += _WEIGHTS[passages[key].kind] * score / best
     pages: dict[tuple[str, str], Passage] = {}
     for key in sorted(scores, key=lambda key: -scores[key]):
         pages.setdefault((passages[key].title, passages[key].source), passages[key])

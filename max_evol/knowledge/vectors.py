@@ -1,7 +1,7 @@
 """The persistent Chroma index.
 
 A Chroma client does not see what another process writes. So every use takes a file lock, opens a
-client, brings the index up to date, asks, and closes it. Passages are keyed by their content and
+client, brings the index up to date, asks, and closes it. Texts are keyed by their content and
 stored in small batches: a new version embeds only what changed, and a build that is cut off
 keeps what it had.
 """
@@ -9,6 +9,7 @@ keeps what it had.
 import contextlib
 import itertools
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from typing import Any
 import filelock
 
 from max_evol.knowledge.embedder import Embedder, NoEmbedderError
-from max_evol.knowledge.passages import Passage
+from max_evol.knowledge.passages import Passage, key_of
+from max_evol.knowledge.views import glossed, views
 
 FORMAT_VERSION = 1
 _BATCH = 32
 _PATIENCE = 900  # seconds to wait for another process's build
 
-type Meter = Callable[[int, int], None]  # passages embedded, and how many there are to embed
+type Meter = Callable[[int, int], None]  # texts embedded, and how many there are to embed
 
 
 class Vectors:
@@ -33,17 +35,34 @@ class Vectors:
         self._embedder = embedder
         self._tell = tell
         self._meter = meter
+        self._passages: Mapping[str, Passage] = {}
+        self._texts: dict[str, str] = {}  # what is embedded, by its key
+        self._owners: dict[str, list[str]] = {}  # the passages that each text stands for
 
-    def nearest(self, passages: Mapping[str, Passage], query: str, count: int) -> list[str]:
-        """The ids of the nearest passages, the nearest first."""
+    def nearest(self, passages: Mapping[str, Passage], query: str, count: int) -> dict[str, float]:
+        """By id: how much nearer each passage is than the last of the `count` nearest vectors."""
+        if passages is not self._passages:
+            self._passages, self._texts, self._owners = passages, {}, defaultdict(list)
+            for key, passage in passages.items():
+                for text in views(passage):
+                    self._texts[key_of(text)] = text
+                    self._owners[key_of(text)].append(key)
+        distances = self._distances(glossed(query), count)
+        scores: dict[str, float] = {}
+        for view, distance in distances.items():
+            for key in self._owners[view]:
+                scores.setdefault(key, max(distances.values()) - distance)
+        return scores
+
+    def _distances(self, query: str, count: int) -> dict[str, float]:
         try:
             with self._locked():
                 try:
-                    return self._ask(passages, query, count)
+                    return self._ask(query, count)
                 except _faults() as error:
                     self._tell(f"the index cannot be used ({_line(error)}), so it is built again")
                     shutil.rmtree(self._path, ignore_errors=True)
-                    return self._ask(passages, query, count)
+                    return self._ask(query, count)
         except _faults() as error:
             raise NoEmbedderError(f"{self._path} cannot be used ({_line(error)})") from error
 
@@ -61,15 +80,15 @@ class Vectors:
         finally:
             lock.release()
 
-    def _ask(self, passages: Mapping[str, Passage], query: str, count: int) -> list[str]:
+    def _ask(self, query: str, count: int) -> dict[str, float]:
         with self._collection() as collection:
-            self._update(collection, passages)
+            self._update(collection)
             found = collection.query(
                 query_embeddings=[self._embedder.embed(query)],
-                n_results=min(count, len(passages)),
-                include=[],
+                n_results=min(count, len(self._texts)),
+                include=["distances"],
             )
-        return found["ids"][0]
+        return dict(zip(found["ids"][0], found["distances"][0], strict=True))
 
     @contextlib.contextmanager
     def _collection(self) -> Iterator[Any]:
@@ -94,14 +113,14 @@ class Vectors:
                 configuration={"hnsw": {"space": "cosine", "ef_search": 400}},
             )
 
-    def _update(self, collection: Any, passages: Mapping[str, Passage]) -> None:
+    def _update(self, collection: Any) -> None:
         stored = set(collection.get(include=[])["ids"])
-        for stale in itertools.batched(stored - passages.keys(), 1000):
+        for stale in itertools.batched(stored - self._texts.keys(), 1000):
             collection.delete(list(stale))
-        missing, done = [key for key in passages if key not in stored], 0
+        missing, done = [key for key in self._texts if key not in stored], 0
         for batch in itertools.batched(missing, _BATCH):
             self._meter(done, len(missing))
-            vectors = [self._embedder.embed(passages[key].embedded) for key in batch]
+            vectors = [self._embedder.embed(self._texts[key]) for key in batch]
             collection.upsert(list(batch), vectors)
             done += len(batch)
         if missing:

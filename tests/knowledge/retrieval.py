@@ -1,7 +1,7 @@
 """Measures retrieval: `python -m tests.knowledge.retrieval HOME`.
 
 queries.jsonl is model-labelled. Its errors are what JAX 0.11.2 and libtpu printed for faulty
-kernels. Misses among the held-out half are counted but never shown, so that nothing is tuned on them.
+kernels. Misses among the held-out half are counted but not shown, so nothing is tuned on them.
 """
 
 import json

@@ -44,13 +44,19 @@ CASES = {
     "centre_rows": ([floats(20, 100)], centred),
     "tiled_matmul": ([floats(130, 200), floats(200, 128)], product),
     "take_pages": ([floats(3, 8, 128), ints(2, 0, 7)], lambda pages, _: pages[[2, 0, 2]]),
-    "prefix_sums": ([ints(2, 0, 3), floats(3, 8)], lambda n, x: np.array([x[:i].sum(0) for i in n])),
+    "prefix_sums": (
+        [ints(2, 0, 3), floats(3, 8)],
+        lambda n, x: np.array([x[:i].sum(0) for i in n]),
+    ),
     "bump_even_rows": ([floats(5, 8)], lambda x: x + ints(1, 0, 1, 0, 1)[:, None].astype("f")),
-    "divide_like_triton": ([ints(-7, 7), ints(2, -2)], lambda *_: np.stack([ints(-3, -3), ints(-1, 1)])),
+    "divide_like_triton": (
+        [ints(-7, 7), ints(2, -2)],
+        lambda *_: np.stack([ints(-3, -3), ints(-1, 1)]),
+    ),
     "maximum_like_triton": ([np.float32([np.nan, 1, 2]), np.float32([0, np.nan, 3])], np.fmax),
     "scale_like_triton": ([np.float16([60000]), 2.0], lambda *_: np.float32([120000])),
     "masked_variance": ([np.float32([1, 3, np.nan]), np.arange(3) < 2], lambda *_: np.float32(1)),
-}  # fmt: skip
+}
 
 
 def run_snippet(name: str) -> str:

@@ -1,0 +1,1 @@
+"""`max-evol chat`: a conversation over the same runs that the commands start."""

@@ -1,0 +1,82 @@
+"""The model's side of a conversation. It explains and proposes commands, and judges nothing."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import jinja2
+
+from max_evol.agents.models.desk import Desk
+from max_evol.agents.models.messages import Message
+from max_evol.cli.chat import commands, plans
+from max_evol.cli.chat.accounts import timings
+from max_evol.cli.chat.session import Session
+from max_evol.graph.user import Review
+from max_evol.tools.capture.spec import read_source
+from max_evol.tools.failure import FailureError
+
+_PROMPT = Path(__file__).with_name("prompt.md.jinja")
+_TURNS = 60
+_LONGEST_CODE = 12_000
+
+
+def respond(session: Session, question: str) -> str | None:
+    """Streams an answer to the last turn. Returns the command that it ends with, if any."""
+    turns = [
+        Message(
+            "assistant" if turn.speaker == "model" else "user", _labelled(turn.speaker, turn.text)
+        )
+        for turn in session.saved.turns[-_TURNS:]
+    ]
+    facts = _facts(session, question)
+    template = jinja2.Template(
+        _PROMPT.read_text(), trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    versions = [
+        [Message("system", template.render(facts, brief=brief), pinned=True), *turns]
+        for brief in (False, True)
+    ]
+    heard: list[str] = []
+
+    def on_text(piece: str) -> None:
+        heard.append(piece)
+        session.screen.stream(piece)
+
+    with contextlib.closing(Desk(session.settings, session.folder, session.note)) as desk:
+        try:
+            reply = desk.ask("chat", *versions, on_text=on_text)
+        except KeyboardInterrupt:
+            session.record("model", "".join(heard) + " [interrupted]")
+            raise
+        finally:
+            session.screen.stream("\n" if heard else "")
+    if not heard:
+        session.screen.stream((reply.text or "The model said nothing.") + "\n")
+    session.record("model", reply.text)
+    if reply.truncated:
+        session.note("The reply was cut off at the model's limit.")
+        return None  # half of `/set BLOCK=128` is another command
+    last = re.sub(r"\n\s*```\s*\Z", "", reply.text).strip().rpartition("\n")[2].strip("` ")
+    return last if last and commands.split(last)[0] in commands.COMMANDS else None
+
+
+def _labelled(speaker: str, text: str) -> str:
+    return f"[max_evol printed]\n{text}" if speaker == "tool" else text
+
+
+def _facts(session: Session, question: str) -> dict[str, object]:
+    waiting, job = session.question, session.saved.job
+    account = session.account() if session.saved.runs else None
+    source = ""
+    if job:
+        with contextlib.suppress(FailureError):  # an installed module, or a file that has gone
+            source = read_source(Path(re.sub(r":\w+$", "", job.source)).expanduser())
+    return {
+        "commands": commands.COMMANDS,
+        "job": job,
+        "source": source[:_LONGEST_CODE],
+        "plan": "\n".join(plans.lines(waiting)) if isinstance(waiting, Review) else "",
+        "run": "\n".join([*timings([account]), *account.why()]) if account else "",
+        "module": account.last.code[:_LONGEST_CODE] if account and account.versions else "",
+        "hits": session.library.search(question, k=3, build=False),
+    }

@@ -1,0 +1,236 @@
+"""The slash commands, as one table. They do everything that chat can do, with no model."""
+
+import argparse
+import difflib
+import itertools
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from rich.syntax import Syntax
+
+from max_evol.agents.models.desk import Desk
+from max_evol.cli import history, knowledge
+from max_evol.cli.chat import accounts, pasting, plans
+from max_evol.cli.chat.conversation import Edit, Job, refusal
+from max_evol.cli.chat.session import Session
+from max_evol.graph.user import Review, Stuck
+from max_evol.settings import load_settings
+from max_evol.tools.report.wording import printable
+
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Session, str], None]  # takes the rest of the line
+    arguments: str
+    help: str
+
+
+def obey(session: Session, line: str) -> None:
+    name, rest = split(line)
+    if name not in COMMANDS:
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "/help lists them."
+        raise refusal(f"{name[:40]} is not a command. {hint}")
+    COMMANDS[name].run(session, rest)
+
+
+def split(line: str) -> tuple[str, str]:
+    name, *rest = line.split(maxsplit=1)
+    return name.lower(), "".join(rest).strip()
+
+
+def take_kernel(session: Session, text: str) -> None:
+    source, missing = pasting.keep(text, session.folder / "pasted")
+    session.screen.say(f"Saved as {source}")
+    if not missing:
+        session.start("port", Job(source=source))
+        return
+    session.saved.job = Job(source=source)
+    example = " ".join(["--input 'f32[8,4096]'"] * len(missing))
+    session.screen.say(f"Give an example of each of {', '.join(missing)}, as in\n/port {example}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise refusal(message)
+
+
+def _flags(rest: str) -> argparse.Namespace:
+    parser = _Parser(add_help=False)
+    parser.add_argument("named", nargs="*")
+    parser.add_argument("--input", dest="inputs", action="append")
+    parser.add_argument("--bench-input", dest="bench_inputs", action="append")
+    parser.add_argument("--force", action="store_true")
+    for name in ("target", "effort", "budget", "out", "translator"):
+        parser.add_argument(f"--{name}")
+    try:
+        return parser.parse_intermixed_args(shlex.split(rest))
+    except ValueError as error:
+        raise refusal(str(error).lower()) from None
+
+
+def _starting(command: str, candidates: int) -> Callable[[Session, str], None]:
+    def start(session: Session, rest: str) -> None:
+        flags = _flags(rest)
+        if len(flags.named) - candidates not in (0, 1):
+            raise refusal(f"expected /{command} {COMMANDS[f'/{command}'].arguments}")
+        job = Job(source=flags.named.pop(0)) if len(flags.named) > candidates else session.job
+        if candidates:  # the user's module says what it is for, and was written by no translator
+            job = job.model_copy(update={"target": None, "translator": None})
+        given = {key: value for key, value in vars(flags).items() if key in Job.model_fields}
+        job = job.model_copy(update={key: value for key, value in given.items() if value})
+        session.start(command, job, *flags.named, force=flags.force)
+
+    return start
+
+
+def _paste(session: Session, rest: str) -> None:
+    session.note("Paste the kernel and its launcher, then a line with only /end.")
+    lines = (session.screen.read("... ") for _ in itertools.count())
+    text = "\n".join([rest, *itertools.takewhile(lambda line: line.strip() != "/end", lines)])
+    session.record("user", text)
+    take_kernel(session, text)
+
+
+def _go(session: Session, rest: str) -> None:
+    if not isinstance(session.question, Review):
+        raise refusal("no plan is waiting for approval")
+    session.answer(None)
+
+
+def _stop(session: Session, rest: str) -> None:
+    if isinstance(session.question, Review):
+        raise KeyboardInterrupt
+    if session.question is None:
+        raise refusal("nothing is running")
+    session.answer(None)
+
+
+def _target(session: Session, rest: str) -> None:
+    if not (target := knowledge.checked_target(rest)):
+        raise refusal("expected /target gpu, gpu-triton or tpu")
+    session.change(Edit(target=target))
+
+
+def _advise(session: Session, rest: str) -> None:
+    if not rest:
+        raise refusal("expected /advise TEXT")
+    if isinstance(session.question, Stuck):
+        session.answer(rest)
+    elif any(session.settings.models_for(agent) for agent in ("planner", "translator", "debugger")):
+        session.change(Edit(advice=rest))
+    else:
+        raise refusal("advice is for a model, and there is none: /model PROVIDER:NAME sets one")
+
+
+def _tune(session: Session, rest: str) -> None:
+    if session.question:
+        raise refusal("approve the plan first: a port is tuned once it passes")
+    session.change(Edit(), effort="full", budget=rest or None)
+
+
+def _resume(session: Session, rest: str) -> None:
+    flags = _flags(rest)
+    session.resume(next(iter(flags.named), None), force=flags.force)
+
+
+def _diff(session: Session, rest: str) -> None:
+    numbers, runs = rest.split(), session.saved.runs
+    if len(numbers) > 2 or not set(numbers) <= {str(n + 1) for n in range(len(runs))}:
+        raise refusal("expected /diff, or one or two run numbers as /timings shows them")
+    if numbers:
+        pair = [session.account(len(runs) - int(n)).last for n in [*numbers, len(runs)][:2]]
+    else:
+        every = [session.account(back).versions for back in range(len(runs))]
+        pair = [each[-1] for each in every if each][:2][::-1]
+        if len(pair) < 2:  # within the one run: the first draft against the last
+            pair = [each[n] for each in every if len(each) > 1 for n in (0, -1)]
+    if len(pair) < 2:
+        raise refusal("there are not yet two versions to compare")
+    for line in accounts.diff(*pair) or ["The two modules are the same."]:
+        session.screen.say(line, _DIFF_STYLES.get(line[:1], ""))
+
+
+def _timings(session: Session, rest: str) -> None:
+    runs = [accounts.Account(session.home, run) for run in session.saved.runs]
+    session.screen.say("\n".join(accounts.timings(runs)) or "This conversation has no run yet.")
+
+
+def _show(session: Session, rest: str) -> None:
+    code = printable(session.account().last.code)
+    session.screen.show(
+        Syntax(code, "python", theme="ansi_dark", line_numbers=True, word_wrap=True)
+    )
+
+
+def _docs(session: Session, rest: str) -> None:
+    if not rest:
+        raise refusal("expected /docs QUERY")
+    knowledge.show(session.screen.out, session.library.search(rest, k=3))
+
+
+def _model(session: Session, rest: str) -> None:
+    if rest:
+        Desk(load_settings(model=rest), session.folder).require_usable("chat")
+        session.saved.model = rest
+    session.screen.say(f"Model: {', '.join(session.settings.models_for('chat')) or 'none'}")
+    for used in Desk(session.settings, session.folder).usage():
+        session.screen.say(
+            f"  {used.model}: {used.input_tokens:,} tokens in, {used.output_tokens:,} out"
+        )
+
+
+def _help(session: Session, rest: str) -> None:
+    for name, command in COMMANDS.items():
+        session.screen.say(f"{f'{name} {command.arguments}':32}{command.help}")
+
+
+def _quit(session: Session, rest: str) -> None:
+    session.leaving = True
+
+
+def _set(session: Session, rest: str) -> None:
+    session.change(Edit(values=plans.parse_values(rest)))
+
+
+def _why(session: Session, rest: str) -> None:
+    session.screen.say("\n".join(session.account().why()))
+
+
+def _runs(session: Session, rest: str) -> None:
+    history.show(rest or None, 20, False)
+
+
+COMMANDS = {
+    "/port": Command(_starting("port", 0), "[SOURCE] [FLAGS]", "Port a kernel"),
+    "/paste": Command(_paste, "", "Paste a kernel with its launcher"),
+    "/verify": Command(_starting("verify", 1), "[SOURCE] CANDIDATE", "Check a Pallas module"),
+    "/optimize": Command(_starting("optimize", 1), "[SOURCE] CANDIDATE", "Check and tune one"),
+    "/go": Command(_go, "", "Approve the plan"),
+    "/stop": Command(_stop, "", "Leave a plan for later, or give up when stuck"),
+    "/smaller": Command(lambda s, _: s.change(Edit(tiles=-1)), "", "Every tile one size down"),
+    "/larger": Command(lambda s, _: s.change(Edit(tiles=1)), "", "Every tile one size up"),
+    "/set": Command(_set, "NAME=VALUE ...", "Change the plan's values"),
+    "/target": Command(_target, "T", "Port for gpu, gpu-triton or tpu"),
+    "/advise": Command(_advise, "TEXT", "Give the model agents advice"),
+    "/tune": Command(_tune, "[TIME]", "Search for a faster port, on a GPU"),
+    "/resume": Command(_resume, "[RUN] [--force]", "Carry on with a paused run"),
+    "/why": Command(_why, "", "Explain the last failed check"),
+    "/diff": Command(_diff, "[N [M]]", "Compare the last two ports, or runs N and M"),
+    "/timings": Command(_timings, "", "This conversation's runs, with their times"),
+    "/show": Command(_show, "", "Print the latest module"),
+    "/runs": Command(_runs, "[RUN]", "All past runs, or one run's candidates"),
+    "/docs": Command(_docs, "QUERY", "Search the Pallas and Triton docs"),
+    "/model": Command(_model, "[PROVIDER:NAME|none]", "Change the model, or show its usage"),
+    "/help": Command(_help, "", "This list"),
+    "/quit": Command(_quit, "", "Leave; `max-evol chat --resume` comes back"),
+}
+# What a model may do unasked: read, or port the present kernel again into a new folder.
+HARMLESS = {
+    *("/why", "/diff", "/timings", "/show", "/runs", "/docs", "/help"),
+    *("/smaller", "/larger", "/set", "/target", "/advise"),
+}

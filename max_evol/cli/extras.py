@@ -1,0 +1,98 @@
+"""The chat, mcp and knowledge commands. Each imports what it needs when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from max_evol.cli import options
+
+knowledge = typer.Typer(
+    help="Search the index of Pallas and Triton docs, or add to it.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+_About = Annotated[
+    str | None, typer.Option("--target", metavar="T", help="gpu, gpu-triton or tpu.")
+]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(chat)
+    app.command()(mcp)
+    app.add_typer(knowledge, name="knowledge")
+
+
+def chat(
+    conversation: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="With --resume: any part of its id.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", "-r", help="Carry on with the latest conversation, or ID.")
+    ] = False,
+    model: options.Model = None,
+) -> None:
+    """Port and tune kernels in a conversation."""
+    from max_evol.cli.chat import loop
+
+    raise typer.Exit(loop.main(conversation, resume, model))
+
+
+def mcp() -> None:
+    """Serve port, verify, optimize, the docs and kernel_db to a coding agent, over stdio."""
+    from max_evol.cli.mcp import server
+
+    server.build().run("stdio")
+
+
+def _knowledge(action: str, *arguments: object) -> None:
+    from max_evol.cli.knowledge import run
+
+    raise typer.Exit(run(action, *arguments))
+
+
+@knowledge.command()
+def search(
+    words: Annotated[
+        list[str], typer.Argument(metavar="QUERY", help="A question, an API name or an error.")
+    ],
+    limit: Annotated[int, typer.Option(min=1, max=50, metavar="N", help="How many hits.")] = 5,
+    target: _About = None,
+    full: Annotated[bool, typer.Option("--full", help="Show whole passages.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show the best passages, with their sources."""
+    _knowledge("search", " ".join(words), limit, target, full, as_json)
+
+
+@knowledge.command()
+def add(
+    places: Annotated[list[str], typer.Argument(metavar="PATH|URL", help="A page or a folder.")],
+    target: _About = None,
+) -> None:
+    """Add Markdown, reStructuredText or HTML. Adding the same place again replaces it."""
+    _knowledge("add", places, target)
+
+
+@knowledge.command()
+def sync(
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="In place of raw.githubusercontent.com.")
+    ] = None,
+) -> None:
+    """Fetch the official Pallas and Triton docs for the installed versions."""
+    _knowledge("sync", mirror)
+
+
+@knowledge.command("list")
+def list_() -> None:
+    """Show what the index holds, in passages."""
+    _knowledge("list")
+
+
+@knowledge.command()
+def remove(
+    origin: Annotated[str, typer.Argument(metavar="ORIGIN", help="As `list` shows it, or fixes.")],
+) -> None:
+    """Take out what was added, synced or learnt."""
+    _knowledge("remove", origin)

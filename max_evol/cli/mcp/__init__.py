@@ -1,0 +1,1 @@
+"""`max-evol mcp`: max_evol as a sub-agent of a coding agent."""

@@ -1,0 +1,104 @@
+"""Runs a command in a process of its own, and passes its progress on.
+
+A thread could not be stopped when the client cancels, and a run that crashed would take the
+server with it. A cancelled run gets a Ctrl-C: it delivers its best so far, or can be resumed.
+"""
+
+import contextlib
+import itertools
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import anyio
+from anyio.abc import Process
+from anyio.streams.text import TextReceiveStream
+from mcp.server.mcpserver.exceptions import ToolError
+
+type Report = Callable[[float, None, str], Awaitable[None]]
+
+_HEARTBEAT = 10.0  # seconds; clients give up on a call that stays silent
+_GRACE = 60.0
+_BULKY = ("checks", "steps", "format_version")  # they stay in result.json
+
+
+def arguments(command: str, named: Sequence[str], flags: Mapping[str, object]) -> list[str]:
+    """Spelt so that no value can be read as a flag."""
+    words = [command, "--json"]
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, bool):
+            words += [flag] * value
+        elif value is not None:
+            words += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
+    return [*words, "--", *named]
+
+
+async def run(words: Sequence[str], report: Report, slots: anyio.Semaphore) -> dict[str, Any]:
+    """The run's result. A verdict of "failed" is a result, and only no verdict is an error."""
+    lines, ticks = ["waiting to start"], itertools.count(1)
+
+    async def hear(line: str) -> None:
+        lines.append(line)
+        await report(next(ticks), None, line)
+
+    async def beat() -> None:
+        while True:
+            await anyio.sleep(_HEARTBEAT)
+            await report(next(ticks), None, f"still working, after: {lines[-1]}")
+
+    if any("\0" in word for word in words):
+        raise ToolError("an argument holds a null character")
+    async with anyio.create_task_group() as group:
+        group.start_soon(beat)
+        async with slots:
+            output = await _converse(words, hear)
+        group.cancel_scope.cancel()
+    try:
+        result = json.loads(output)
+    except ValueError:
+        raise ToolError("the run ended without a result:\n" + "\n".join(lines[1:][-20:])) from None
+    if result["status"] == "error":
+        failure = result["failure"]
+        place = ":".join(str(failure[key]) for key in ("file", "line") if failure.get(key))
+        raise ToolError(f"{place}: {failure['message']}" if place else failure["message"])
+    return {key: value for key, value in result.items() if key not in _BULKY}
+
+
+async def _converse(words: Sequence[str], hear: Callable[[str], Awaitable[None]]) -> bytes:
+    command, output = [sys.executable, "-P", "-m", "max_evol", *words], bytearray()
+    process = await anyio.open_process(command, stdin=subprocess.DEVNULL)
+
+    async def listen() -> None:
+        assert process.stderr
+        rest = ""
+        async for text in TextReceiveStream(process.stderr, errors="replace"):
+            *whole, rest = (rest + text).split("\n")
+            for line in filter(str.strip, whole):
+                await hear(" ".join(line.split()))
+
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(listen)
+            assert process.stdout
+            async for chunk in process.stdout:
+                output += chunk
+        await process.wait()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await _stop(process)
+    return bytes(output)
+
+
+async def _stop(process: Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        if process.returncode is None:
+            process.send_signal(signal.SIGINT)
+            with anyio.move_on_after(_GRACE):
+                await process.wait()
+        if process.returncode is None:
+            process.kill()
+    await process.aclose()

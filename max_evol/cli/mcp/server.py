@@ -1,0 +1,189 @@
+"""The MCP tools. Their docstrings and field descriptions are what the calling model reads."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import anyio
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from max_evol.cli import history
+from max_evol.cli.mcp import jobs
+from max_evol.graph.folder import KERNEL_DB, RunFolder
+from max_evol.knowledge.library import Library
+from max_evol.settings import load_settings
+from max_evol.tools.failure import FailureError
+from max_evol.tools.search.db import KernelDB
+
+_INSTRUCTIONS = """\
+Ports Triton kernels to JAX Pallas, checks them against the original, and tunes them.
+Use `port` first. If you write or edit a port yourself, call `verify`: passing in Pallas's
+interpreter proves little. Only the statuses `verified` (on the hardware) and `checked` (on the CPU,
+and compiled for the target) mean that a port is right. Pallas has removed many names, so ask
+`search_docs` and `signature`. Give absolute paths. The source is run as the user's own code."""
+_AT_ONCE = 2  # runs; each has two workers, and a search has more
+
+_Source = Annotated[
+    str,
+    Field(
+        description="A file with Model and get_inputs(), a script that calls its kernels,"
+        " or FILE.py:FUNCTION together with `inputs`"
+    ),
+]
+_Candidate = Annotated[str, Field(description="A Pallas module that defines `forward`")]
+_Inputs = Annotated[
+    list[str] | None,
+    Field(description="One for each argument of FUNCTION: 'bf16[8,4096]', 'i32[8]=0..49', '1e-5'"),
+]
+_BenchInputs = Annotated[list[str] | None, Field(description="The same, at the sizes to tune for")]
+_Target = Literal["auto", "gpu", "gpu-triton", "tpu"] | None
+_Effort = Annotated[
+    Literal["none", "quick", "full"] | None,
+    Field(description="none stops at the first passing port; the others tune it on a GPU"),
+]
+_Budget = Annotated[str | None, Field(description="Time for the search, such as 90s or 5m")]
+_Out = Annotated[str | None, Field(description="The folder to write; ports/NAME by default")]
+_Force = Annotated[bool, Field(description="Overwrite files there that the user has edited")]
+_Limit = Annotated[int, Field(ge=1, le=200)]
+
+type _Answer = dict[str, Any]
+
+
+def build() -> MCPServer:
+    version = importlib.metadata.version("max-evol")
+    server = MCPServer("max-evol", instructions=_INSTRUCTIONS, version=version, log_level="WARNING")
+    tools = _Tools()
+    for running in (tools.port, tools.verify, tools.optimize, tools.resume):
+        server.tool()(running)
+    for reading in (tools.search_docs, tools.signature, tools.kernel_db):
+        server.tool(annotations=ToolAnnotations(read_only_hint=True))(reading)
+    return server
+
+
+class _Tools:
+    def __init__(self) -> None:
+        self._slots = anyio.Semaphore(_AT_ONCE)
+        self._searching = anyio.Lock()
+        self._tell: Any = None
+
+    async def port(
+        self,
+        ctx: Context,
+        source: _Source,
+        inputs: _Inputs = None,
+        bench_inputs: _BenchInputs = None,
+        target: _Target = None,
+        effort: _Effort = None,
+        budget: _Budget = None,
+        out: _Out = None,
+        force: _Force = False,
+    ) -> _Answer:
+        """Port a Triton kernel and its launcher to Pallas. `module` is the path of the port."""
+        return await self._run(
+            ctx, "port", source, input=inputs, bench_input=bench_inputs, target=target,
+            effort=effort, budget=budget, out=out, force=force,
+        )  # fmt: skip
+
+    async def verify(
+        self,
+        ctx: Context,
+        source: _Source,
+        candidate: _Candidate,
+        inputs: _Inputs = None,
+        bench_inputs: _BenchInputs = None,
+        target: _Target = None,
+    ) -> _Answer:
+        """Check a Pallas module against its Triton source. `failure` has the line and the cause."""
+        return await self._run(
+            ctx, "verify", source, candidate, input=inputs, bench_input=bench_inputs, target=target
+        )
+
+    async def optimize(
+        self,
+        ctx: Context,
+        source: _Source,
+        candidate: _Candidate,
+        inputs: _Inputs = None,
+        bench_inputs: _BenchInputs = None,
+        target: _Target = None,
+        effort: _Effort = None,
+        budget: _Budget = None,
+        out: _Out = None,
+        force: _Force = False,
+    ) -> _Answer:
+        """Check an existing Pallas port, then search for a faster one. The search needs a GPU."""
+        return await self._run(
+            ctx, "optimize", source, candidate, input=inputs, bench_input=bench_inputs,
+            target=target, effort=effort, budget=budget, out=out, force=force,
+        )  # fmt: skip
+
+    async def resume(self, ctx: Context, run_id: str, force: _Force = False) -> _Answer:
+        """Finish a run that was cancelled or cut off, or get a finished run's result again."""
+        return await self._run(ctx, "resume", run_id, force=force)
+
+    async def search_docs(
+        self, ctx: Context, query: str, target: _Target = None, limit: _Limit = 5
+    ) -> _Answer:
+        """Search the installed Pallas and Triton docs and porting notes: a question or an error."""
+        ticks, about = itertools.count(1), None if target == "auto" else target
+
+        def tell(text: str) -> None:
+            anyio.from_thread.run(ctx.report_progress, next(ticks), None, text)
+
+        async with self._searching:
+            with _as_tool_errors():
+                self._tell, library = tell, self._library
+                search = functools.partial(library.search, query, k=limit, target=about)
+                try:
+                    hits = await anyio.to_thread.run_sync(search)
+                finally:
+                    self._tell = None
+        rows = [{"title": hit.title, "source": hit.source, "text": hit.text} for hit in hits]
+        return {"hits": rows, "keywords_only": library.keywords_only}
+
+    async def signature(self, name: str, target: _Target = None) -> str:
+        """The signature and docstring of a name as it is installed, such as pl.BlockSpec."""
+        async with self._searching:
+            with _as_tool_errors():
+                about = None if target == "auto" else target
+                return await anyio.to_thread.run_sync(self._library.signature, name, about)
+
+    def kernel_db(
+        self, run_id: str | None = None, key: str | None = None, limit: _Limit = 20
+    ) -> _Answer:
+        """Past runs; with `run_id`, that run's candidates; with a `key` too, one with its code."""
+        with _as_tool_errors():
+            home = load_settings().home
+            if key is None:
+                return {"candidates" if run_id else "runs": history.listing(home, run_id, limit)}
+            if not run_id:
+                raise ToolError("a key names a candidate of one run: give run_id too")
+            with KernelDB(home / KERNEL_DB) as db:
+                if candidate := db.candidate(RunFolder.named(home, run_id).id, key):
+                    return dataclasses.asdict(candidate) | {"code": db.code(candidate)}
+        raise ToolError(f"that run has no candidate {key!r}")
+
+    @functools.cached_property
+    def _library(self) -> Library:
+        return Library(load_settings().home, lambda text: self._tell and self._tell(text))
+
+    async def _run(self, ctx: Context, command: str, *named: str, **flags: object) -> _Answer:
+        words = jobs.arguments(command, named, flags)
+        return await jobs.run(words, ctx.report_progress, self._slots)
+
+
+@contextlib.contextmanager
+def _as_tool_errors() -> Iterator[None]:
+    """The text of any other exception is kept from the client."""
+    try:
+        yield
+    except (FailureError, OSError) as error:
+        raise ToolError(str(error)) from None

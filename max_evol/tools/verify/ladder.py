@@ -167,6 +167,12 @@ class Ladder:
         if gap:
             done = f"{len(simulation.runs)} of {len(self._cases)} cases"
             notes.append(f"Hazards were looked for in {done}: {gap}.")
+        elif simulation.unreached:
+            lines = ", ".join(map(str, simulation.unreached))
+            notes.append(
+                f"No small case reaches the code at line {lines}, so it was not checked on them."
+                " Inputs that do can be given in get_check_inputs()."
+            )
         # The device has the last word on rounding. It cannot show the use of undefined memory.
         counted = [found for found in findings if found.poisoned] if self.on_hardware else findings
         agreements = self._require(counted, "simulator")

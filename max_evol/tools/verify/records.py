@@ -84,6 +84,7 @@ class Simulation:
     runs: tuple[Recorded, ...]
     sabotaged: tuple[Recorded, ...]  # the first case, with noise for every kernel's results
     gap: str = ""  # why some cases were not simulated
+    unreached: tuple[int, ...] = ()  # lines that begin a branch or a loop that no case entered
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from max_evol.tools.verify import lowering, outputs, port, structure, targets, w
 from max_evol.tools.verify.families import host_is_idle
 from max_evol.tools.verify.records import Division, Job, Recorded, Simulation
 from max_evol.tools.verify.simulator import host
-from max_evol.tools.verify.simulator.evaluate import HazardError
+from max_evol.tools.verify.simulator.evaluate import HazardError, Run
 from max_evol.tools.verify.simulator.memory import poison
 
 _INCIDENTAL = re.compile(r"interpret=\w+(\([^)]*\))?|0x[0-9a-f]+|\s+")
@@ -28,17 +28,16 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
     launchers = targets.backend(job.target).launchers
     deadline = time.monotonic() + seconds
     runs, sabotaged, gap, computed = [], [], "", []
+    reached: dict[int, bool] = {}
     for turn, case in enumerate(cases):
         with outputs.naming(case), candidate.running(), port.blamed(job, "numerics"):
             traced = candidate.trace(case)
-            run = host.Run(turn, deadline)
+            run = Run(turn, deadline)
             try:
                 if not turn:
                     example = traced.jaxpr
                     noise = dict.fromkeys(walk.KERNELS, host.noise)
-                    sabotaged = [
-                        _simulate(case, traced, noise, host.Run(n, deadline)) for n in (0, 1)
-                    ]
+                    sabotaged = [_simulate(case, traced, noise, Run(n, deadline)) for n in (0, 1)]
                 runs.append(_simulate(case, traced, launchers, run))
             except HazardError as hazard:
                 if hazard.kind in ("unchecked", "timeout") and not candidate.pretend:
@@ -48,11 +47,14 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
                 failure = Failure("numerics", hazard.kind, str(hazard), path, line)
                 raise FailureError(failure) from None
             computed += run.computed
+            for line, body in walk.guarded(traced.jaxpr, path):
+                reached[line] = reached.get(line, False) or body in run.reached
     copies = computed and not any(computed) and not _has_strides(cases[0])
     if copies and host_is_idle(division.host) and structure.host_works(example):
         message = "its kernels only copy their inputs: the work is done outside them"
         raise FailureError(Failure("numerics", "structure", message, path))
-    return Simulation(tuple(runs), tuple(sabotaged), gap)
+    unreached = tuple(line for line in sorted(reached) if not reached[line])
+    return Simulation(tuple(runs), tuple(sabotaged), gap, unreached)
 
 
 def in_interpreter(job: Job, cases: list[Case], eager: list[Case]) -> list[Recorded]:
@@ -108,7 +110,7 @@ def on_device(job: Job, cases: list[Case], step: Step) -> list[Recorded]:
     return runs
 
 
-def _simulate(case: Case, traced: Any, launchers: Any, run: host.Run) -> Recorded:
+def _simulate(case: Case, traced: Any, launchers: Any, run: Run) -> Recorded:
     arrays = _inputs(case)
     results = host.simulate(traced.jaxpr, [arrays[key] for key in sorted(arrays)], launchers, run)
     return _save(case, dict(zip(sorted(traced.out_info), results, strict=True)))

@@ -53,6 +53,15 @@ def line_of(eqn: Any, path: str) -> int | None:
     return next((frame.line_num for frame in frames if frame.file_name == path), None)
 
 
+def guarded(jaxpr: Any, path: str) -> Iterator[tuple[int, Any]]:
+    """The bodies of branches and loops, each with the first line of the port that is inside it."""
+    for eqn in equations(jaxpr):
+        for body in inner_jaxprs(eqn) if eqn.primitive.name in ("cond", "while", "scan") else ():
+            line = line_of(body.eqns[0], path) if body.eqns else None
+            if line and line != line_of(eqn, path):  # else it is a library's own branch
+                yield line, body
+
+
 def ref_names(kernel: Any, inputs: int, outputs: int) -> list[str]:
     """The kernel's own names for its refs, where tracing has kept them."""
     names = list(kernel.debug_info.arg_names or ())

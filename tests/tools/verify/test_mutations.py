@@ -7,6 +7,7 @@ import pytest
 
 from max_evol.tools.compiler import build
 from max_evol.tools.failure import FailureError
+from max_evol.tools.verify.ladder import Patience
 from tests.tools.verify.mutants import mutants
 from tests.tools.verify.rig import ROOT
 
@@ -23,7 +24,8 @@ SOURCES = [
 
 def hunt(rig, source, target, sample=None):
     """How each mutant ended. Fails if one was passed although it changes the result."""
-    text, ladder = rig.emit(source, target), rig.ladder(source, target)
+    text = rig.emit(source, target)
+    ladder = rig.ladder(source, target, patience=Patience(simulating=45))  # some loop for ever
     ladder.verify(rig.write(text))  # else every mutant would be caught for nothing
     found = list(mutants(text))
     endings, missed = Counter(), []

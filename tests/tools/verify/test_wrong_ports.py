@@ -193,6 +193,13 @@ def test_only_a_port_that_is_not_delivered_is_excused_the_interpreter(rig):
     assert failure_of(lenient.numerics, two_paths).kind == "mismatch"
 
 
+def test_code_that_no_case_reaches_is_reported(rig):
+    branch = "    @pl.when(pl.program_id(0) > {})\n    def _():\n        out_ref[0] = x_ref[0]\n"
+    edit = ("    weight =", f"{branch.format(1)}{branch.format(10**6)}    weight =")
+    report = rig.ladder(VERDICTS / "softmax.py").verify(rig.write(SOFTMAX, edit))
+    assert "reaches the code at line 19, so" in report.notes[-1]
+
+
 def test_what_the_simulator_cannot_run_is_unchecked(rig):
     shuffle = (
         "    (x,) = plt.elementwise_inline_asm('{ mov.b32 $0, $1; }', args=[x], pack=1,"

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,14 +34,22 @@ class HazardError(Exception):
         self.eqn = eqn
 
 
+@dataclass
+class Run:
+    """One simulated call."""
+
+    turn: int  # varies the poison
+    deadline: float
+    computed: list[bool] = field(default_factory=list)  # per launch: did it do more than copy?
+    reached: set[Any] = field(default_factory=set)  # the jaxprs that have been entered
+
+
 class Evaluator:
-    def __init__(
-        self, rules: Mapping[str, Rule], deadline: float, otherwise: Rule | None = None
-    ) -> None:
+    def __init__(self, rules: Mapping[str, Rule], run: Run, otherwise: Rule | None = None) -> None:
         control = {"cond": self._cond, "scan": self._scan, "while": self._while}
         self._rules = {**dict.fromkeys(CALLS, self._call), **control, **rules}
         self._otherwise = otherwise or _unknown
-        self._deadline = deadline
+        self._deadline, self._reached = run.deadline, run.reached
         self._plans: dict[Any, tuple[dict[Any, Any], list[Any], list[Any]]] = {}
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
@@ -73,6 +82,7 @@ class Evaluator:
         return [env[result] for result in results]
 
     def _plan(self, jaxpr: Any) -> tuple[dict[Any, Any], list[Any], list[Any]]:
+        self._reached.add(jaxpr)
         constants = {
             variable: value if _dtype(variable) is None else np.asarray(value)
             for variable, value in zip(jaxpr.all_invars, jaxpr.consts, strict=False)

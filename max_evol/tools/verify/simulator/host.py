@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from max_evol.tools.verify.compare import is_float
 from max_evol.tools.verify.simulator import values
-from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError
+from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError, Run
 from max_evol.tools.verify.simulator.memory import poison
 from max_evol.tools.verify.walk import equations, is_kernel
 
@@ -20,15 +20,6 @@ class Cell:
     """A `jax.Ref` on the host."""
 
     array: np.ndarray
-
-
-@dataclass
-class Run:
-    """One simulated call."""
-
-    turn: int  # varies the poison
-    deadline: float
-    computed: list[bool] = field(default_factory=list)  # per launch: did it do more than copy?
 
 
 type Launcher = Callable[[Any, Sequence[Any], Run], list[np.ndarray]]
@@ -66,7 +57,7 @@ def simulate(
         **dict.fromkeys(("get", "swap", "addupdate"), _on_cell),
     }
     with np.errstate(all="ignore"), jax.enable_x64(True):  # the jaxpr has its types already
-        return Evaluator(rules, run.deadline, otherwise).run(jaxpr, args)
+        return Evaluator(rules, run, otherwise).run(jaxpr, args)
 
 
 def noise(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:

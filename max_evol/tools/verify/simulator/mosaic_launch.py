@@ -9,8 +9,8 @@ import numpy as np
 
 from max_evol.tools.verify import walk
 from max_evol.tools.verify.simulator.block import Block
-from max_evol.tools.verify.simulator.evaluate import HazardError
-from max_evol.tools.verify.simulator.host import Cell, Run
+from max_evol.tools.verify.simulator.evaluate import HazardError, Run
+from max_evol.tools.verify.simulator.host import Cell
 from max_evol.tools.verify.simulator.memory import Buffer, Grid, poison
 from max_evol.tools.verify.simulator.warpgroup import Program, Ref, Warpgroup
 

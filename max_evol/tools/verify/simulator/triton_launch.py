@@ -13,8 +13,8 @@ from jax.extend.core import Literal
 
 from max_evol.tools.verify import walk
 from max_evol.tools.verify.simulator import ptx, values
-from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError
-from max_evol.tools.verify.simulator.host import Cell, Run
+from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError, Run
+from max_evol.tools.verify.simulator.host import Cell
 from max_evol.tools.verify.simulator.memory import ATOMICS, Buffer, Grid, poison
 
 
@@ -54,7 +54,7 @@ class _Launch:
             "atomic_rmw": self._atomic_rmw,
             "atomic_cas": self._atomic_cas,
         }
-        self._evaluator = Evaluator(rules, run.deadline)
+        self._evaluator = Evaluator(rules, run)
 
     def execute(self, operands: Sequence[Any]) -> list[np.ndarray]:
         kernel, mappings = self._eqn.params["jaxpr"], self._mapping.block_mappings

@@ -10,8 +10,7 @@ import numpy as np
 
 from max_evol.tools.verify.simulator import values
 from max_evol.tools.verify.simulator.block import Access, Barrier, Block, Clock, Shared
-from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError
-from max_evol.tools.verify.simulator.host import Run
+from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError, Run
 from max_evol.tools.verify.simulator.memory import ATOMICS, Buffer, poison
 from max_evol.tools.verify.simulator.views import OUTSIDE, View
 
@@ -79,7 +78,7 @@ class Warpgroup:
             "wgmma_accumulator_deref_p": self._deref,
             "wgmma_accumulator_store_p": self._store_accumulator,
         }
-        self._evaluator = Evaluator(rules, run.deadline)
+        self._evaluator = Evaluator(rules, run)
 
     def execute(self, program: Program, kernel: Any, refs: Sequence[Ref]) -> None:
         self._program = program

@@ -6,13 +6,13 @@ import os
 import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from max_evol.graph import faults
 from max_evol.graph.events import Event, Progress
 from max_evol.graph.folder import Request, RunFolder
 from max_evol.graph.workers import Workers
-from max_evol.settings import AGENTS, Settings, load_settings
+from max_evol.settings import Agent, Settings, load_settings
 from max_evol.tools.capture.spec import MAX_SOURCE_BYTES, parse_source
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import files
@@ -24,6 +24,12 @@ if TYPE_CHECKING:
 __all__ = ["Event", "Result", "RunError", "optimize", "port", "resume", "verify"]
 
 type PathText = str | os.PathLike[str]
+
+_AT_WORK: dict[Command, tuple[Agent, ...]] = {
+    "port": ("planner", "translator", "debugger", "optimizer"),
+    "optimize": ("optimizer",),
+    "verify": (),
+}
 
 
 class Options(TypedDict, total=False):
@@ -139,13 +145,10 @@ def _start(
             return _run(folder, request, workers, settings, *listeners)
 
 
-def _models(settings: Settings, command: Command, translator: str) -> dict[Any, tuple[str, ...]]:
+def _models(settings: Settings, command: Command, translator: str) -> dict[Agent, tuple[str, ...]]:
     if translator == "model" and command == "port" and not settings.models_for("translator"):
         raise FailureError(Failure("capture", "usage", "this run needs a model to translate"))
-    working = {"port": set(AGENTS) - {"chat"}, "optimize": {"optimizer"}, "verify": set()}[command]
-    return {
-        name: found for name in AGENTS if name in working and (found := settings.models_for(name))
-    }
+    return {name: found for name in _AT_WORK[command] if (found := settings.models_for(name))}
 
 
 def _require_models(request: Request, settings: Settings, folder: RunFolder) -> None:

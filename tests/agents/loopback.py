@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+KEY = "sk-made-up-0123456789"
+
 
 @dataclass
 class Say:
@@ -87,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _openai(say, request):
-    head = {"id": "1", "created": 0, "model": request["model"]}
+    head = {"id": "1", "created": 0, "model": request.get("model")}
     usage = say.usage and {
         "prompt_tokens": say.usage[0],
         "completion_tokens": say.usage[1],

@@ -109,6 +109,8 @@ class World:
         return self.timing(path.read_bytes().decode())
 
     def _call(self, target, kind, *arguments, step):
+        if kind is str:
+            return "def scale_kernel(x_ptr): ..."
         self.reach(step)
         if kind is Program:
             return Program("scale.py", None, (), "forward")

@@ -71,9 +71,10 @@ class Hosted:
             variables = self._model.service.key_variables
             remedy = f"Check {variables[0]}" if variables else "Set the provider's key_variable"
             return ProviderError("lasting", f"the key was refused ({told}). {remedy}")
-        if status == 413 or (status != 429 and _OVERFLOW.search(str(error))):
+        everything = f"{error} {getattr(error, 'body', '')}"  # its code as well as its message
+        if status == 413 or (status != 429 and _OVERFLOW.search(everything)):
             return ProviderError("overflow", told)
-        if (status in _PASSING or status >= 500) and not _NO_CREDIT.search(str(error)):
+        if (status in _PASSING or status >= 500) and not _NO_CREDIT.search(everything):
             headers = getattr(getattr(error, "response", None), "headers", {})
             return ProviderError("passing", told, retry_after(headers))
         return ProviderError("lasting", told)

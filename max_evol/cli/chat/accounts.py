@@ -1,5 +1,6 @@
 """What a run did, told from its records: failures, code, diffs and timings. No model is asked."""
 
+import contextlib
 import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,9 @@ from pathlib import Path
 from max_evol.cli.chat.conversation import refusal
 from max_evol.graph.folder import KERNEL_DB, RunFolder
 from max_evol.knowledge import notes
+from max_evol.tools.capture.spec import read_source
 from max_evol.tools.compiler.static import Number
-from max_evol.tools.failure import Failure
+from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import wording
 from max_evol.tools.report.result import Result
 from max_evol.tools.search.db import KernelDB
@@ -32,6 +34,7 @@ class Account:
         self.result: Result | None = self.folder.result() if self.folder.finished else None
         with KernelDB(home / KERNEL_DB) as db:
             run, best = db.run(run_id), db.best(run_id)
+            self.name = run.name if run else ""
             self.target = run.target if run and run.target else None
             # The first port and its repairs. The search's own failures are not the run's.
             tried = [each for each in db.candidates(run_id, 100) if each.sha256]
@@ -51,6 +54,10 @@ class Account:
         if not self.versions:
             raise refusal(f"run {self.folder.id} has written no module")
         return self.versions[-1]
+
+    def is_of(self, source: str) -> bool:
+        request = self.folder.request()
+        return source == request.named or source.startswith(request.source.location)
 
     def why(self) -> Iterator[str]:
         failed = [each for each in self.versions if each.failure]
@@ -75,7 +82,7 @@ def explained(failure: Failure, target: str | None, code: str | None = None) -> 
     yield f"The {failure.step} step failed: {failure.message}"
     if failure.file and failure.line:
         yield f"  at {failure.file}:{failure.line}"
-        lines = (_text_of(failure.file) if code is None else code).split("\n")
+        lines = (code or _source_text(failure)).split("\n")
         yield from (
             f"    {line.strip()}" for line in lines[failure.line - 1 : failure.line] if line
         )
@@ -105,10 +112,9 @@ def timings(accounts: Sequence[Account]) -> Iterator[str]:
             yield f"   {(result and result.not_timed) or 'not timed'}"
 
 
-def _text_of(file: str) -> str:
-    """Only Python is quoted: a candidate chooses what its own failure says."""
-    path = Path(file)
-    try:
-        return path.read_text(errors="replace") if path.suffix == ".py" and path.is_file() else ""
-    except OSError:
-        return ""
+def _source_text(failure: Failure) -> str:
+    """Only before a candidate has run: one could name any file in a failure of its own."""
+    if failure.step in ("capture", "analyse", "plan", "translate"):
+        with contextlib.suppress(FailureError, OSError):
+            return read_source(Path(failure.file or ""))
+    return ""

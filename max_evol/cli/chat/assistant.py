@@ -47,7 +47,7 @@ def respond(session: Session, question: str) -> str | None:
             reply = desk.ask("chat", *versions, on_text=on_text)
         except KeyboardInterrupt:
             session.record("model", "".join(heard) + " [interrupted]")
-            raise
+            return None  # and not raised, which would also pause a run that waits at its plan
         finally:
             session.screen.stream("\n" if heard else "")
     if not heard:

@@ -143,7 +143,7 @@ def _diff(session: Session, rest: str) -> None:
     if len(numbers) > 2 or not set(numbers) <= {str(n + 1) for n in range(len(runs))}:
         raise refusal("expected /diff, or one or two run numbers as /timings shows them")
     if numbers:
-        pair = [session.account(len(runs) - int(n)).last for n in [*numbers, len(runs)][:2]]
+        pair = [session.account(len(runs) - n).last for n in [*map(int, numbers), len(runs)][:2]]
     else:
         every = [session.account(back).versions for back in range(len(runs))]
         pair = [each[-1] for each in every if each][:2][::-1]
@@ -175,8 +175,9 @@ def _docs(session: Session, rest: str) -> None:
 
 def _model(session: Session, rest: str) -> None:
     if rest:
-        Desk(load_settings(model=rest), session.folder).require_usable("chat")
-        session.saved.model = rest
+        settings = load_settings(model=rest)
+        Desk(settings, session.folder).require_usable("chat")
+        session.saved.model, session.settings = rest, settings
     session.screen.say(f"Model: {', '.join(session.settings.models_for('chat')) or 'none'}")
     for used in Desk(session.settings, session.folder).usage():
         session.screen.say(

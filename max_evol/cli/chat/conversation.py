@@ -18,9 +18,11 @@ from max_evol.tools.report import files
 FORMAT_VERSION = 1
 _FILE = "conversation.json"
 
+type Speaker = Literal["user", "model", "tool"]
+
 
 class Turn(BaseModel):
-    speaker: Literal["user", "model", "tool"]
+    speaker: Speaker
     text: str
 
 

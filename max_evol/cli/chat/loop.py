@@ -40,6 +40,10 @@ def serve(session: Session, prompt: str) -> None:
     """One line. A Ctrl-C goes to the caller, which may be a run that waits for an answer."""
     try:
         line = session.screen.read(prompt).strip("\n")
+    except (EOFError, OSError):  # the latter is a terminal that has been closed
+        session.leaving = True
+        return
+    try:
         if line.strip():
             session.record("user", line)
             _dispatch(session, line)
@@ -47,8 +51,8 @@ def serve(session: Session, prompt: str) -> None:
             session.answer(None)
     except EOFError:
         session.leaving = True
-    except FailureError as error:
-        session.screen.show(summary.error(error.failure))
+    except Exception as error:  # shown, as a bug if it is one; the conversation is worth keeping
+        session.screen.show(summary.error(faults.from_exception(error, "chat")))
     finally:
         if session.saved.turns:
             session.record()
@@ -109,6 +113,8 @@ def _is_command(line: str) -> bool:
 def _fits(meant: str, session: Session, talks: bool) -> bool:
     if meant in ("/go", "/stop"):  # otherwise "yes" may be an answer to the model
         return session.question is not None or not talks
+    if isinstance(session.question, Stuck):  # then "smaller tiles" is advice
+        return meant in ("/why", "/show", "/diff", "/help", "/quit")
     return not (talks and meant == "/why")  # a model has the same facts, and can reason on them
 
 

@@ -2,9 +2,9 @@
 tiles" and "is the TPU faster?" start nothing.
 """
 
+import os
 import re
 import shlex
-from pathlib import Path
 
 _POLITE = re.compile(
     r"^(?:(?:ok(?:ay)?|please|now|and|then|let's|can you)[ ,]+)+|[ ,]+please$", re.I
@@ -44,7 +44,7 @@ def command_for(line: str) -> str | None:
                 return match.expand(command).lower()  # /set finds a knob in any case
     if match := _NAMING.fullmatch(_POLITE.sub("", text)):
         source, target, flags = match.groups()
-        if " " not in source or Path(source.partition(".py")[0] + ".py").expanduser().is_file():
+        if " " not in source or os.path.isfile(source.partition(".py")[0] + ".py"):
             about = f" --target {target.lower()}" if target else ""
             return f"/port {shlex.quote(source)}{about}{flags or ''}"
     return None

@@ -55,9 +55,9 @@ def _editor(commands: Iterable[str], history: Iterable[str]) -> Any:
     class Commands(NestedCompleter):
         def get_completions(self, document: Any, complete_event: Any) -> Any:
             # The stock one takes the slash for a word of its own.
-            first = " " not in document.text_before_cursor.lstrip()
-            completer = WordCompleter(list(after), WORD=True) if first else super()
-            return completer.get_completions(document, complete_event)
+            if " " in document.text_before_cursor.lstrip():
+                return super().get_completions(document, complete_event)
+            return WordCompleter(list(after), WORD=True).get_completions(document, complete_event)
 
     return PromptSession(
         history=InMemoryHistory(list(history)),

@@ -12,13 +12,15 @@ from max_evol.agents.models.redaction import redact
 from max_evol.cli import summary
 from max_evol.cli.chat import accounts, conversation, plans
 from max_evol.cli.chat.accounts import Account
-from max_evol.cli.chat.conversation import Conversation, Edit, Job, Turn, refusal
+from max_evol.cli.chat.conversation import Conversation, Edit, Job, Speaker, Turn, refusal
 from max_evol.cli.chat.screen import Screen
 from max_evol.cli.terminal import ProgressLines
+from max_evol.graph.folder import RunFolder
 from max_evol.graph.user import Review, Revision, Stuck
 from max_evol.knowledge.library import Library
-from max_evol.settings import Settings, load_settings
+from max_evol.settings import load_settings
 from max_evol.tools.failure import FailureError
+from max_evol.tools.report.wording import printable
 
 _LONGEST_TURN = 6000
 _HOW_TO_ANSWER = (
@@ -35,6 +37,7 @@ class Session:
         self.folder = folder
         self.saved = saved
         self.screen = screen
+        self.settings = load_settings(model=saved.model)
         self.home = self.settings.home
         self.library = Library(self.home, self.note)
         self.question: Review | Stuck | None = None  # what the run in progress waits on
@@ -43,10 +46,6 @@ class Session:
         self._answers: list[Any] = []
         self._approve = False  # the user has said what they want, so the edited plan goes ahead
         self._status = screen.passing.status("")
-
-    @property
-    def settings(self) -> Settings:
-        return load_settings(model=self.saved.model)
 
     @property
     def job(self) -> Job:
@@ -60,20 +59,22 @@ class Session:
         return Account(self.home, self.saved.runs[-1 - back])
 
     def note(self, text: str) -> None:
-        self.screen.passing.print(Text(text, "dim"), soft_wrap=True)
+        self.screen.passing.print(Text(printable(text), "dim"), soft_wrap=True)
 
-    def record(self, speaker: Any = None, text: str = "") -> None:
+    def record(self, speaker: Speaker = "user", text: str = "") -> None:
         """Saves what was shown since the last call, then the turn itself."""
-        for who, said in (("tool", self.screen.said()[:_LONGEST_TURN]), (speaker, text)):
-            if said:
-                self.saved.turns.append(Turn(speaker=who, text=redact(said, self.settings)))
+        shown = redact(self.screen.said(), self.settings)[:_LONGEST_TURN]
+        text = redact(text, self.settings)
+        turns = Turn(speaker="tool", text=shown), Turn(speaker=speaker, text=text)
+        self.saved.turns += [turn for turn in turns if turn.text]
         conversation.save(self.folder, self.saved)
 
     def start(
-        self, command: str, job: Job, *candidate: str, edit: Edit | None = None, force: bool = False
+        self, command: str, job: Job, *candidate: str, edit: Edit | None = None, **once: object
     ) -> None:
+        """`once` are flags for this run alone, which the job does not keep."""
         self._require_idle()
-        flags = job.model_dump(exclude={"source"}) | {"model": self.saved.model, "force": force}
+        flags = job.model_dump(exclude={"source"}) | {"model": self.saved.model} | once
 
         def begun() -> None:  # not before, so that a mistyped name costs nothing
             self.saved.job, self.saved.edit = job, edit
@@ -82,27 +83,40 @@ class Session:
 
     def resume(self, run_id: str | None, *, force: bool) -> None:
         self._require_idle()
-        run_id = run_id or self.account().folder.id
-        self._run(api.resume, lambda: None, run_id, force=force, model=self.saved.model)
+        folder = RunFolder.named(self.home, run_id) if run_id else self.account().folder
+        if folder.id not in self.saved.runs[-1:]:  # it becomes the subject of the conversation
+            request = folder.request()
+            given = request.source
+            place = given.location + (f":{given.function}" if given.function else "")
+            self.saved.job = Job(
+                source=request.named if request.directory == Path.cwd() else place,
+                inputs=list(given.inputs),
+                bench_inputs=list(given.bench_inputs),
+                target=request.target,
+            )
+            self.saved.edit = None
+            self._note_run(folder.id)
+        self._run(api.resume, lambda: None, folder.id, force=force, model=self.saved.model)
 
     def change(self, edit: Edit, effort: str | None = "none", budget: str | None = None) -> None:
-        """Answers the plan under review, or else ports the same kernel again with the change."""
+        """Answers the plan under review, or else ports the same kernel again with the change.
+
+        By default with no search, which would move away from the values that were asked for.
+        """
         if isinstance(self.question, Review):
             self.answer(plans.revision(edit, self.question))
             return
         self._require_idle()
         job, last = self.job, self.account()
+        if not last.is_of(job.source):
+            raise refusal("this kernel has no port to change yet: /port makes one")
         if edit.target:
-            changes = {"target": edit.target, "out": self._beside(f"-{edit.target}")}
+            changes = {"target": edit.target, "out": self._beside(last, f"-{edit.target}")}
             self.start("port", job.model_copy(update=changes))
             return
         edit = edit.model_copy(update={"base": last.last.values if last.versions else {}})
-        # A search would move away from the very values that were asked for.
-        once = {"target": last.target, "effort": effort, "budget": budget, "out": self._beside("")}
-        try:
-            self.start("port", job.model_copy(update=once), edit=edit)
-        finally:
-            self.saved.job = job
+        once = {"target": last.target, "out": self._beside(last, ""), "budget": budget}
+        self.start("port", job, edit=edit, effort=effort, **once)
 
     def answer(self, value: object) -> None:
         self._answers.append(value)
@@ -130,8 +144,9 @@ class Session:
     def advise(self, stuck: Stuck) -> str | None:
         self._status.stop()
         last = stuck.attempts[-1].module
+        code = last.path.read_text(errors="replace")
         self.screen.say(f"The repairs are getting nowhere: {stuck.detail}", "yellow")
-        self.screen.say("\n".join(accounts.explained(stuck.failure, last.target)))
+        self.screen.say("\n".join(accounts.explained(stuck.failure, last.target, code)))
         self.note("Type advice for the debugger. /why and /show tell more, and /stop gives up.")
         return self._wait(stuck, "stuck> ")
 
@@ -155,7 +170,7 @@ class Session:
         def progress(event: api.Event) -> None:
             if event.run_id and event.run_id not in seen:
                 seen.add(event.run_id)
-                self.saved.runs = [*(r for r in self.saved.runs if r not in seen), event.run_id]
+                self._note_run(event.run_id)
                 begun()
                 self.record()
             if event.step not in ("review", "ask"):
@@ -176,16 +191,17 @@ class Session:
         if result.status not in ("verified", "checked", "error"):
             self.note("/why explains the failure.")
 
+    def _note_run(self, run_id: str) -> None:
+        self.saved.runs = [*(run for run in self.saved.runs if run != run_id), run_id]
+
     def _require_idle(self) -> None:
         if self.question:
             raise refusal("a run is waiting for your answer. /stop ends the wait")
 
-    def _beside(self, suffix: str) -> str | None:
+    def _beside(self, last: Account, suffix: str) -> str | None:
         """A folder that is new, so that a trial never replaces a port that may be better."""
-        results = (Account(self.home, run).result for run in reversed(self.saved.runs))
-        named = (each.name for each in results if each and each.source == self.job.source)
-        if not (name := next(filter(None, named), None)):
+        if not last.name:  # the source has never run
             return self.job.out
-        stem = (Path(self.job.out).parent if self.job.out else Path("ports")) / f"{name}{suffix}"
+        stem = Path(self.job.out or "ports/_").parent / f"{last.name}{suffix}"
         numbered = (Path(f"{stem}-{number}") for number in itertools.count(2))
         return str(next(p for p in itertools.chain([stem], numbered) if not p.exists()))

@@ -53,8 +53,7 @@ _Budget = Annotated[str | None, Field(description="Time for the search, such as 
 _Out = Annotated[str | None, Field(description="The folder to write; ports/NAME by default")]
 _Force = Annotated[bool, Field(description="Overwrite files there that the user has edited")]
 _Limit = Annotated[int, Field(ge=1, le=200)]
-
-type _Answer = dict[str, Any]
+_Answer = dict[str, Any]
 
 
 def build() -> MCPServer:

@@ -51,6 +51,11 @@ def test_nothing_imports_a_pickler():
             {"jax", "torch", "triton"},
             id="the orchestrator",
         ),
+        pytest.param(
+            "import max_evol.graph.runner, max_evol.graph.toolbox",
+            {"langchain_openai", "openai", "tiktoken", "chromadb", "onnxruntime"},
+            id="a run by rule",
+        ),
         pytest.param("import max_evol.cli", {"pydantic", "langgraph", "numpy"}, id="help"),
         pytest.param("import max_evol.api", {"langgraph", "numpy"}, id="before workers start"),
     ],

@@ -31,6 +31,10 @@ def test_a_file_as_editors_save_it(toml, encoding):
         ('target = "gpu_triton"', "target in max-evol.toml .* Did you mean 'gpu-triton'"),
         ('budget = "soon"', "such as 90s"),
         ("budget = -1", "greater than 0"),
+        ('model = "gpt-5"', "expected PROVIDER:NAME"),
+        ('translator = "model"', "give --model"),
+        ('[models]\nplaner = "a:b"', "models in max-evol.toml, at planer"),
+        ('[providers.a]\nkey_variable = "HOME"', "ends in _KEY"),
         ("effort = full", "cannot be read: .*line 1"),
     ],
 )
@@ -39,6 +43,20 @@ def test_a_mistake_in_the_file_is_named(toml, text, told):
     with pytest.raises(FailureError, match=told) as caught:
         load_settings()
     assert caught.value.failure.kind == "usage"
+
+
+def test_a_key_in_the_file_is_refused_and_not_shown(toml):
+    toml.write_text('[providers.a]\napi_key = "sk-secret"')
+    with pytest.raises(FailureError, match=r"at a\.api_key") as caught:
+        load_settings()
+    assert "sk-secret" not in str(caught.value)
+
+
+def test_a_model_flag_speaks_for_every_agent(toml):
+    toml.write_text('model = "a:x,b:y:7b"\n[models]\nplanner = "none"')
+    agents = ("planner", "debugger")
+    assert list(map(load_settings().models_for, agents)) == [(), ("a:x", "b:y:7b")]
+    assert list(map(load_settings(model="c:z").models_for, agents)) == [("c:z",)] * 2
 
 
 def test_only_a_near_miss_in_the_environment_is_a_mistake(toml, monkeypatch):

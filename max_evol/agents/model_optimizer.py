@@ -111,7 +111,8 @@ class Rewriting:
             if error.failure.kind not in ("model", "budget"):
                 raise
             self._spent = error.failure.kind == "budget"
-            self.notes.append(f"A rewrite was lost: {error.failure.message}.")
+            outcome = "No more rewrites were asked for" if self._spent else "A rewrite was lost"
+            self.notes.append(f"{outcome}: {error.failure.message}.")
             self._wasted.append("a reply that could not be used")
             return None
         known = {code_fingerprint(ledger.code(row)) for row in (parent, *self._rewrites(ledger))}

@@ -12,10 +12,11 @@ from typing import Literal
 
 from rich.text import Text
 
+from max_evol.agents.models.desk import Desk
 from max_evol.cli.terminal import console
 from max_evol.graph.folder import KERNEL_DB
 from max_evol.graph.workers import Workers
-from max_evol.settings import load_settings
+from max_evol.settings import AGENTS, load_settings
 from max_evol.tools.compiler import build
 from max_evol.tools.executors.sandbox import protections
 from max_evol.tools.failure import FailureError
@@ -36,7 +37,7 @@ class Finding:
 
 
 def show(as_json: bool) -> int:
-    findings = [*_libraries(), *_devices(), *_storage(), *_containment()]
+    findings = [*_libraries(), *_devices(), *_storage(), *_models(), *_containment()]
     if as_json:
         print(json.dumps([dataclasses.asdict(each) for each in findings], indent=2))
     else:
@@ -91,6 +92,22 @@ def _storage() -> Iterator[Finding]:
         yield Finding(
             "Storage", "home", "ok" if free > 1 else "limited", f"{home}: {free:.1f} GiB free"
         )
+
+
+def _models() -> Iterator[Finding]:
+    """It makes no request, so a key that the provider would refuse looks fine."""
+    try:
+        settings = load_settings()
+    except FailureError:
+        return  # the section on storage has said why
+    desk = Desk(settings, settings.home)
+    for agent in filter(desk.has, AGENTS):
+        try:
+            desk.require_usable(agent)
+        except FailureError as error:
+            yield Finding("Models", agent, "broken", str(error))
+        else:
+            yield Finding("Models", agent, "ok", f"{', '.join(desk.models(agent))} (not contacted)")
 
 
 def _containment() -> Iterator[Finding]:

@@ -238,3 +238,11 @@ def test_closing_the_desk_ends_a_wait():
 def test_a_recording_that_cannot_be_read(text, told):
     Path("old.json").write_text(text)
     assert told in refusal(desk("replay:old.json")).message
+
+
+def test_a_recording_replaces_no_other_file_and_not_itself(serve):
+    serve(["Hi."])
+    desk(record="copy.json").ask("chat", HELLO)
+    assert "being replayed" in refusal(desk("replay:copy.json", record="copy.json")).message
+    Path("mine.py").write_text("x = 1")
+    assert "not a recording" in refusal(desk(record="mine.py")).message

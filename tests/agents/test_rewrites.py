@@ -1,6 +1,8 @@
 """Models in the search. The times are made up."""
 
 import itertools
+import json
+from pathlib import Path
 
 import pytest
 
@@ -74,6 +76,16 @@ def test_schedules_and_rewrites_share_one_search(world, serve, home):
     assert world.delivered()["num_stages"] == 2, "only a measured gain counts"
     assert "Skip masks." in asked(server, "optimizer")[0]
     assert "Its best relatives" in asked(server, "optimizer")[-1]
+
+
+def test_a_search_outlasts_its_recording(world, serve, optimize):
+    serve([port(BLOCK=132, num_stages=2)])
+    first = optimize(record="copy.json")
+    saved = json.loads(Path("copy.json").read_text())
+    Path("copy.json").write_text(json.dumps(saved | {"exchanges": saved["exchanges"][:1]}))
+    again = optimize("replay:copy.json")
+    assert (again.sha256, world.delivered()["BLOCK"]) == (first.sha256, 132)
+    assert any("no more rewrites" in note for note in again.notes)
 
 
 def test_a_refused_key_stops_the_search_for_a_resume(world, serve, optimize):

@@ -27,6 +27,37 @@ def test_new_names_and_comments_hide_no_repeat():
     assert intervene(tries, []).pattern == "repeat"
 
 
+PORT = """
+import jax.numpy as jnp
+class Config:
+    block: int = 8
+def kernel(x, y, *, mask):
+    return jnp.sum(x - y, where=mask)
+def run(x, config=Config(block=4)):
+    return partial(kernel, mask=config.block)(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("edits", "same"),
+    [
+        ({"jnp": "xp"}, True),
+        ({"block": "tile"}, True),
+        ({"mask": "live"}, True),
+        ({"x, y": "a, y", "x - y": "a - y"}, True),
+        ({"x - y": "y - x"}, False),
+        ({"where=": "initial="}, False),
+        ({"jax.numpy": "numpy"}, False),
+        ({"= 8": "= 16"}, False),
+    ],
+)
+def test_only_names_are_ignored(edits, same):
+    edited = PORT
+    for old, new in edits.items():
+        edited = edited.replace(old, new)
+    assert (code_fingerprint(edited) == code_fingerprint(PORT)) == same
+
+
 @pytest.mark.parametrize("length", [2, 3, 4, 5])
 def test_a_cycle_is_seen_as_it_closes(length):
     tries = attempts(*[(f"x = {n}", "abcde"[n]) for n in [*range(length), 0]])

@@ -59,11 +59,16 @@ class Desk:
         return [note for each in self._journal.exchanges for note in each.notes]
 
     def require_usable(self, *agents: Agent) -> None:
+        record = self._settings.record
+        if record and record.exists() and not journal.is_recording(record):
+            raise _usage(f"{record} is not a recording, so --record will not replace it")
         for name in {name: None for agent in agents for name in self.models(agent)}:
             model = self._line(name).model
             providers.require_usable(model, self._settings)
             if model.service.protocol == "replay":
-                journal.read(journal.recording(model.name, self._settings.home))
+                journal.read(played := journal.recording(model.name, self._settings.home))
+                if record and record.resolve() == played.resolve():
+                    raise _usage(f"{record} is being replayed, so --record will not replace it")
 
     def enter(self, step: str | None) -> None:
         """Names the step that asks next. When it runs again, it gets the replies that it had."""
@@ -111,7 +116,7 @@ class Desk:
 
         def prepare(messages: tuple[Message, ...]) -> Call:
             limit = budget.reply_limit(messages, line.model, spent, self._settings)
-            return Call(agent, number, messages, limit, on_text is not None, threading.Event())
+            return Call(agent, number, place, messages, limit, bool(on_text), threading.Event())
 
         call, reply = line.ask(versions, prepare, on_text)
         reply = dataclasses.replace(self._cleaned(reply), model=line.model.label)
@@ -138,3 +143,7 @@ class Desk:
     def _tell(self, text: str) -> None:
         if self._listener and not self._closed.is_set():
             self._listener(redact(text, self._settings))
+
+
+def _usage(message: str) -> FailureError:
+    return FailureError(Failure("plan", "usage", message))

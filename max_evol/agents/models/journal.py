@@ -59,9 +59,14 @@ class Replay:
 
     def answer(self, call: Call) -> Iterator[str | Reply]:
         replies = [each.reply for each in self._exchanges if each.agent == call.agent]
-        if call.number > len(replies):
+        if call.number <= len(replies):
+            yield replies[call.number - 1]
+        elif call.agent == "optimizer":  # how often a search asks depends on its timings
+            raise FailureError(Failure("evolve", "budget", "the recording has no more rewrites"))
+        elif call.agent == "planner" and not replies:  # that run planned by rule too
+            raise FailureError(Failure("plan", "model", "the recording has no plan"))
+        else:
             raise ProviderError("lasting", f"the recording has no reply {call.number} for it")
-        yield replies[call.number - 1]
 
 
 def recording(name: str, home: Path) -> Path:
@@ -71,6 +76,14 @@ def recording(name: str, home: Path) -> Path:
             return path
     message = f"{name} is neither a recording nor the id of a run that asked a model"
     raise FailureError(Failure("plan", "usage", message))
+
+
+def is_recording(path: Path) -> bool:
+    try:
+        read(path)
+    except (FailureError, OSError):
+        return False
+    return True
 
 
 def read(path: Path) -> list[Exchange]:

@@ -27,6 +27,7 @@ class Reply:
 class Call:
     agent: str
     number: int  # of this agent's requests in the run, from 1
+    place: str | None  # in the run, if a resumed run would ask it again
     messages: tuple[Message, ...]
     reply_tokens: int | None
     stream: bool

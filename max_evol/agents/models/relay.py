@@ -39,7 +39,7 @@ class Relay:
 
     def _paths(self, call: Call) -> tuple[Path, Path]:
         """A resumed run asks under the same name, and so finds a reply that came meanwhile."""
-        digest = hashlib.sha256(_text(call).encode()).hexdigest()[:4]
+        digest = hashlib.sha256((call.place or _text(call)).encode()).hexdigest()[:4]
         stem = f"{self._owner}-{call.agent}-{call.number}-{digest}"
         return self._folder / f"{stem}.request.md", self._folder / f"{stem}.reply.md"
 

@@ -1,5 +1,6 @@
 """The steps that wait for a person: the review of a plan, and the guard's last resort."""
 
+from max_evol.agents.models.redaction import redact
 from max_evol.agents.planner import with_values
 from max_evol.agents.records import Plan
 from max_evol.graph.context import Context
@@ -33,11 +34,14 @@ def ask(given: ToCheck, context: Context) -> Advised:
     advice = context.user.advise(stuck) if context.user else None
     if advice is None:
         return Advised(summary="no advice: stopping", advice=given.advice, next="deliver")
-    return Advised(summary="trying again", advice=_joined(given.advice, advice), next="advised")
+    return Advised(
+        summary="trying again", advice=_joined(given.advice, advice, context), next="advised"
+    )
 
 
 def _revised(given: ToReview, revision: Revision, context: Context) -> Reviewed:
-    plan, asked, advice = given.plan, given.asked, _joined(given.advice, revision.advice)
+    plan, asked = given.plan, given.asked
+    advice = _joined(given.advice, revision.advice, context)
     if revision.target:
         asked = load_settings(target=revision.target).target
     if revision.target not in (None, plan.target) or (revision.advice and plan.author):
@@ -52,5 +56,5 @@ def _knobs(plan: Plan, context: Context) -> tuple[Knob, ...]:
     return tuple(build.knobs(context.program, plan.target)) if plan.schedules else ()
 
 
-def _joined(earlier: str, advice: str) -> str:
-    return f"{earlier}\n{advice}".strip()
+def _joined(earlier: str, advice: str, context: Context) -> str:
+    return redact(f"{earlier}\n{advice}".strip(), context.settings)

@@ -7,7 +7,8 @@ from markdown_it import MarkdownIt
 
 type Sections = Iterator[tuple[str, str]]  # a heading, which may be empty, and the text under it
 
-_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.S)
+# Front matter, and MyST's link targets and notebook cell breaks.
+_UNSHOWN = re.compile(r"\A---\n(?s:.*?)\n---\n|^\([\w.-]+\)=$|^\+\+\+(?: \{.*)?$", re.M)
 _ADORNMENT = re.compile(r"([=\-~^\"'`#*+_])\1{2,}\s*")
 # Directives that only steer Sphinx, with their indented bodies, and link targets.
 _STEERING = re.compile(
@@ -20,7 +21,7 @@ _MARK = "\x1e"
 
 
 def markdown(text: str) -> Sections:
-    text = _FRONT_MATTER.sub("", text)
+    text = _UNSHOWN.sub("", text)
     lines, heading, start = text.split("\n"), "", 0
     tokens = MarkdownIt().disable("inline").parse(text)
     for at, token in enumerate(tokens):

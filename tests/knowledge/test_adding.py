@@ -13,7 +13,7 @@ from max_evol.knowledge import documents, markup
 from max_evol.knowledge.passages import LONGEST, pieces
 
 PAGES = {
-    ".md": "---\nkernel: python\n---\n# Walrus\n\nTusks.\n\n"
+    ".md": "---\nkernel: python\n---\n(kernel)=\n# Walrus\n\nTusks.\n\n"
     "```python\n# a comment\n```\nOtter\n---\nShells.",
     ".rst": ".. _label:\n\n======\nWalrus\n======\nTusks.\n\n::\n\n  # a comment\n\n"
     ".. toctree::\n\n   kernel\n\nOtter\n-----\n\n.. note::\n   Shells.\n",

@@ -121,11 +121,3 @@ def test_a_snippet_gives_the_right_answer(worker, name):
 def test_no_snippet_escapes_the_tests():
     assert sum(note.text.count("```") for note in notes.passages()) == 2 * len(CASES)
     assert SNIPPETS.keys() == CASES.keys()
-
-
-@pytest.mark.parametrize("target", ["gpu", "gpu-triton", "tpu"])
-def test_each_target_opens_with_its_rules_and_a_whole_port(target):
-    text = notes.for_target(target)
-    assert f"--target {target}`" in text
-    assert "\nforward = " in text
-    assert "<!--" not in text

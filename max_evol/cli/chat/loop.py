@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+from max_evol.agents.models.desk import Desk
 from max_evol.cli import summary
 from max_evol.cli.chat import assistant, commands, conversation, pasting, phrases
 from max_evol.cli.chat.conversation import refusal
@@ -33,6 +34,8 @@ def main(part: str | None, resume: bool, model: str | None) -> int:
                 _converse(Session(folder, saved, screen, serve))
     except (FailureError, OSError) as error:
         return refuse(faults.from_exception(error, "plan"))
+    except KeyboardInterrupt:  # while it starts or leaves
+        return 130
     return 0
 
 
@@ -59,6 +62,7 @@ def serve(session: Session, prompt: str) -> None:
 
 
 def _converse(session: Session) -> None:
+    Desk(session.settings, session.folder).require_usable("chat")
     _greet(session)
     while not session.leaving:
         try:

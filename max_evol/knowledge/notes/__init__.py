@@ -20,12 +20,6 @@ def passages() -> list[Passage]:
     return [passage for passage, _ in _read()]
 
 
-def for_target(target: str) -> str:
-    """What to know before writing any port for the target: its file's first two sections."""
-    first = [note for note in passages() if note.target == target][:2]
-    return "\n\n".join(f"### {note.title}\n\n{note.text}" for note in first)
-
-
 def for_error(text: str, target: str | None) -> Passage | None:
     """The target's own note if it has one, and among those the one that matches the most text."""
     matches = [

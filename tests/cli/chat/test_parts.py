@@ -141,6 +141,18 @@ def test_advice_reaches_the_debugger_when_a_run_is_stuck(piped, world, monkeypat
     assert "failed: the port did not get past" in shown
 
 
+def test_a_missing_key_is_told_before_the_first_prompt(piped, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert "OPENAI_API_KEY" in piped(model="openai:test", code=3)
+
+
+def test_a_run_from_the_command_line_can_be_taken_up(piped, world):
+    run = world.port().run_id
+    piped(f"/resume {run[-6:]}", "/smaller")
+    assert "'BLOCK': 64" in (world.out.with_name("scale-2") / world.module.name).read_text()
+
+
 def test_resuming_what_cannot_be_resumed(piped, home):
     assert "no conversation" in piped(resume=True, code=2)
     piped("/help")

@@ -36,6 +36,7 @@ def url(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     options = f"-m tiny.gguf --host 127.0.0.1 --port {port} -c {CONTEXT} -np 1 -t 1 --offline"
+    options += " -fa off -ctk f32 -ctv f32"
     with (folder / "log").open("w") as log:
         server = subprocess.Popen([program, *options.split()], cwd=folder, stdout=log, stderr=log)
     try:
@@ -67,7 +68,7 @@ def test_it_streams_after_the_server_refuses_a_long_prompt(url, tmp_path):
 
 
 def test_a_run_ends_cleanly(url):
-    table = f'[providers.llamacpp]\nbase_url = "{url}"\nreply_tokens = 64\ntemperature = 0\n'
+    table = f'[providers.llamacpp]\nbase_url = "{url}"\nreply_tokens = 32\ntemperature = 0\n'
     Path("max-evol.toml").write_text(table)
     options = ["--model=llamacpp:tiny", "--translator=model", "--target=gpu-triton", "--json"]
     command = [sys.executable, "-m", "max_evol", "port", SOURCE, *options]

@@ -22,7 +22,7 @@ def write(path):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head = config["hidden_size"] // config["num_attention_heads"]
     for name, tensor in safetensors.torch.load_file(_fetch("model.safetensors")).items():
-        weights = (tensor.half() if tensor.ndim == 2 else tensor.float()).numpy()
+        weights = tensor.float().numpy()  # portable builds emulate float16, slowly
         if "q_proj" in name or "k_proj" in name:
             # llama.cpp rotates neighbouring pairs, where these weights pair a head's two halves.
             halves = weights.reshape(-1, 2, head // 2, weights.shape[1])

@@ -75,7 +75,7 @@ class Account:
             yield f"No check failed: {wording.verdict(self.result)}."
             yield from self.result.notes
         else:
-            yield "No check has failed so far."
+            yield "No module has failed a check, but the run is unfinished: /resume carries on."
 
 
 def explained(failure: Failure, target: str | None, code: str | None = None) -> Iterator[str]:
@@ -87,8 +87,7 @@ def explained(failure: Failure, target: str | None, code: str | None = None) -> 
             f"    {line.strip()}" for line in lines[failure.line - 1 : failure.line] if line
         )
     for name, text in failure.evidence.items():
-        yield f"{name}:"
-        yield from (f"  {line}" for line in text.strip().split("\n")[-_EVIDENCE:])
+        yield f"  {name}: " + "\n    ".join(text.strip().split("\n")[-_EVIDENCE:])
     if note := notes.for_error(failure.message, target):
         yield f"\n{note.title} [{note.source}]"
         yield note.text.partition("```")[0].strip()

@@ -153,4 +153,9 @@ def test_real_kernels(chat, tmp_path):
     assert "matches the source" in you.say("try smaller tiles")
     assert "\n+    " in you.say("/diff")
     assert (tmp_path / "ports/matmul-2/matmul_pallas.py").exists()
+
+    verdicts = EXAMPLES.parent / "tests/kernels/verdicts"
+    you.say(f"/verify {verdicts}/softmax.py {verdicts}/softmax__bad_edge_overrun.py")
+    why = you.say("why?")
+    assert all(part in why for part in ("out_ref[...] =", "Blocks that overhang the array"))
     you.leave()

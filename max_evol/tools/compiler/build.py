@@ -16,6 +16,7 @@ from max_evol.tools.compiler.schedule import Knob, Schedule, Target
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.compiler.targets.gpu import backend as gpu
 from max_evol.tools.compiler.targets.gpu_triton import backend as gpu_triton
+from max_evol.tools.compiler.targets.tpu import backend as tpu
 from max_evol.tools.failure import Failure, FailureError
 
 
@@ -26,7 +27,7 @@ class Backend(Protocol):
     def shared_memory(self, launch: Launch, symbols: Mapping[str, Number]) -> int: ...
 
 
-_BACKENDS: dict[Target, Backend] = {"gpu": gpu, "gpu-triton": gpu_triton}
+_BACKENDS: dict[Target, Backend] = {"gpu": gpu, "gpu-triton": gpu_triton, "tpu": tpu}
 TARGETS = tuple(_BACKENDS)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 import max_evol
+from max_evol.tools.executors.tpu_guard import tpu_guard
 
 # "plain" is confined like a candidate, and imports nothing ahead of its first call.
 type Role = Literal["source", "candidate", "plain"]
@@ -36,6 +37,7 @@ def environment(role: Role, scratch: Path) -> dict[str, str]:
             "OPENBLAS_NUM_THREADS": "1",  # tiles are too small to gain from more
         }
     return kept | {
+        **tpu_guard(os.environ),
         "PYTHONPATH": _python_path(),
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",

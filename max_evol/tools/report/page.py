@@ -2,7 +2,7 @@
 
 import jinja2
 
-from max_evol.tools.report import wording
+from max_evol.tools.report import tpu, wording
 from max_evol.tools.report.result import Result
 
 
@@ -16,4 +16,4 @@ def render(result: Result, code: str | None) -> str:
         lstrip_blocks=True,
     )
     template = environment.get_template("report.html.jinja")
-    return template.render(result=result, code=code, wording=wording)
+    return template.render(result=result, code=code, wording=wording, tpu=tpu)

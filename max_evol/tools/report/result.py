@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from max_evol.tools.bench.records import Measurement
+from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.failure import Failure
 
 FORMAT_VERSION = 1
@@ -101,6 +102,7 @@ class Result(_Record):
     timing: Measurement | None = None
     not_timed: str | None = None  # why a passing port has no timing
     search: SearchSummary | None = None
+    tpu: TpuReport | None = None  # for the tpu target, in place of the three above
     repairs: tuple[Repair, ...] = ()
     doom_loops: tuple[DoomLoop, ...] = ()
     usage: tuple[Usage, ...] = ()

@@ -18,6 +18,7 @@ type Verdict = Literal[
     "duplicate",  # never run: another schedule gave the same module
     "failed",
     "passed",  # right as far as it was checked, and not timed
+    "estimated",  # compiled for a TPU that is not here. Its outputs were not checked
     "timed",  # its outputs were not checked, so it has no rank
     "ranked",  # timed, and right on the device at benchmark size
     "verified",  # ranked, and through the whole ladder: only these are delivered

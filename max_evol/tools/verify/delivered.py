@@ -7,6 +7,7 @@ source's outputs and the tolerances. On a CPU the port runs in Pallas's interpre
 import functools
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from max_evol.tools.executors.tpu_guard import tpu_guard
 from max_evol.tools.verify.compare import Reference, Tolerance
 
 FORMAT_VERSION = 1
@@ -66,6 +68,7 @@ def collect(tree: dict[str, Any], value: Any) -> dict[str, Any]:
 
 
 def run_port(case: Case, jit: bool) -> dict[str, np.ndarray]:
+    os.environ.update(tpu_guard(os.environ))
     import jax
 
     forward, x64 = port()

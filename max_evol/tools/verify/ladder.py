@@ -28,6 +28,7 @@ from max_evol.tools.verify.records import (
     Recorded,
     Simulation,
 )
+from max_evol.tools.verify.tpu.chips import DEFAULT_CHIP
 
 _PACKAGE = "max_evol.tools.verify"
 _MEMORY_WITHOUT_A_GPU = 3 << 30  # bytes: only the small cases are run
@@ -57,9 +58,11 @@ class Ladder:
         limits: Limits | None = None,
         patience: Patience | None = None,
         delivering: bool = True,
+        chip: str | None = None,
     ) -> None:
         """Without `delivering`, a port is excused for faults of Pallas's interpreter alone."""
         self._capture, self._target, self._delivering = capture, target, delivering
+        self.chip = chip or DEFAULT_CHIP
         self._patience = patience or Patience()
         self._worker = worker or Worker("candidate", workdir / "candidate", limits=limits)
         files = [case.reference_file for case in (*capture.cases, capture.bench)]
@@ -140,6 +143,8 @@ class Ladder:
                 runs = self._run("on_device", list[Recorded], *arguments)
                 agreements += self._require(self._judged(runs), "device")
             agreements += self._simulate(job, notes)
+            if self._on_candidate("lowering:has_small_tiles", bool, job, step="numerics"):
+                self._simulate_small_tiles(replace(job, small_tiles=True))
             agreements += self._interpret(job, notes)
         return self._passed(candidate, self._cases.values(), agreements, notes)
 
@@ -182,10 +187,24 @@ class Ladder:
             raise FailureError(Failure("numerics", "structure", message))
         return agreements
 
+    def _simulate_small_tiles(self, job: Job) -> None:
+        """A tuned tile may hold a whole small input, which leaves the edges of blocks untried."""
+        by_size: dict[str, Case] = {}
+        for case in self._cases.values():
+            by_size.setdefault(outputs.sizes(case), case)
+        cases = list(by_size.values())
+        arguments = job, _blind(cases), self._division, self._patience.simulating
+        runs = self._run("in_simulator", Simulation, *arguments).runs
+        self._require(
+            self._judged(runs, len(runs) if self.on_hardware else len(cases)), "simulator"
+        )
+
     def _interpret(self, job: Job, notes: list[str]) -> list[Agreement]:
         cases, eager = list(self._cases.values()), outputs.eager_cases(self._capture)
         if self.on_hardware:
             cases, eager = cases[:1], []
+        elif self._target == "tpu":  # every case has just been through the same interpreter
+            cases = cases[:1]
 
         def run(jitted: list[Case], plain: list[Case]) -> list[Agreement]:
             runs = self._run("in_interpreter", list[Recorded], job, _blind(jitted), _blind(plain))
@@ -237,7 +256,7 @@ class Ladder:
 
     @contextlib.contextmanager
     def _trying(self, candidate: Candidate, step: Step) -> Iterator[Job]:
-        job = Job(candidate, self._target, ("forward", *self._capture.launchers))
+        job = Job(candidate, self._target, ("forward", *self._capture.launchers), self.chip)
         candidate.read(step)
         self._judge.start()
         if not self.on_hardware:

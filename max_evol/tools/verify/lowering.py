@@ -32,7 +32,12 @@ def versions() -> dict[str, str]:
 
 def as_on_target(job: Job) -> port.Port:
     with port.blamed(job, "compile"):
-        return port.load(job, "gpu" if device(job.target) == "cpu" else None)
+        assumed = job.chip if job.target == "tpu" else "gpu"
+        return port.load(job, assumed if device(job.target) == "cpu" else None)
+
+
+def has_small_tiles(job: Job) -> bool:
+    return as_on_target(job).small_tiles is not None
 
 
 def import_module(job: Job) -> None:
@@ -66,8 +71,15 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
             for message, eqn in (fault for kernel in found for fault in backend.illegal(kernel)):
                 line = walk.line_of(eqn, path)
                 raise FailureError(Failure("compile", "illegal_tile", message, path, line))
+            for message, eqn in (fault for kernel in found for fault in backend.inexact(kernel)):
+                line = walk.line_of(eqn, path)
+                raise FailureError(Failure("compile", "mismatch", message, path, line))
             with port.blamed(job, "compile", classify):
-                lowered.append(traced.lower(lowering_platforms=("cuda",)))
+                if backend.lower_for_chip and name == "cpu":
+                    lowered.append(backend.lower_for_chip(traced, job.chip))
+                    lowered[-1].compile()
+                else:
+                    lowered.append(traced.lower(lowering_platforms=(backend.platform,)))
             if found and backend.custom_call not in _custom_calls(lowered[-1]):
                 message = f"its kernels are not compiled by {backend.title}"
                 raise FailureError(Failure("compile", "structure", message, path))

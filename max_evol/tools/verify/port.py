@@ -19,8 +19,12 @@ from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Array, Case, Group, Tree
 from max_evol.tools.failure import Failure, FailureError, Kind, Step
 from max_evol.tools.verify.records import Job
+from max_evol.tools.verify.tpu.chips import CHIPS
 
-_ASSUMED_GPU = AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
+_ASSUMED = {
+    "gpu": AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu"),
+    **{name: AbstractDevice(chip.kind, chip.cores, "tpu") for name, chip in CHIPS.items()},
+}
 _KEPT = 8  # modules
 
 
@@ -28,7 +32,8 @@ _KEPT = 8  # modules
 class Port:
     forward: Callable[..., Any]
     x64: bool
-    pretend: str | None = None  # the platform that it is told it runs on
+    pretend: str | None = None  # where it is told it runs: "cpu", "gpu" or a TPU chip
+    small_tiles: Any = None  # a Config under which small inputs span several blocks
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -87,7 +92,10 @@ def _load(job: Job, pretend: str | None) -> Port:
         jax.config.update("jax_enable_x64", False)  # the next candidate shares this process
     for name in job.names:
         if callable(forward := getattr(module, name, None)):
-            return Port(forward, x64, pretend)
+            small = getattr(module, "SMALL_TILES", None)
+            if job.small_tiles:
+                forward = functools.partial(forward, config=small)
+            return Port(forward, x64, pretend, small)
     message = f"the module must define {' or '.join(f'`{name}`' for name in job.names)}"
     raise FailureError(Failure("compile", "structure", message, path))
 
@@ -157,25 +165,24 @@ def _match(tree: Tree, value: Any, label: str) -> Iterator[tuple[str, Any]]:
 
 
 @contextlib.contextmanager
-def _pretending(platform: str | None) -> Iterator[None]:
+def _pretending(place: str | None) -> Iterator[None]:
     """Only the public names change. JAX's own code goes on seeing the real devices."""
+    assumed = _ASSUMED.get(place or "")
+    platform = assumed.platform if assumed else place
     with contextlib.ExitStack() as stack:
         if platform:
             stack.enter_context(mock.patch.object(jax, "default_backend", lambda: platform))
-            devices = jax.devices("cpu") if platform == "cpu" else [_assumed_device()]
+            devices = [_described(assumed)] if assumed else jax.devices("cpu")
             for name in ("devices", "local_devices"):
                 stack.enter_context(mock.patch.object(jax, name, lambda *_, **__: devices))
         if platform == "cpu":
             stack.enter_context(jax.default_device(devices[0]))
-        if platform == "gpu":
-            stack.enter_context(
-                use_abstract_mesh(AbstractMesh((), (), abstract_device=_ASSUMED_GPU))
-            )
+        if assumed:
+            stack.enter_context(use_abstract_mesh(AbstractMesh((), (), abstract_device=assumed)))
         yield
 
 
-def _assumed_device() -> Any:
-    kind, cores = _ASSUMED_GPU.device_kind, _ASSUMED_GPU.num_cores
-    return types.SimpleNamespace(
-        id=0, platform="gpu", device_kind=kind, core_count=cores, compute_capability="9.0"
-    )
+def _described(device: AbstractDevice) -> Any:
+    cores = {"core_count": device.num_cores, "num_cores": device.num_cores}
+    names = {"platform": device.platform, "device_kind": device.device_kind}
+    return types.SimpleNamespace(id=0, compute_capability="9.0", **cores, **names)

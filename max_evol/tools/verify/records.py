@@ -8,6 +8,7 @@ from typing import Literal, Self
 from max_evol.tools.capture.records import Array
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError, Step
+from max_evol.tools.verify.tpu.chips import DEFAULT_CHIP
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Job:
     candidate: Candidate
     target: Target
     names: tuple[str, ...]  # the first of these that the module defines is called
+    chip: str = DEFAULT_CHIP  # for the tpu target
+    small_tiles: bool = False  # whether to call it with its `SMALL_TILES`
 
 
 @dataclass(frozen=True)

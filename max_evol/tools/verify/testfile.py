@@ -102,7 +102,7 @@ def _standalone() -> str:
     """The tests, then the comparison, under one set of imports. No text of the user's is in it."""
     imports: dict[str, tuple[bool, bool, str]] = {}
     bodies, docstrings = [], []
-    for name in ("delivered.py", "compare.py"):
+    for name in ("delivered.py", "compare.py", "../executors/tpu_guard.py"):
         text = (_HERE / name).read_text(encoding="utf-8")
         docstring, *nodes = ast.parse(text).body
         docstrings.append(ast.get_source_segment(text, docstring))
@@ -120,4 +120,10 @@ def _standalone() -> str:
     lines = sorted(imports, key=imports.__getitem__)
     groups = ("\n".join(n for n in lines if imports[n][0] is foreign) for foreign in (False, True))
     head = "\n\n".join([str(docstrings[0]), *groups])
-    return f"{head}\n\n{bodies[0]}\n\n\n# The comparison.\n\n{bodies[1]}\n"
+    guard = "# Where libtpu is installed without a TPU, it would call a cloud metadata address."
+    parts = [
+        f"{head}\n\n{bodies[0]}",
+        f"# The comparison.\n\n{bodies[1]}",
+        f"{guard}\n\n{bodies[2]}",
+    ]
+    return "\n\n\n".join(parts) + "\n"

@@ -8,7 +8,7 @@ from typing import Any
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError, Kind
 
-_MODULES = {"gpu-triton": "gpu_triton", "gpu": "gpu"}
+_MODULES = {"gpu-triton": "gpu_triton", "gpu": "gpu", "tpu": "tpu"}
 TARGETS = tuple(_MODULES)
 
 
@@ -21,6 +21,11 @@ class Backend:
     errors: tuple[tuple[str, Kind], ...]  # patterns in the compiler's messages; the first wins
     # What the device's compiler would refuse in a kernel that lowers, each with its equation.
     illegal: Callable[[Any], Iterable[tuple[str, Any]]] = lambda _: ()
+    # What the device would round more coarsely than any interpreter shows.
+    inexact: Callable[[Any], Iterable[tuple[str, Any]]] = lambda _: ()
+    platform: str = "cuda"
+    # Where the device's compiler runs without the device: lowers a traced port for a chip.
+    lower_for_chip: Callable[[Any, str], Any] | None = None
 
 
 def backend(target: Target) -> Backend:

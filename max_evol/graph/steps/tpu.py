@@ -1,0 +1,132 @@
+"""Steps 10 and 11 for the tpu target. With no chip, they rest on the compiler's estimate."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from max_evol.agents.records import Draft, Module
+from max_evol.graph import modules
+from max_evol.graph.context import Context
+from max_evol.graph.contracts import Evolved, Timed, ToEvolve, ToTime
+from max_evol.graph.steps.checking import pinned
+from max_evol.tools.bench.tpu import TpuBench
+from max_evol.tools.bench.tpu_records import TpuReport
+from max_evol.tools.compiler import build
+from max_evol.tools.compiler.schedule import Schedule
+from max_evol.tools.compiler.targets.tpu.backend import decisions
+from max_evol.tools.failure import FailureError
+from max_evol.tools.report import tpu as wording
+from max_evol.tools.search.climb import Rank, climb
+from max_evol.tools.search.space import source_work
+
+_LATE_TRIES = 3
+
+
+def benchmark(given: ToTime, context: Context) -> Timed:
+    module, proof = given.module, given.proof
+    with _bench(given, context) as bench:
+        wanted = context.request.effort != "none" and context.request.command != "verify"
+        report = bench.beside_xla(bench.rate(pinned(module), estimate=wanted))
+    modules.record(
+        context, module, verdict="passed", device=proof.device, versions=context.versions
+    )
+    return Timed(
+        summary=wording.speed(report),
+        module=module,
+        proof=proof,
+        timing=None,
+        tpu=_with_decisions(report, module, context),
+    )
+
+
+def evolve(given: ToEvolve, context: Context, seconds: float) -> Evolved:
+    first, report = given.module, given.tpu
+    assert report is not None
+    kept = Evolved(summary="", module=first, proof=given.proof, timing=None, tpu=report)
+    if reason := _obstacle(given, context):
+        return kept.model_copy(update={"summary": f"skipped: {reason}"})
+    assert first.schedule and report.rank
+    program, rated = context.program, list[tuple[Module, TpuReport | None]]()
+    with _bench(given, context) as bench:
+
+        def rate(schedule: Schedule, mutation: str) -> Rank | None:
+            try:
+                draft = Draft(
+                    code=build.emit(program, schedule, "tpu"), schedule=schedule, mutation=mutation
+                )
+            except FailureError:
+                return None
+            module, found = modules.add(context, draft, "tpu", first), None
+            try:
+                bench.ladder.compile(pinned(module), quick=True)
+                found = bench.rate(pinned(module))
+                modules.record(
+                    context, module, verdict="timed" if found.measured_ms else "estimated"
+                )
+                context.note(f"{wording.figure(found)} with {schedule.values}")
+            except FailureError as error:
+                modules.record(context, module, verdict="failed", failure=error.failure)
+            rated.append((module, found))
+            return found.rank if found else None
+
+        seeds = [seed.values for seed in build.seed_schedules(program, "tpu")]
+        try:
+            better = climb(
+                first.schedule, report.rank, build.knobs(program, "tpu"), seeds, rate, seconds
+            )
+        except KeyboardInterrupt:
+            note = "The search was interrupted, so this is the first port that passed."
+            return kept.model_copy(update={"summary": "interrupted", "notes": (note,)})
+    searched = functools.partial(
+        dataclasses.replace,
+        first_ms=report.measured_ms or report.estimated_ms,
+        tried=len(rated),
+        xla_estimated_ms=report.xla_estimated_ms,
+    )
+    for schedule in better[:_LATE_TRIES]:
+        module, found = next(pair for pair in rated if pair[0].schedule == schedule)
+        assert found is not None
+        try:
+            proof = context.ladder("tpu").verify(pinned(module))
+        except FailureError as error:
+            modules.record(context, module, verdict="failed", failure=error.failure)
+            continue
+        modules.record(context, module, verdict="passed", device=proof.device)
+        best = _with_decisions(searched(found), module, context)
+        return Evolved(
+            summary=wording.search(best), module=module, proof=proof, timing=None, tpu=best
+        )
+    report = searched(report)
+    return kept.model_copy(update={"summary": wording.search(report), "tpu": report})
+
+
+def _obstacle(given: ToEvolve, context: Context) -> str | None:
+    if context.request.effort == "none":
+        return "the effort is none"
+    if context.interrupted:
+        return "interrupted"
+    if given.module.schedule is None:
+        return "on a TPU only the compiler's own ports are searched"
+    if given.tpu is None or given.tpu.rank is None:
+        return "there is no estimate that could rank this kernel's schedules"
+    return None
+
+
+def _with_decisions(report: TpuReport, module: Module, context: Context) -> TpuReport:
+    if module.schedule is None:
+        return report
+    values = build.default_schedule(context.program, "tpu").values | module.schedule.values
+    made = decisions(context.program, dataclasses.replace(module.schedule, values=values))
+    return dataclasses.replace(report, decisions=tuple(made))
+
+
+@contextmanager
+def _bench(given: ToTime, context: Context) -> Iterator[TpuBench]:
+    work = None
+    if not given.gap:
+        schedule = build.default_schedule(context.program, "gpu-triton")
+        work = source_work(context.program, schedule, context.capture)
+    folder = context.folder.work / "estimator"
+    with TpuBench(context.capture, context.ladder("tpu"), folder, work) as bench:
+        yield bench

@@ -1,0 +1,85 @@
+"""Rates TPU ports: by the clock on a chip, and with none by the compiler's estimate."""
+
+import functools
+import itertools
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from max_evol.tools.bench.roofline import Work
+from max_evol.tools.bench.tpu_records import Profile, TpuReport
+from max_evol.tools.capture import data
+from max_evol.tools.capture.records import Capture
+from max_evol.tools.executors.worker import Worker
+from max_evol.tools.failure import FailureError
+from max_evol.tools.verify import outputs
+from max_evol.tools.verify.ladder import Ladder
+from max_evol.tools.verify.records import Candidate, Job
+from max_evol.tools.verify.tpu.chips import CHIPS
+
+_SIDE = "max_evol.tools.bench.tpu_side"
+_SECONDS = 120.0
+
+
+class TpuBench:
+    def __init__(self, capture: Capture, ladder: Ladder, folder: Path, work: Work | None) -> None:
+        self.ladder = ladder
+        self._capture, self._work = capture, work
+        self._chip = CHIPS[ladder.chip]
+        self._case = outputs.for_candidate(capture.bench)
+        # A process of its own: asking for estimates slows every compilation, and may crash one.
+        self._estimator = Worker("candidate", folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._estimator.close()
+
+    def rate(self, module: Candidate, *, estimate: bool = True) -> TpuReport:
+        """For a module that compiles. An estimate takes many times as long as compiling."""
+        job = Job(module, "tpu", ("forward", *self._capture.launchers), self.ladder.chip)
+        if self.ladder.on_hardware:
+            ask = functools.partial(self.ladder.worker.call, step="benchmark")
+            profile = ask(f"{_SIDE}:profile", Profile, job, self._case, False)
+            timed = ask(f"{_SIDE}:measure", float | None, job, self._case)
+            return TpuReport(self.ladder.device, profile, measured_ms=timed)
+        profile = self._estimate("profile", Profile, job, self._case, True) if estimate else None
+        if profile is None:
+            ask = functools.partial(self.ladder.worker.call, step="benchmark")
+            profile = ask(f"{_SIDE}:profile", Profile, job, self._case, False)
+        return TpuReport(
+            self.ladder.chip, profile, self._floored(profile.cycles), self._roofline_ms
+        )
+
+    def beside_xla(self, report: TpuReport) -> TpuReport:
+        """Where the source's work is one product of two of its arguments."""
+        flops = sum(self._work.flops.values()) if self._work else 0
+        matrices = [leaf for leaf in data.leaves(self._case.args) if len(leaf.shape) == 2]
+        for a, b in itertools.permutations(matrices if report.estimated_ms else (), 2):
+            fits = a.shape[1] == b.shape[0] and a.dtype == b.dtype and "float" in a.dtype
+            if fits and math.isclose(2 * math.prod(a.shape) * b.shape[1], flops, rel_tol=0.1):
+                cycles = self._estimate("xla_cycles", int | None, self.ladder.chip, a, b)
+                return replace(report, xla_estimated_ms=self._floored(cycles))
+        return report
+
+    @property
+    def _roofline_ms(self) -> float | None:
+        if self._work is None:
+            return None
+        products = sum(self._work.flops.values()) / self._chip.flops
+        return 1000 * max(products, self._work.bytes / self._chip.bandwidth)
+
+    def _floored(self, cycles: int | None) -> float | None:
+        return cycles and max(1000 * cycles / self._chip.hertz, self._roofline_ms or 0)
+
+    def _estimate(self, function: str, result: Any, *args: object) -> Any:
+        """None if the estimator fails: a port is no worse for that."""
+        cases = (*self._capture.cases, self._capture.bench)
+        self._estimator.hide(Path(c.reference_file).parent for c in cases if c.reference_file)
+        try:
+            target = f"{_SIDE}:{function}"
+            return self._estimator.call(target, result, *args, step="benchmark", timeout=_SECONDS)
+        except FailureError:
+            return None

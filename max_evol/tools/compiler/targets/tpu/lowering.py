@@ -1,0 +1,123 @@
+"""From a launch with its tiles decided to a kernel body over refs, ready to be written."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from max_evol.tools.compiler import ir
+from max_evol.tools.compiler.analysis import layout, nans
+from max_evol.tools.compiler.analysis.indexing import Indexing
+from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.ir import Block, Op, Value
+from max_evol.tools.compiler.program import Launch
+from max_evol.tools.compiler.static import Expr
+from max_evol.tools.compiler.targets.tpu import accesses, formats, forms, stages
+from max_evol.tools.compiler.targets.tpu.placement import Placement
+from max_evol.tools.compiler.targets.tpu.views import Rules
+from max_evol.tools.compiler.transforms import cleanup, widths
+from max_evol.tools.compiler.transforms.addressing import name_starts
+from max_evol.tools.compiler.transforms.materialise import Materialiser
+
+
+@dataclass(frozen=True)
+class Options:
+    is_aligned: Callable[[Expr, int], bool]
+    resident: bool = False  # the loop stays in the kernel, with all that it reads in VMEM
+    column_major: bool = False
+    flat: bool = False
+
+
+@dataclass
+class Lowered:
+    body: Block
+    names: dict[int, str]
+    placement: Placement
+    scratch: list[Value]  # their refs are numbered after the operands'
+    parameters: dict[str, Expr]
+
+
+def place(launch: Launch, body: Block, options: Options) -> Placement:
+    indexing = Indexing(launch, body)
+    refs = layout.recover(launch, body, indexing, "flat" if options.flat else "trusting")
+    written = {name for ref in refs if ref.written for name in ref.parameters}
+    stage = None if options.resident or options.flat else stages.find(body, indexing, written)
+    rules = Rules(indexing, options.is_aligned, launch.sizes, options.column_major)
+    placement = Placement(launch, refs, rules, stage, options.flat)
+    if stage and not placement.can_map(stage.trips):
+        return Placement(launch, refs, rules, None, options.flat)
+    return placement
+
+
+def lower(launch: Launch, options: Options) -> Lowered:
+    body, names = ir.copy(launch.kernel.body), dict(launch.kernel.names)
+    name_starts(body, names)
+    placement = place(launch, body, options)
+    indexing, stage = placement.indexing, placement.stage
+    for op in ir.walk(body):
+        if op.kind == "reduce" and op.attrs["op"] == "max" and "float" in op.result.dtype:
+            op.attrs["skips_nan"] = not nans.may_spread_nan(body, indexing.axes, op)
+    make = Materialiser(indexing, body, names)
+    accesses.rewrite(body, make, placement)
+    cleanup.remove_dead_code(body)
+    _require_32_bits(body)
+    widths.narrow(body, names)
+    forms.shape_indices(body, make)
+    cleanup.remove_dead_code(body)
+    forms.keep_columns(body)
+    formats.widen(body, make)
+    scratch = []
+    if stage and any(op is stage.loop for op in ir.walk(body)):
+        may_idle = bool(stage.table) or not indexing.atoms.prover.holds(stage.trips - 1)
+        scratch = stages.apply(body, make, stage.loop, len(placement.operands), may_idle=may_idle)
+    _start_outputs(body, make, placement)
+    cleanup.hoist_program_ids(body, names)
+    for op in ir.walk(body):
+        if op.kind in ("program_id", "num_programs"):
+            if op.attrs["axis"] in placement.order:
+                op.attrs["axis"] = placement.order.index(op.attrs["axis"])
+            else:
+                op.kind, op.exprs = "static", (0,)
+    _sink(body)
+    cleanup.remove_dead_code(body)
+    return Lowered(body, names, placement, scratch, indexing.bindings.parameters | make.parameters)
+
+
+def _require_32_bits(body: Block) -> None:
+    if widths.needed_width(body) != "wide":
+        return
+    wide = ("float64", "uint64", "int64")
+    ops = [op for op in ir.walk(body) if op.line and any(v.dtype in wide for v in op.results)]
+    op = next((op for op in ops if op.kind in ("mul", "shl")), ops[0])
+    message = f"a TPU kernel has no 64-bit arithmetic, and this {op.result.dtype} value needs it"
+    raise RefusedError(message, op.line)
+
+
+def _start_outputs(body: Block, make: Materialiser, placement: Placement) -> None:
+    """An output's block is not read from memory, so its first visit copies the old values in."""
+    with make.inside(head := list[Op]()):
+        for number, operand in enumerate(placement.operands):
+            if operand.needs_old:
+                again = [axis for axis in placement.order if axis not in operand.axes]
+                ids = [make.op("program_id", [], "int32", axis=axis) for axis in again]
+                tests = [make.binary("eq", value, 0) for value in ids]
+                both = functools.partial(make.binary, "and")
+                with make.when(functools.reduce(both, tests)) if tests else make.inside(head):
+                    make.effect("restore", ref=number)
+    body.ops[:0] = head
+
+
+def _sink(block: Block) -> None:
+    """Moves what only one branch needs into it: most grid steps then skip it."""
+    for op in reversed(block.ops[:]):
+        if op.blocks or op.kind in (*ir.MEMORY, "program_id", "num_programs") or not op.results:
+            continue
+        users = [user for user in block.ops if set(op.results) & set(ir.inputs(user))]
+        if len(users) != 1 or users[0].kind != "if" or set(op.results) & {*block.yields}:
+            continue
+        sides = [b for b in users[0].blocks if ir.use_counts(b).keys() & op.results]
+        if len(sides) == 1 and users[0].args[0] not in op.results and op.result.shape:
+            block.ops = [other for other in block.ops if other is not op]
+            sides[0].ops.insert(0, op)
+    for op in block.ops:
+        for inner in op.blocks:
+            _sink(inner)

@@ -1,0 +1,201 @@
+"""Chooses the blocks of a launch: which grid axes to re-block, and the knobs that result."""
+
+import functools
+import math
+from dataclasses import dataclass, field, replace
+
+from max_evol.tools.compiler import ir, static
+from max_evol.tools.compiler.analysis.bindings import Bindings
+from max_evol.tools.compiler.emit.names import free_name
+from max_evol.tools.compiler.program import Launch, Program
+from max_evol.tools.compiler.schedule import Knob, Schedule
+from max_evol.tools.compiler.static import Expr, Number, Sym
+from max_evol.tools.compiler.targets.tpu import tiles, views
+from max_evol.tools.compiler.targets.tpu.kernel import EXACT_DOTS
+from max_evol.tools.compiler.targets.tpu.lowering import Options, place
+from max_evol.tools.compiler.targets.tpu.placement import Placement
+from max_evol.tools.compiler.transforms import reblocking
+from max_evol.tools.compiler.transforms.batching import batch_rows
+from max_evol.tools.compiler.transforms.fills import drop_fills
+from max_evol.tools.compiler.transforms.retiling import retile
+from max_evol.tools.compiler.transforms.wraps import unwrap
+
+VMEM = "vmem_mib"
+_BLOCK_ELEMENTS = 1 << 18  # a megabyte of float32: long enough to hide a grid step's overhead
+_PAGED_ELEMENTS = 1 << 10  # the element-wise path scans its whole tile for each element
+_LARGE = 1 << 20  # elements, from which a copy outside the kernel matters
+
+
+@dataclass
+class Plan:
+    launch: Launch
+    knobs: list[Knob]
+    fitted: dict[str, Expr]
+    # The tiles that are taken to be multiples of this much. The TPU's compiler checks them.
+    aligned: dict[Expr, int]
+    notes: list[str] = field(default_factory=list)
+    splits: tuple[str, ...] = ()  # the knobs that only cut the source's own tile
+
+    def configured(self, schedule: Schedule) -> tuple[Launch, Options]:
+        prefix = self.launch.prefix
+        values = {knob.name: schedule.values.get(knob.name, knob.default) for knob in self.knobs}
+        symbols = {f"config.{name}": value for name, value in values.items()}
+
+        def is_aligned(length: Expr, multiple: int) -> bool:
+            known = self.aligned.get(length) or static.substitute(length, symbols)
+            return isinstance(known, int) and known % multiple == 0
+
+        config = {name.removeprefix(prefix): value for name, value in values.items()}
+        configs = tuple(each | config for each in self.launch.configs[:1] or ({},))
+        options = Options(
+            is_aligned,
+            resident=bool(config.get("resident")),
+            column_major=bool(config.get("column_major")),
+            flat=schedule.addressing == "flat",
+        )
+        return replace(self.launch, configs=configs), options
+
+    def has_grown(self, knob: str) -> bool:
+        """Whether it is a tile that may be larger than the source's, and change in a port."""
+        return Sym(f"config.{knob}") in self.aligned and knob not in self.splits
+
+    def placement(self) -> Placement:
+        launch, options = self.configured(Schedule())
+        return place(launch, launch.kernel.body, options)
+
+    def with_block(self, launch: Launch, name: str, choices: list[int], note: str = "") -> "Plan":
+        """Its default is the largest choice, until `_sized` has seen the finished kernel."""
+        knob = Knob(launch.prefix + name, "tile", choices[-1], tuple(choices))
+        aligned = self.aligned | {Sym(f"config.{knob.name}"): choices[0]}
+        notes = [*self.notes, *([note] if note else [])]
+        return Plan(launch, [*self.knobs, knob], self.fitted, aligned, notes, self.splits)
+
+
+_plans: dict[Launch, Plan] = {}
+
+
+def plan(program: Program, source: Launch) -> Plan:
+    if source not in _plans:
+        if len(_plans) > 64:
+            _plans.clear()
+        _plans[source] = _plan(program, source)
+    return _plans[source]
+
+
+def _plan(program: Program, source: Launch) -> Plan:
+    knobs, fitted = tiles.grown(program, source)
+    large = [knob.name for knob in knobs if knob.kind == "tile" and knob.choices[0] >= views.LANES]
+    aligned = dict.fromkeys(
+        [*(Sym(f"config.{name}") for name in large), *fitted.values()], views.LANES
+    )
+    launch = reblocking.trim_rows(unwrap(drop_fills(tiles.substituted(source, fitted))))
+    best = Plan(launch, knobs, fitted, aligned)
+    for axis in range(len(launch.grid)):
+        for attempt in (_retiled, _batched):
+            trial = attempt(best, axis)
+            if trial and _cost(trial) <= _cost(best):
+                best = trial
+                break
+    best.knobs[len(knobs) :] = [_sized(best, knob) for knob in best.knobs[len(knobs) :]]
+    _add_options(best)
+    return best
+
+
+def _name(current: Plan, wish: str) -> str:
+    launch = current.launch
+    return free_name(wish, (*launch.args, *Bindings(launch).names))
+
+
+def _powers(low: int, high: int) -> list[int]:
+    return [1 << n for n in range(low.bit_length() - 1, high.bit_length())]
+
+
+def _retiled(current: Plan, axis: int) -> Plan | None:
+    launch = current.launch
+    probe = retile(launch, axis, _name(current, "block"), views.LANES)
+    if probe is None or probe.length in current.aligned:
+        return None
+    flat = all(len(value.shape) < 2 for value in ir.values(launch.kernel.body))
+    least = views.LANES if probe.last or not probe.divides else views.SUBLANES
+    if flat and len(launch.grid) == 1:
+        least = views.FLAT
+    most = _BLOCK_ELEMENTS >> 2 if flat else 1024
+    if probe.divides:
+        if not isinstance(probe.length, int) or probe.length <= least:
+            return None
+        most = probe.length
+    name = _name(current, "block" if flat else "block_cols" if probe.last else "block_rows")
+    done = retile(launch, axis, name, least)
+    found = current.with_block(done.launch, name, _powers(least, most)) if done else None
+    if found and probe.divides:
+        found.splits = (*found.splits, launch.prefix + name)
+    return found
+
+
+def _batched(current: Plan, axis: int) -> Plan | None:
+    if current.launch.grid[axis] == 1:
+        return None
+    name = _name(current, "block_rows")
+    launch = batch_rows(current.launch, axis, name, views.SUBLANES)
+    note = f"Each program of {current.launch.kernel.name} takes a block of the source's programs."
+    return current.with_block(launch, name, _powers(views.SUBLANES, 2048), note) if launch else None
+
+
+def _cost(candidate: Plan) -> tuple[int, int]:
+    operands = candidate.placement().operands
+    copies = sum(any(side.mode == "split" for side in operand.sides) for operand in operands)
+    return sum(operand.kind == "paged" for operand in operands), copies
+
+
+def _sized(current: Plan, knob: Knob) -> Knob:
+    """The largest block, up to the usual volume, at the largest of the traced sizes."""
+    bindings = Bindings(current.launch)
+    shapes = {tuple(map(bindings.resolve, v.shape)) for v in ir.values(current.launch.kernel.body)}
+    others = {f"config.{k.name}": min(k.default, 512) for k in current.knobs}
+    budget = _PAGED_ELEMENTS if _cost(current)[0] else _BLOCK_ELEMENTS
+
+    def volume(choice: Number) -> Number:
+        known = [e | others | {f"config.{knob.name}": choice} for e in bindings.examples]
+        return max(
+            math.prod(static.evaluate(s, k) for s in shape) for shape in shapes for k in known
+        )
+
+    fitting = [choice for choice in knob.choices if volume(choice) <= budget]
+    return replace(knob, default=max(fitting, default=knob.choices[0]))
+
+
+def _add_options(current: Plan) -> None:
+    placement, prefix = current.placement(), current.launch.prefix
+    option = functools.partial(Knob, kind="option", group="layout")
+    if stage := placement.stage:
+        # With a table of trip counts, most steps of the grid would have nothing to do.
+        keep = bool(stage.table)
+        current.knobs.append(
+            Knob(f"{prefix}resident", "stages", keep, (False, True), "pipelining", True)
+        )
+    rows = next((k for k in current.knobs if current.notes and "block_rows" in k.name), None)
+    if rows and rows.default >= views.LANES and _prefers_columns(placement):
+        wide = tuple(choice for choice in rows.choices if choice >= views.LANES)
+        current.knobs[current.knobs.index(rows)] = replace(rows, choices=wide)
+        current.aligned[Sym(f"config.{rows.name}")] = views.LANES
+        current.knobs.append(option(f"{prefix}column_major", default=True, choices=(False, True)))
+    current.knobs += [
+        option(f"{prefix}{VMEM}", default=16, choices=(16, 32, 64)),
+        option(f"{prefix}{EXACT_DOTS}", default=True, choices=(True,)),
+    ]
+
+
+def _prefers_columns(placement: Placement) -> bool:
+    """XLA stores a matrix by columns where that needs less padding, and would copy it for us."""
+
+    def padded(rows: int, columns: int) -> int:
+        return math.ceil(rows / views.SUBLANES) * math.ceil(columns / views.LANES)
+
+    found = []
+    for operand in placement.operands:
+        if [side.dim for side in operand.sides] == [0, 1]:
+            sizes = zip(*(placement.indexing.examples(s.size) for s in operand.sides), strict=False)
+            rows, columns = max(sizes, key=math.prod, default=(0, 0))
+            is_matrix = len(operand.ref.arg.buffer_shape) == 2 and rows * columns >= _LARGE
+            found.append(is_matrix and padded(columns, rows) < padded(rows, columns))
+    return bool(found) and all(found)

@@ -1,0 +1,46 @@
+"""Keeps libtpu from calling out. With no chip, it would ask a cloud metadata address where it is.
+
+JAX loads libtpu wherever it is installed, so this goes before any import of JAX, for any target.
+"""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+
+_GOOGLE = "0x1ae0"
+# PCI device ids, from v3 on. A cloud machine has other devices of the same vendor.
+_CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083")
+_WITHOUT_A_CHIP = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_LOG_DIR": "disabled",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "LIBTPU_INIT_ARGS": "--remote_coredump_enabled=false",
+}
+
+
+def has_tpu(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
+    try:
+        return any(
+            vendor.read_text().strip() == _GOOGLE
+            and vendor.with_name("device").read_text().strip() in _CHIPS
+            for vendor in devices.glob("*/vendor")
+        )
+    except OSError:
+        return False
+
+
+def tpu_guard(inherited: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set. Beside a real TPU, those that describe it are passed on."""
+    if has_tpu():
+        return {k: v for k, v in inherited.items() if k.startswith(("TPU_", "LIBTPU_"))}
+    if importlib.util.find_spec("libtpu") is None:
+        return dict(_WITHOUT_A_CHIP)
+    asked = [
+        name for name in inherited.get("JAX_PLATFORMS", "").split(",") if name not in ("", "tpu")
+    ]
+    has_gpu = any(Path(file).exists() for file in ("/dev/nvidiactl", "/dev/dxg"))
+    usual = "cuda,cpu" if has_gpu and importlib.util.find_spec("jax_plugins") else "cpu"
+    return {**_WITHOUT_A_CHIP, "JAX_PLATFORMS": ",".join(asked) or usual}

@@ -1,0 +1,1 @@
+"""Checks a TPU port with no chip: by the real compiler, and in the TPU interpreter."""

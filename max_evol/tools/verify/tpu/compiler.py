@@ -1,0 +1,40 @@
+"""libtpu, the TPU's real compiler, run with no chip."""
+
+import functools
+import importlib.util
+import os
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import SingleDeviceSharding
+
+from max_evol.tools.executors.tpu_guard import has_tpu, tpu_guard
+from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.verify.tpu.chips import CHIPS
+
+
+@functools.cache
+def device_of(chip: str) -> Any:
+    if importlib.util.find_spec("libtpu") is None:
+        message = "the tpu target needs the TPU's compiler, libtpu: pip install 'max-evol[tpu]'"
+        raise FailureError(Failure("compile", "unavailable", message))
+    guard = {} if has_tpu() else tpu_guard(os.environ)
+    if missing := [name for name, value in guard.items() if value not in os.environ.get(name, "")]:
+        message = f"libtpu is not loaded without {', '.join(missing)}: it would call out"
+        raise FailureError(Failure("compile", "unavailable", message))
+    try:
+        return topologies.get_topology_desc(CHIPS[chip].topology, "tpu").devices[0]
+    except RuntimeError as error:
+        message = f"libtpu did not start. It must match JAX: pip install 'max-evol[tpu]' ({error})"
+        raise FailureError(Failure("compile", "unavailable", message[:600])) from None
+
+
+def lower(traced: Any, chip: str) -> Any:
+    """The same program, with its arguments on a chip that is only described."""
+    jaxpr, sharding = traced.jaxpr, SingleDeviceSharding(device_of(chip))
+    arguments = [
+        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=sharding) for v in jaxpr.invars
+    ]
+    port = functools.partial(jax.core.eval_jaxpr, jaxpr, jaxpr.consts)
+    return jax.jit(port, keep_unused=True).trace(*arguments).lower(lowering_platforms=("tpu",))

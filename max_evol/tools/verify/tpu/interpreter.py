@@ -1,0 +1,99 @@
+"""Runs a kernel, as it was traced for the chip, in the TPU interpreter on two racing cores."""
+
+import contextlib
+import functools
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src.pallas.primitives import multiple_of_p
+from jax.experimental.pallas import tpu as pltpu
+
+from max_evol.tools.verify import walk
+from max_evol.tools.verify.simulator.evaluate import HazardError, Run
+
+_PARAMS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, random_seed=0)
+_KEPT = 16  # kernels
+_OUTSIDE = re.compile(r"out.of.bounds", re.I)
+_RACING = re.compile(r"race|revisit|semaphore", re.I)
+
+_kernels: dict[str, Callable[..., Any]] = {}
+_false_claims: list[str] = []
+
+
+def launch(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
+    """A race only prints in some versions of JAX, and raises in others."""
+    _false_claims.clear()
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed), _checking_claims(), jax.enable_x64(False):
+            with jax.default_device(jax.local_devices(backend="cpu")[0] if _has_a_chip() else None):
+                results = [np.asarray(result) for result in _compiled(eqn)(*operands)]
+            jax.effects_barrier()
+    except Exception as error:
+        _reset()
+        text = _cause(f"{error}\n{printed.getvalue()}")
+        if _OUTSIDE.search(text):
+            raise HazardError("out_of_bounds", text) from None
+        raise HazardError("race" if _RACING.search(text) else "unchecked", text) from None
+    if "RACE DETECTED" in printed.getvalue():
+        raise HazardError("race", " ".join(printed.getvalue().split())[:400])
+    if _false_claims:
+        raise HazardError("out_of_bounds", _false_claims[0])
+    # The interpreter does not say which branches it took, so none is reported as unreached.
+    run.reached.update(j for inner in walk.equations(eqn) for j in walk.inner_jaxprs(inner))
+    return results
+
+
+def _has_a_chip() -> bool:
+    return jax.numpy.zeros(()).device.platform != "cpu"
+
+
+def _compiled(eqn: Any) -> Callable[..., Any]:
+    """Cases of one size trace to the same kernel, and the interpreter is slow to compile."""
+    mapping = eqn.params["grid_mapping"]
+    blocks = [(str(m.index_map_jaxpr), m.block_shape, m.array_aval) for m in mapping.block_mappings]
+    key = repr((str(eqn), blocks, mapping.grid, eqn.params["compiler_params"]))
+    if key not in _kernels:
+        if len(_kernels) >= _KEPT:
+            del _kernels[next(iter(_kernels))]
+        params = eqn.primitive.get_bind_params({**eqn.params, "interpret": _PARAMS})
+        _kernels[key] = jax.jit(functools.partial(eqn.primitive.bind, **params))
+    return _kernels[key]
+
+
+@contextlib.contextmanager
+def _checking_claims() -> Iterator[None]:
+    """The compiler trusts `pl.multiple_of`, and the interpreter ignores it."""
+
+    def check(value: Any, *, values: tuple[int, ...]) -> Any:
+        jax.debug.callback(functools.partial(_note, math.lcm(*values)), value)
+        return value
+
+    with mock.patch.object(multiple_of_p, "bind", check):
+        yield
+
+
+def _note(factor: int, value: Any) -> None:
+    if np.any(np.asarray(value) % factor):
+        _false_claims.append(f"`pl.multiple_of` claims that {value} is a multiple of {factor}")
+
+
+def _reset() -> None:
+    """After an error, the failed call's token would fail every later one."""
+    with contextlib.suppress(Exception):
+        jax.effects_barrier()
+    jax._src.dispatch.runtime_tokens.clear()
+    pltpu.reset_tpu_interpret_mode_state()
+
+
+def _cause(text: str) -> str:
+    """A callback's error arrives wrapped in its whole traceback."""
+    errors = re.findall(r"^\w*(?:Error|Exception): .*", text, re.M)
+    telling = [line for line in errors if _OUTSIDE.search(line) or _RACING.search(line)]
+    return (telling or errors[-1:] or [text])[0][:600]

@@ -17,6 +17,8 @@ _MAX_KNOBS = 16
 _MAX_ELEMENTS = 1 << 22
 _LIGHT_ELEMENTS = 1 << 19
 _LONGEST = 8192
+_LONG = (1357, 1408)  # ragged, or else whole tiles
+_LONG_ELEMENTS = 5 << 18
 
 type Shapes = tuple[tuple[int, ...], ...]
 type Plan = dict[int, list[int]]  # for each knob, the values to try, the most wanted first
@@ -61,10 +63,28 @@ class Sizes:
         count = 0
         for name, plan in plans.items():
             if count >= 2 and name != "aligned":
-                return
+                break
             if found := self._search(name, plan):
                 count += 1
                 yield name, found.reference
+        # Tiles are often grouped in eights, and a pipeline only refills in a loop of several steps.
+        rows = [knob for knob, axes in self.axes.items() if (0, 0) in axes][:1]
+        largest = sorted(self.axes, key=self.base.__getitem__)[-1:]
+        for name, knobs, most in (
+            ("long", largest, _LONG_ELEMENTS),
+            ("tall", rows, _LIGHT_ELEMENTS),
+        ):
+            for knob in knobs:
+                if found := self._search(name, {knob: self._long(knob, most)}):
+                    yield name, found.reference
+
+    def _long(self, knob: int, most: int) -> list[int]:
+        """Sizes of over ten large tiles, if no case has one yet and they are cheap."""
+        known = (s[i][n] for s in self._seen for i, n in self.axes[knob] if len(s) > i)
+        if max(known, default=0) >= _LONG[0]:
+            return []
+        sized = ((size, [*self.base[:knob], size, *self.base[knob + 1 :]]) for size in _LONG)
+        return [size for size, values in sized if self._elements(values) <= most]
 
     def _each(self, options: Callable[[int], list[int]]) -> Plan:
         plan: Plan = {}

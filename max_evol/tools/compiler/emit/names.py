@@ -23,6 +23,8 @@ _WORDS = {
     "program_id": "pid",
     "arange": "lanes",
     "dot": "product",
+    "dot_before": "product",
+    "fetch": "tile",
     **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not"), "mask"),
 }
 

@@ -162,7 +162,7 @@ class Printer:
             return [f"@pl.when({condition})", *body]
         condition = self.text(test)
         if not then.ops and otherwise.ops and op.results:
-            name = self.names.reserve("otherwise")
+            name = self.names.reserve(op.attrs.get("name", "otherwise"))
             kept = f"lambda: {self.packed(then.yields)}"
             lines = self.function(name, op, otherwise, 0)
             self.names.release(name)

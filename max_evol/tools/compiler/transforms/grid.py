@@ -16,11 +16,13 @@ _BAND = 8
 class Sharing:
     order: int = AS_WRITTEN
     run: Sym | None = None  # a block takes this many programs in a row
-    blocks: Sym | None = None  # this many blocks stay resident, and take the programs in turn
+    # This many blocks stay resident and take programs in turn, for this many rounds. Each program
+    # that is left gets a block of its own, which the hardware gives to whichever core is free.
+    resident: tuple[Sym, Sym] | None = None
 
     @property
     def is_linear(self) -> bool:
-        return bool(self.run or self.blocks) or self.order in (TRANSPOSED, BANDED)
+        return bool(self.run or self.resident) or self.order in (TRANSPOSED, BANDED)
 
 
 def share_out(body: Block, make: Maker, rank: int, sharing: Sharing) -> Block | None:
@@ -37,19 +39,18 @@ def share_out(body: Block, make: Maker, rank: int, sharing: Sharing) -> Block | 
             return None
         block = make.named(make.op("block_id", [], "int32", axis=0), "block")
         total = static.product(sizes)
-        if blocks := sharing.blocks:
-            left = make.binary(
-                "sub", static.call("add", total, static.call("sub", blocks, 1)), block
-            )
-            with make.loop(make.constant(0), _divide(make, left, blocks), "round_number") as turn:
-                program = make.binary("add", block, make.binary("mul", turn, blocks))
-                _bind(
-                    make,
-                    old,
-                    _split(make, make.named(program, "program"), sizes, sharing),
-                    sizes,
-                    sharing,
+        if sharing.resident:
+            blocks, rounds = sharing.resident
+            stays = make.named(make.binary("lt", block, blocks), "is_resident")
+            taken = static.call("mul", static.call("sub", rounds, 1), blocks)
+            first = make.op("select", [stays, block, make.binary("add", block, taken)], "int32")
+            count = make.op("select", [stays, make.constant(rounds), make.constant(1)], "int32")
+            make.named(first, "first_program")
+            with make.loop(make.constant(0), count, "round_number") as turn:
+                program = make.named(
+                    make.binary("add", first, make.binary("mul", turn, blocks)), "program"
                 )
+                _bind(make, old, _split(make, program, sizes, sharing), sizes, sharing)
         elif run := sharing.run:
             first = make.named(make.binary("mul", block, run), "first_program")
             end = make.binary("min", make.binary("add", first, run), total)

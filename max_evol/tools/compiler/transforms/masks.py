@@ -48,7 +48,7 @@ def _wrap(block: Block, make: Maker, moved: list[Op], test: Value, kept: Value) 
     last, result = moved[-1], moved[-1].result
     last.results = [make.new(result.dtype, result.shape)]
     sides = [Block(yields=[kept]), Block(ops=moved, yields=last.results[:])]
-    branch = Op("if", [test], [result], last.line, blocks=sides)
+    branch = Op("if", [test], [result], last.line, {"name": "masked"}, blocks=sides)
     block.ops = [
         branch if op is last else op for op in block.ops if op is last or op is not moved[0]
     ]

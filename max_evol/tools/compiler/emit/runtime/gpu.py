@@ -75,6 +75,18 @@ def _dot(a: Any, b: Any, acc: Any = None, then: Callable = lambda: None) -> jax.
     return pl.run_state(multiply)(plgpu.ACC.init(acc))
 
 
+def _dot_before(a: Any, b: Any, acc_ref: Any, c: Any, d: Any) -> jax.Array:
+    """Returns `a @ b`, and leaves the tensor cores adding `c @ d` to `acc_ref`."""
+
+    def multiply(own_ref: Any) -> jax.Array:
+        plgpu.wgmma(own_ref, a, b)
+        plgpu.wgmma(acc_ref, c, d)
+        return plgpu.wgmma_accumulator_load(own_ref, wait_n=1)
+
+    dtype = jnp.int32 if b.dtype == jnp.int8 else jnp.float32
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), dtype))
+
+
 def _max(x: jax.Array, axis: int) -> jax.Array:
     """Skips NaN, as Triton does."""
     numbers = jnp.max(jnp.where(x == x, 1.0, 0.0), axis)

@@ -24,13 +24,15 @@ _NEVER_APPROXIMATED = {"tanh", "sin", "cos", "erf"}
 # Where a search starts, besides each tile size that the source lists.
 _CHEAP = {"skip_masks": True, "fold_scales": True, "drop_fill": True, "approx_math": True}
 _TWO_COMPUTE = {"warpgroups": 3, "take_turns": True, "store_columns": 64}
+_RESIDENT = _TWO_COMPUTE | {"blocks_per_core": 1}
+_UNEVEN = _RESIDENT | {"free_rounds": 4, "grid_order": grid.REVERSED, "overlap_products": True}
 _MATRIX_STYLES: tuple[dict[str, Number], ...] = (
-    _TWO_COMPUTE | {"blocks_per_core": 1, "num_stages": 4},
-    _TWO_COMPUTE | {"blocks_per_core": 1, "num_stages": 2, "outer_stages": 2},
-    _TWO_COMPUTE | {"programs_per_block": 4, "num_stages": 2, "outer_stages": 2},
+    _RESIDENT | {"num_stages": 4},
+    _UNEVEN | {"num_stages": 2, "outer_stages": 2},
+    _UNEVEN | {"num_stages": 2, "operand_in_registers": True},
     _TWO_COMPUTE | {"num_stages": 3, "grid_order": grid.REVERSED},
-    {"warpgroups": 2, "num_stages": 4},
-    {"num_stages": 3},
+    {"warpgroups": 2, "num_stages": 3},
+    {"num_stages": 2},
 )
 _ROW_STYLES: tuple[dict[str, Number], ...] = (
     {},
@@ -84,6 +86,9 @@ def _knobs(launch: Launch) -> list[Knob]:
             Knob("warpgroups", "warps", 1, (1, 2, 3) if matrices else (1, 2), "pipelining", True),
         ),
         (chained, Knob("take_turns", "option", False, _FLAG, "pipelining")),
+        (chained, Knob("overlap_products", "option", False, _FLAG, "pipelining")),
+        (chained, Knob("operand_in_registers", "option", False, _FLAG, "layout")),
+        (True, Knob("free_rounds", "option", 0, (0, 2, 4, 8), "tiling")),
         (True, Knob("programs_per_block", "option", 1, (1, 2, 4, 8, 16), "tiling")),
         (
             True,

@@ -14,21 +14,32 @@ from max_evol.tools.compiler.emit.printer import RefusedError
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.schedule import Schedule
 from max_evol.tools.compiler.static import Expr, Number, Sym
-from max_evol.tools.compiler.syntax import Code, conditional, tuple_of
+from max_evol.tools.compiler.syntax import Code, conditional, indented, tuple_of
 from max_evol.tools.compiler.targets.gpu.kernel import GRID_NAMES, THREAD_NAME, write_kernel
-from max_evol.tools.compiler.targets.gpu.lowering import BLOCK_COUNT, Lowered, lower
+from max_evol.tools.compiler.targets.gpu.lowering import RESIDENT, ROUNDS, Lowered, lower
 from max_evol.tools.compiler.targets.gpu.plan import Buffer, Plan, Structure
 
 _PADDING_NOTE = (
     "An array whose dimensions the copy engine cannot tile is first copied into a padded one, "
     "which is slower: each `_padded` call gives the multiples that avoid this."
 )
+_CPU_NOTE = "The interpreter cannot run the tuned kernel, so on a CPU the plain one runs."
 _kernel_text = functools.lru_cache(maxsize=256)(write_kernel)
 
 
 def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str]:
-    lowered = lower(launch, Structure.of(schedule.values, launch.prefix))
-    plan = lowered.plan
+    structure = Structure.of(schedule.values, launch.prefix)
+    lowered = lower(launch, structure)
+    if lowered.plan.is_interpretable:
+        return _launch(module, schedule, lowered)
+    module.notes.append(_CPU_NOTE)
+    plain = lower(launch, Structure(drop_fill=structure.drop_fill))
+    on_gpu, on_cpu = (indented(_launch(module, schedule, each)) for each in (lowered, plain))
+    return ['if jax.default_backend() != "cpu":', *on_gpu, "else:", *on_cpu]
+
+
+def _launch(module: Module, schedule: Schedule, lowered: Lowered) -> list[str]:
+    plan, launch = lowered.plan, lowered.plan.launch
     _check_requirements(plan, schedule.values)
     host = Host(plan.launch, plan.indexing, "narrow")
     written = [ref for ref in plan.refs if ref.written]
@@ -111,12 +122,16 @@ def _block_count(module: Module, lowered: Lowered, host: Host, lines: list[str])
     total = static.product(plan.launch.grid)
     if lowered.sharing.run:
         return host.code(static.call("cdiv", total, plan.on_host(lowered.sharing.run)))
-    if not lowered.sharing.blocks:
+    if not lowered.sharing.resident:
         return host.code(total)
-    name = host.names[Sym(BLOCK_COUNT)] = free_name(BLOCK_COUNT, module.host_names)
-    resident = f"config.{plan.launch.prefix}blocks_per_core * _core_count()"
-    lines.append(f"{name} = min({host.code(total)}, {resident})")
-    return Code(name)
+    blocks, rounds = (free_name(name, module.host_names) for name in (RESIDENT, ROUNDS))
+    host.names |= {Sym(RESIDENT): blocks, Sym(ROUNDS): rounds}
+    programs, config = host.code(total), f"config.{plan.launch.prefix}"
+    lines += [
+        f"{blocks} = min({programs}, {config}blocks_per_core * _core_count())",
+        f"{rounds} = max({programs} // {blocks} - {config}free_rounds, 1)",
+    ]
+    return Code(f"{programs} - ({rounds} - 1) * {blocks}")
 
 
 def _scratch(plan: Plan, host: Host) -> list[str]:

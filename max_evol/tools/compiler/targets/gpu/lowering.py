@@ -12,6 +12,7 @@ from max_evol.tools.compiler.static import Expr, Sym
 from max_evol.tools.compiler.targets.gpu import accumulators, operands, pipeline, roles, rows
 from max_evol.tools.compiler.targets.gpu.alignment import align
 from max_evol.tools.compiler.targets.gpu.copies import make_copies
+from max_evol.tools.compiler.targets.gpu.overlap import overlap_products
 from max_evol.tools.compiler.targets.gpu.plan import Plan, Structure
 from max_evol.tools.compiler.targets.gpu.registers import Registers
 from max_evol.tools.compiler.transforms import cleanup, grid, redundancy, widths
@@ -19,7 +20,7 @@ from max_evol.tools.compiler.transforms.fills import drop_fills
 from max_evol.tools.compiler.transforms.scales import fold_scales
 from max_evol.tools.compiler.transforms.wraps import unwrap
 
-BLOCK_COUNT = "num_blocks"  # the host's variable, for a persistent grid
+RESIDENT, ROUNDS = "resident_blocks", "rounds"  # the host's variables, for a persistent grid
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ def _share_out(plan: Plan, warpgroup: Value) -> grid.Sharing:
     sharing = grid.Sharing(
         structure.grid_order,
         plan.tuned("programs_per_block") if structure.programs_per_block else None,
-        plan.parameter(BLOCK_COUNT, Sym(BLOCK_COUNT)) if structure.blocks_per_core else None,
+        (plan.parameter(RESIDENT, Sym(RESIDENT)), plan.parameter(ROUNDS, Sym(ROUNDS)))
+        if structure.blocks_per_core
+        else None,
     )
     first = body.ops.pop(next(i for i, op in enumerate(body.ops) if warpgroup in op.results))
     if loop := grid.share_out(body, plan.make, len(plan.launch.grid), sharing):
@@ -106,7 +109,9 @@ def _finish(plan: Plan) -> None:
 def _specialise(plan: Plan) -> None:
     body, make, structure = plan.body, plan.make, plan.structure
     producer = roles.specialise(plan)
-    if structure.take_turns and structure.computing == 2:
+    if structure.overlap_products and overlap_products(plan):
+        plan.is_interpretable = False  # the interpreter cannot write to an accumulator
+    elif structure.take_turns and structure.computing == 2:
         with make.inside(ops := []):
             own = make.named(make.op("warpgroup", [], "int32"), "warpgroup")
         body.ops[:0] = ops

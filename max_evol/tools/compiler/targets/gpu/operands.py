@@ -58,8 +58,8 @@ def dot(r: "Registers", op: Op, form: Form) -> Value:
         Form("matrix", (other, form.axes[1]), (depth, form.sizes[1])),
     )
     (x, first, x_turned), (y, second, y_turned) = (
-        _operand(r, left, forms[0], may_stay=True),
-        _operand(r, right, forms[1], may_stay=False),
+        _operand(r, op, left, forms[0], may_stay=True),
+        _operand(r, op, right, forms[1], may_stay=False),
     )
     if dtypes.BITS[a.dtype] != 16 and (x_turned or not y_turned):
         message = f"wgmma needs both {a.dtype} operands laid out along the contracted axis"
@@ -74,13 +74,20 @@ def dot(r: "Registers", op: Op, form: Form) -> Value:
 
 
 def _operand(
-    r: "Registers", value: Value, form: Form, may_stay: bool
+    r: "Registers", user: Op, value: Value, form: Form, may_stay: bool
 ) -> tuple[Value, Buffer | None, bool]:
     """The operand, its buffer unless it stays in registers, and whether that is transposed."""
     while (op := r.makers.get(value)) and len(moves := r.axes.moves(op) or {}) == 2:
         value, form = op.args[0], form.through({new: old for old, new in moves.items()}.get)
     turned = form.axes != r.axes(value)
-    if op and op.kind == "tile_in":
+    # A tile that is copied once and multiplied often need not be read from shared memory each time.
+    kept = (
+        may_stay
+        and not turned
+        and r.plan.structure.operand_in_registers
+        and r.is_outer(value, user)
+    )
+    if op and op.kind == "tile_in" and not kept:
         return window(r, value, form), op.attrs["buffer"], turned
     if may_stay and not turned:
         return r.full(value, form), None, False

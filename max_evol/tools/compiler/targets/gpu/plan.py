@@ -27,6 +27,8 @@ class Structure:
 
     warpgroups: int = 1  # with more than one, the last does the copying
     take_turns: bool = False
+    overlap_products: bool = False
+    operand_in_registers: bool = False
     skip_masks: bool = False
     fold_scales: bool = False
     drop_fill: bool = False
@@ -92,6 +94,7 @@ class Plan:
         self.buffers: list[Buffer] = []
         self.barriers: dict[str, tuple[Expr, Expr]] = {}  # arrivals, and how many there are
         self.lengths: dict[Poly, Expr] = {}  # of one-dimensional tiles, in registers
+        self.is_interpretable = True
         self.fitted: set[Poly] = set()  # the lengths that were cut or padded to fit their row
         self._taken = {*self.indexing.bindings.names}
         self.ref_names = [self.name(ref_name(ref.parameters[0], ())) for ref in self.refs]

@@ -115,6 +115,12 @@ class Registers:
         kind = "select" if op.kind == "padded" else op.kind
         return self.make.op(kind, args, op.result.dtype, shape, op.exprs, **op.attrs)
 
+    def is_outer(self, value: Value, user: Op) -> bool:
+        """Whether a loop holds `user` but not what makes `value`."""
+        loops = (op.blocks[0] for op in ir.walk(self.plan.body) if op.kind == "loop")
+        around = (body for body in loops if any(op is user for op in ir.walk(body)))
+        return any(value not in set(ir.values(body)) for body in around)
+
     def broadcasting(self, arg: Value, form: Form) -> Form:
         return form.through({axis: axis for axis in self.axes(arg)}.get)
 

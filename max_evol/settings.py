@@ -26,6 +26,7 @@ _PREFIX = "MAX_EVOL_"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 type Effort = Literal["none", "quick", "full"]
+type Chip = Literal["v5e", "v6e", "v5p", "v4", "tpu7x"]
 type TargetChoice = Literal["auto", "gpu", "tpu", "gpu-triton"]
 type Translator = Literal["auto", "compiler", "model"]
 type Agent = Literal["planner", "translator", "debugger", "optimizer", "chat"]
@@ -33,6 +34,7 @@ type Agent = Literal["planner", "translator", "debugger", "optimizer", "chat"]
 AGENTS: tuple[Agent, ...] = get_args(Agent.__value__)
 
 _CHOICES = {
+    "chip": get_args(Chip.__value__),
     "effort": get_args(Effort.__value__),
     "target": get_args(TargetChoice.__value__),
     "translator": get_args(Translator.__value__),
@@ -41,7 +43,6 @@ _CHOICES = {
 _NOT_PROVIDED = {
     "executor": ("remote executors", ("local",)),
     "source_executor": ("remote executors", ("local",)),
-    "chip": ("TPU target", (None,)),
 }
 
 
@@ -120,7 +121,7 @@ class Settings(BaseSettings):
     translator: Annotated[Translator, BeforeValidator(_lower)] = "auto"
     executor: str = "local"
     source_executor: str = "local"
-    chip: str | None = None
+    chip: Chip | None = None
 
     def models_for(self, agent: Agent) -> tuple[str, ...]:
         return self.models.get(agent, self.model)

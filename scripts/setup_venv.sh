@@ -28,9 +28,9 @@ if ! recent .venv/bin/python || ! .venv/bin/python -m pip --version >/dev/null 2
     "$python" -m venv --clear .venv
 fi
 
-extras=dev
+extras=dev,tpu
 if nvidia-smi -L >/dev/null 2>&1; then
-    extras=dev,cuda
+    extras=dev,tpu,cuda
 fi
 
 # uv is ten times faster, but ignores pip's configuration, so pip remains the fallback.

@@ -2,6 +2,10 @@ import os
 
 import pytest
 
+from max_evol.tools.executors.tpu_guard import tpu_guard
+
+os.environ.update(tpu_guard(os.environ))  # before any test imports JAX
+
 _THEIRS = ("MAX_EVOL_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "OPENROUTER_")
 
 

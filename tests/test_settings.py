@@ -67,7 +67,7 @@ def test_only_a_near_miss_in_the_environment_is_a_mistake(toml, monkeypatch):
         load_settings()
 
 
-@pytest.mark.parametrize("flag", [{"chip": "v5e"}, {"executor": "ray"}])
+@pytest.mark.parametrize("flag", [{"executor": "ray"}])
 def test_what_is_not_provided_is_refused_and_never_ignored(toml, flag):
     with pytest.raises(FailureError) as caught:
         load_settings(**flag)

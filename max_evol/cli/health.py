@@ -58,6 +58,12 @@ def _libraries() -> Iterator[Finding]:
         except importlib.metadata.PackageNotFoundError:
             yield Finding("Libraries", name, "broken", f"not installed: pip install {name}")
     yield Finding("Libraries", "targets", "ok", ", ".join(build.TARGETS))
+    try:
+        yield Finding("Libraries", "libtpu", "ok", importlib.metadata.version("libtpu"))
+    except importlib.metadata.PackageNotFoundError:
+        yield Finding(
+            "Libraries", "libtpu", "limited", "for --target tpu: pip install 'max-evol[tpu]'"
+        )
 
 
 def _devices() -> Iterator[Finding]:

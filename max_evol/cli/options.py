@@ -50,7 +50,7 @@ Record = Annotated[
 ]
 
 # Part of the interface, and refused with exit code 3 while nothing provides them.
-Chip = Annotated[str | None, _option("--chip", "CHIP", "The TPU to compile for.", hidden=True)]
+Chip = Annotated[str | None, _option("--chip", "CHIP", "v5e (default), v6e, v5p, v4 or tpu7x.")]
 Executor = Annotated[str | None, _option("--executor", "E", "Where ports run.", hidden=True)]
 SourceExecutor = Annotated[
     str | None, _option("--source-executor", "E", "Where the source runs.", hidden=True)

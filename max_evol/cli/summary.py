@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.text import Text
 
 from max_evol.tools.failure import Failure
-from max_evol.tools.report import wording
+from max_evol.tools.report import tpu, wording
 from max_evol.tools.report.result import Result
 from max_evol.tools.report.wording import printable
 
@@ -43,6 +43,8 @@ def _rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "speed", wording.speed(result.timing)
     elif result.not_timed:
         yield "speed", result.not_timed
+    if result.tpu:
+        yield from tpu.rows(result.tpu)
     if result.search:
         yield "search", wording.search(result.search)
     if result.repairs and not result.failure:

@@ -124,6 +124,7 @@ class Context:
                 self.folder.work / "ladder",
                 worker=self.workers.candidate,
                 delivering=self.request.command == "port",
+                chip=self.request.chip,
             )
         return self._ladders[target]
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from max_evol.agents.records import Attempt, Module, Plan, Record
 from max_evol.settings import TargetChoice
 from max_evol.tools.bench.records import Measurement
+from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure
 from max_evol.tools.report.result import Action, Command, DoomLoop, SearchSummary
@@ -64,6 +65,7 @@ class ToTime(ToCheck):
 class ToEvolve(ToTime):
     timing: Measurement | None
     not_timed: str | None
+    tpu: TpuReport | None
 
 
 class Output(Record):
@@ -119,6 +121,7 @@ class Proven(Output):
 class Timed(Proven):
     timing: Measurement | None
     not_timed: str | None = None
+    tpu: TpuReport | None = None
 
     @model_validator(mode="after")
     def _timed_these_bytes(self) -> Self:

@@ -40,6 +40,7 @@ class Request(BaseModel):
     force: bool
     lanes: int | None
     keep_data: bool
+    chip: str | None = None
     # Names only. Addresses, keys and prices are read afresh, so that mending one helps a resume.
     models: dict[Agent, tuple[str, ...]] = {}
     translator: Translator = "auto"

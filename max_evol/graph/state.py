@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from max_evol.agents.records import Attempt, Module, Plan
 from max_evol.settings import TargetChoice
 from max_evol.tools.bench.records import Measurement
+from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure
 from max_evol.tools.report.result import Command, DoomLoop, SearchSummary, StepTime
@@ -30,6 +31,7 @@ class State(BaseModel):
     proof: Numerics | None = None  # it counts only for the module with the same hash
     timing: Measurement | None = None
     not_timed: str | None = None
+    tpu: TpuReport | None = None
     search: SearchSummary | None = None
     failure: Failure | None = None  # of the step that ran last
     next: str | None = None  # the edge that the last deciding step took

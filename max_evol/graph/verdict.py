@@ -38,6 +38,7 @@ def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
         checks = [Check(**dataclasses.asdict(each)) for each in proof.agreements]
         facts |= {"device": proof.device, "sizes": proof.sizes, "checks": checks}
         facts |= {"timing": state.timing, "not_timed": state.not_timed, "search": state.search}
+        facts |= {"tpu": state.tpu}
         facts |= {"verifier_notes": proof.notes, "versions": context.versions | proof.versions}
     if failure and latest and request.candidate:
         failure = _renamed(failure, str(latest.path), str(request.candidate))

@@ -10,6 +10,7 @@ from max_evol.graph import modules
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Evolved, Timed, ToEvolve, ToTime
 from max_evol.graph.events import Event
+from max_evol.graph.steps import tpu
 from max_evol.graph.steps.checking import pinned
 from max_evol.tools.bench.roofline import Work
 from max_evol.tools.compiler import build
@@ -29,6 +30,8 @@ _WITH_A_MODEL = 5  # times as long, for one reply can take all of a quick search
 
 
 def benchmark(given: ToTime, context: Context) -> Timed:
+    if given.module.target == "tpu":
+        return tpu.benchmark(given, context)
     module, proof, timing = given.module, given.proof, None
     why_not = _obstacle(given, context)
     if why_not is None:
@@ -54,6 +57,9 @@ def benchmark(given: ToTime, context: Context) -> Timed:
 
 
 def evolve(given: ToEvolve, context: Context) -> Evolved:
+    if given.module.target == "tpu":
+        seconds = context.request.budget or BUDGET_SECONDS.get(context.request.effort, 0.0)
+        return tpu.evolve(given, context, seconds)
     unchanged = functools.partial(
         Evolved,
         module=given.module,

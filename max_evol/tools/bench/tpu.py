@@ -40,17 +40,14 @@ class TpuBench:
     def rate(self, module: Candidate, *, estimate: bool = True) -> TpuReport:
         """For a module that compiles. An estimate takes many times as long as compiling."""
         job = Job(module, "tpu", ("forward", *self._capture.launchers), self.ladder.chip)
+        ask = functools.partial(self.ladder.worker.call, step="benchmark")
+        profile = ask(f"{_SIDE}:profile", Profile, job, self._case)
         if self.ladder.on_hardware:
-            ask = functools.partial(self.ladder.worker.call, step="benchmark")
-            profile = ask(f"{_SIDE}:profile", Profile, job, self._case, False)
             timed = ask(f"{_SIDE}:measure", float | None, job, self._case)
             return TpuReport(self.ladder.device, profile, measured_ms=timed)
-        profile = self._estimate("profile", Profile, job, self._case, True) if estimate else None
-        if profile is None:
-            ask = functools.partial(self.ladder.worker.call, step="benchmark")
-            profile = ask(f"{_SIDE}:profile", Profile, job, self._case, False)
+        cycles = self._estimate("cycles", int | None, job, self._case) if estimate else None
         return TpuReport(
-            self.ladder.chip, profile, self._floored(profile.cycles), self._roofline_ms
+            self.ladder.chip, profile, cycles, self._floored(cycles), self._roofline_ms
         )
 
     def beside_xla(self, report: TpuReport) -> TpuReport:

@@ -10,7 +10,6 @@ class Profile:
     vmem_bytes: int  # of the kernel that uses most
     copies: tuple[str, ...]  # the arrays that XLA lays out afresh, outside the kernels
     temporary_bytes: int  # of HBM, which such copies take
-    cycles: int | None  # None where the compiler gave no estimate
     complete: bool  # False if data decides how often a loop runs: the estimate counts it once
 
 
@@ -18,6 +17,7 @@ class Profile:
 class TpuReport:
     chip: str
     profile: Profile | None = None
+    estimated_cycles: int | None = None  # the compiler's own figure
     estimated_ms: float | None = None  # the compiler's estimate, or the roofline if that is more
     roofline_ms: float | None = None
     xla_estimated_ms: float | None = None  # likewise, for XLA's matrix product of the same shapes
@@ -31,6 +31,6 @@ class TpuReport:
         """Lower is better. Among candidates on the roofline, the compiler's own figure decides."""
         if self.measured_ms is not None:
             return self.measured_ms, 0
-        if self.estimated_ms and self.profile and self.profile.cycles and self.profile.complete:
-            return self.estimated_ms, self.profile.cycles
+        if self.estimated_ms and self.estimated_cycles and self.profile and self.profile.complete:
+            return self.estimated_ms, self.estimated_cycles
         return None

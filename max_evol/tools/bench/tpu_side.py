@@ -1,5 +1,6 @@
 """In a candidate's worker: asks the TPU's compiler about a port, or times it on a chip."""
 
+import math
 import os
 import re
 import statistics
@@ -19,25 +20,17 @@ from max_evol.tools.verify.tpu import compiler
 
 _PROFILES = Path("profiles")
 _ROUNDS, _CALLS = 7, 20
+_SAMPLED_SHARE, _MOST_PROGRAMS, _XLA_ROWS = 32, 8, 1024
+_ESTIMATE = re.compile(r'hlo_op_name: "([^"]*)"\s+estimated_cycles: (\d+)')
 _VMEM = re.compile(r'"used_scoped_memory_configs":\[[^\]]*?"memory_space":"1"[^\]]*?"size":"(\d+)"')
 _MOVE = re.compile(r"= (\w+\[[\d,]*\])\S* (?:copy|transpose|reshape|pad|slice|convert|fusion)\(")
 
 
-def ask_for_cycles() -> None:
-    """Before libtpu is loaded. The flag is undocumented, and can crash the compiler."""
-    flag = f"--xla_jf_dump_static_llo_profile_to={_PROFILES.resolve()}"
-    if flag not in (flags := os.environ.get("LIBTPU_INIT_ARGS", "")):
-        os.environ["LIBTPU_INIT_ARGS"] = f"{flags} {flag}"
-
-
-def profile(job: Job, case: Case, cycles: bool) -> Profile:
-    if cycles:
-        ask_for_cycles()
+def profile(job: Job, case: Case) -> Profile:
     candidate = lowering.as_on_target(job)
     with candidate.running(), port.blamed(job, "benchmark"):
         traced = candidate.trace(case)
-        _forget()
-        lowered = compiler.lower(traced, job.chip) if candidate.pretend else traced.lower()
+        lowered = compiler.lower(traced.jaxpr, job.chip) if candidate.pretend else traced.lower()
         compiled = lowered.compile()
     lines = compiled.as_text().rpartition("\nENTRY ")[2].splitlines()
     kernels = "\n".join(line for line in lines if "tpu_custom_call" in line)
@@ -46,19 +39,33 @@ def profile(job: Job, case: Case, cycles: bool) -> Profile:
         vmem_bytes=max(map(int, _VMEM.findall(kernels)), default=0),
         copies=tuple(found[1] for line in lines if (found := _MOVE.search(line))),
         temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
-        cycles=_cycles(),
         complete=not any(map(_depends_on_data, launches)),
     )
 
 
+def cycles(job: Job, case: Case) -> int | None:
+    """Of every operation in the program, the copies outside its kernels too.
+
+    The compiler steps through each cycle, so it is given a sample of each grid's programs.
+    """
+    _start_profiling()
+    candidate, scales = lowering.as_on_target(job), dict[str, float]()
+    with candidate.running(), port.blamed(job, "benchmark"):
+        jaxpr = candidate.trace(case).jaxpr
+        eqns = [_sampled(eqn, scales) if walk.is_kernel(eqn) else eqn for eqn in jaxpr.eqns]
+        compiler.lower(jaxpr.replace(eqns=eqns), job.chip).compile()
+    return _total(scales)
+
+
 def xla_cycles(chip: str, a: Array, b: Array) -> int | None:
-    """For `a @ b`, with float32 operands kept as precise as a port keeps them."""
-    ask_for_cycles()
-    _forget()
+    """For `a @ b`, from a sample of its rows, and as precise as a port is."""
+    _start_profiling()
+    rows = min(a.shape[0], _XLA_ROWS)
     precision = "highest" if a.dtype == "float32" else None
     product = jax.jit(lambda x, y: jax.numpy.matmul(x, y, precision=precision))
-    compiler.lower(product.trace(port.abstract(a), port.abstract(b)), chip).compile()
-    return _cycles()
+    traced = product.trace(jax.ShapeDtypeStruct((rows, a.shape[1]), a.dtype), port.abstract(b))
+    compiler.lower(traced.jaxpr, chip).compile()
+    return _total({"": a.shape[0] / rows})
 
 
 def measure(job: Job, case: Case) -> float | None:
@@ -94,12 +101,48 @@ def _depends_on_data(kernel: Any) -> bool:
     return bool(dynamic) or any(eqn.primitive.name == "while" for eqn in walk.equations(kernel))
 
 
-def _forget() -> None:
+def _sampled(kernel: Any, scales: dict[str, float]) -> Any:
+    """The launch with shorter parallel axes, under a name by which its estimate is scaled back."""
+    mapping = kernel.params.get("grid_mapping")
+    semantics = getattr(kernel.params.get("compiler_params"), "dimension_semantics", None)
+    if not (mapping and semantics) or mapping.num_dynamic_grid_bounds:
+        return kernel
+    grid = list(mapping.grid)
+    axes = [axis for axis, kind in enumerate(semantics) if "parallel" in str(kind).lower()]
+    programs = math.prod(grid[axis] for axis in axes)
+    wanted = min(max(programs // _SAMPLED_SHARE, 2), _MOST_PROGRAMS)
+    for axis in reversed(axes):
+        grid[axis] = min(grid[axis], wanted)
+        wanted = max(wanted // grid[axis], 1)
+    name = f"sampled_{len(scales)}_kernel"
+    scales[name] = math.prod(mapping.grid) / math.prod(grid)
+    origin = kernel.source_info.replace(name_stack=kernel.source_info.name_stack.extend(name))
+    changes = {"grid_mapping": mapping.replace(grid=tuple(grid))}
+    return kernel.replace(params=kernel.params | changes, source_info=origin)
+
+
+def _start_profiling() -> None:
+    """Before libtpu is loaded. The flag is undocumented, and can crash the compiler."""
+    flag = f"--xla_jf_dump_static_llo_profile_to={_PROFILES.resolve()}"
+    if flag not in (flags := os.environ.get("LIBTPU_INIT_ARGS", "")):
+        os.environ["LIBTPU_INIT_ARGS"] = f"{flags} {flag}"
+    jax.clear_caches()  # a program that is not compiled again leaves no profile
     for file in _PROFILES.glob("*"):
         file.unlink()
 
 
-def _cycles() -> int | None:
-    """Of every operation in the program, the copies outside its kernels too."""
+def _total(scales: dict[str, float]) -> int | None:
+    """`scales` goes by the start of an operation's name."""
     text = "".join(file.read_text() for file in _PROFILES.glob("*"))
-    return sum(map(int, re.findall(r"estimated_cycles: (\d+)", text))) or None
+    found = _ESTIMATE.findall(text)
+    if not all(any(name.startswith(start) for name, _ in found) for start in scales):
+        return None
+    return (
+        round(
+            sum(
+                int(n) * next((s for start, s in scales.items() if name.startswith(start)), 1)
+                for name, n in found
+            )
+        )
+        or None
+    )

@@ -76,7 +76,7 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
                 raise FailureError(Failure("compile", "mismatch", message, path, line))
             with port.blamed(job, "compile", classify):
                 if backend.lower_for_chip and name == "cpu":
-                    lowered.append(backend.lower_for_chip(traced, job.chip))
+                    lowered.append(backend.lower_for_chip(traced.jaxpr, job.chip))
                     lowered[-1].compile()
                 else:
                     lowered.append(traced.lower(lowering_platforms=(backend.platform,)))

@@ -24,7 +24,7 @@ class Backend:
     # What the device would round more coarsely than any interpreter shows.
     inexact: Callable[[Any], Iterable[tuple[str, Any]]] = lambda _: ()
     platform: str = "cuda"
-    # Where the device's compiler runs without the device: lowers a traced port for a chip.
+    # Where the device's compiler runs without the device: lowers a port's jaxpr for a chip.
     lower_for_chip: Callable[[Any, str], Any] | None = None
 
 

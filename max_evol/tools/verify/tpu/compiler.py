@@ -30,9 +30,9 @@ def device_of(chip: str) -> Any:
         raise FailureError(Failure("compile", "unavailable", message[:600])) from None
 
 
-def lower(traced: Any, chip: str) -> Any:
+def lower(jaxpr: Any, chip: str) -> Any:
     """The same program, with its arguments on a chip that is only described."""
-    jaxpr, sharding = traced.jaxpr, SingleDeviceSharding(device_of(chip))
+    sharding = SingleDeviceSharding(device_of(chip))
     arguments = [
         jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=sharding) for v in jaxpr.invars
     ]

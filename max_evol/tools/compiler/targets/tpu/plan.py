@@ -15,6 +15,7 @@ from max_evol.tools.compiler.targets.tpu.kernel import EXACT_DOTS
 from max_evol.tools.compiler.targets.tpu.lowering import Options, place
 from max_evol.tools.compiler.targets.tpu.placement import Placement
 from max_evol.tools.compiler.transforms import reblocking
+from max_evol.tools.compiler.transforms.bands import unband
 from max_evol.tools.compiler.transforms.batching import batch_rows
 from max_evol.tools.compiler.transforms.fills import drop_fills
 from max_evol.tools.compiler.transforms.retiling import retile
@@ -88,7 +89,8 @@ def _plan(program: Program, source: Launch) -> Plan:
     aligned = dict.fromkeys(
         [*(Sym(f"config.{name}") for name in large), *fitted.values()], views.LANES
     )
-    launch = reblocking.trim_rows(unwrap(drop_fills(tiles.substituted(source, fitted))))
+    launch = unband(tiles.substituted(source, fitted))
+    launch = reblocking.trim_rows(unwrap(drop_fills(launch)))
     best = Plan(launch, knobs, fitted, aligned)
     for axis in range(len(launch.grid)):
         for attempt in (_retiled, _batched):

@@ -51,6 +51,9 @@ class Roofline:
     flops: int
     bytes: int
     exact: bool  # False where the work depends on data that the analysis could not follow
+    # The floor is the greater of these. Zero where there is no such work, or no ceiling for it.
+    memory_ms: float = 0.0
+    compute_ms: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def position(work: Work, ceilings: Ceilings, time_ms: float) -> Roofline:
         flops=sum(work.flops.values()),
         bytes=work.bytes,
         exact=work.exact,
+        memory_ms=memory,
+        compute_ms=compute,
     )
 
 

@@ -3,13 +3,14 @@
 import shutil
 from typing import Any
 
-from max_evol.graph import modules, verdict
+from max_evol.graph import modules, recital, verdict
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Output
 from max_evol.graph.state import State
 from max_evol.tools.failure import FailureError
 from max_evol.tools.report import files, page
 from max_evol.tools.report.result import Result
+from max_evol.tools.report.story import Story
 from max_evol.tools.verify.testfile import write_tests
 
 
@@ -24,17 +25,18 @@ def deliver(given: State, context: Context) -> Output:
             result, module = result.model_copy(update=void | {"checks": ()}), None
     if given.command != "port" and given.module and result.failure:
         modules.record(context, given.module, verdict="failed", failure=result.failure)
+    story = recital.gather(given, module, context)
     if code is not None and given.command != "verify":
-        result = _hand_over(result, code, context)
+        result = _hand_over(result, code, story, context)
     elif result.status != "error":
-        result = _report(result, code, context)
+        result = _report(result, code, story, context)
     best = modules.row(context, module).key if module else None
     context.mark(result.status, best=best)
     context.folder.save_result(result)  # last, because it is what makes the run finished
     return Output(summary=str(result.report.parent) if result.report else "nothing to write")
 
 
-def _hand_over(result: Result, code: bytes, context: Context) -> Result:
+def _hand_over(result: Result, code: bytes, story: Story, context: Context) -> Result:
     out, name = context.out, context.module_name
     staging = context.folder.work / "tests"
     shutil.rmtree(staging, ignore_errors=True)
@@ -42,24 +44,25 @@ def _hand_over(result: Result, code: bytes, context: Context) -> Result:
     tests = {path.name: path.read_bytes() for path in write_tests(context.capture, staging, name)}
     paths = {"module": f"{name}.py", "tests": f"test_{name}.py", "report": "report.html"}
     result = result.model_copy(update={key: out / file for key, file in paths.items()})
-    contents = {paths["module"]: code, **tests, **_records(result, code)}
+    contents = {paths["module"]: code, **tests, **_records(result, code, story)}
     files.deliver(out, contents, force=context.request.force)
     return result
 
 
-def _report(result: Result, code: bytes | None, context: Context) -> Result:
+def _report(result: Result, code: bytes | None, story: Story, context: Context) -> Result:
     """A run with no port to hand over leaves an earlier one, and its records, as they are."""
     has_folder = result.command != "verify" and result.name is not None
     public = has_folder and not any(context.out.glob("*_pallas.py"))
     folder = context.out if public else context.folder.path
     result = result.model_copy(update={"report": folder / "report.html"})
     if public:
-        files.deliver(folder, _records(result, code), force=context.request.force)
+        files.deliver(folder, _records(result, code, story), force=context.request.force)
     else:
-        files.write(folder / "report.html", _records(result, code)["report.html"])
+        files.write(folder / "report.html", _records(result, code, story)["report.html"])
     return result
 
 
-def _records(result: Result, code: bytes | None) -> dict[str, bytes]:
-    html = page.render(result, None if code is None else code.decode("utf-8-sig", "replace"))
+def _records(result: Result, code: bytes | None, story: Story) -> dict[str, bytes]:
+    text = None if code is None else code.decode("utf-8-sig", "replace")
+    html = page.render(result, text, story)
     return {"report.html": html.encode(), "result.json": result.to_json().encode()}

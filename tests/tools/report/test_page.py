@@ -1,9 +1,20 @@
+import dataclasses
 import json
+import shlex
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
+import pytest
+
+from max_evol.graph import recital
+from max_evol.graph.folder import RunFolder
+from max_evol.tools.bench import roofline
+from max_evol.tools.bench.records import Measurement, Timing
 from max_evol.tools.failure import Failure
-from max_evol.tools.report import page
-from max_evol.tools.report.result import Check, DoomLoop, Repair, Result
+from max_evol.tools.report import charts, page
+from max_evol.tools.report.result import Check, DoomLoop, Repair, Result, StepTime
+from max_evol.tools.report.story import Ancestor, Story, ancestry
+from max_evol.tools.search.records import Candidate
 
 TEXT = '</pre><img src="x">&amp; {{ 6 * 7 }} \udcff'
 
@@ -20,14 +31,22 @@ def test_text_stays_text():
         checks=(Check(case=TEXT, output=TEXT, run="device", error=None, tolerance=1, used=0.5),),
         dropped={TEXT: TEXT},
         repairs=(Repair(target="gpu", mutation=TEXT, failure=failure),),
-        doom_loops=(DoomLoop(pattern="repeat", attempt=2, action="plan", detail=TEXT),),
+        doom_loops=(
+            DoomLoop(pattern="repeat", attempt=1, target="gpu", action="plan", detail=TEXT),
+        ),
+        steps=(
+            StepTime(step="lint", seconds=1, passed=False),
+            StepTime(step="guard", seconds=0, passed=True),
+        ),
         notes=(TEXT,),
         versions={TEXT: TEXT},
     )
+    row = Candidate("run", "", None, TEXT)
+    story = Story(TEXT, TEXT, lineage=[Ancestor(row, "a"), Ancestor(row, TEXT)])
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
     parser.handle_data = texts.append
-    parser.feed(page.render(result, TEXT).encode().decode())
+    parser.feed(page.render(result, TEXT, story).encode().decode())
     assert not {"img", "script", "link"} & set(tags)
     assert "".join(texts).count(TEXT[:-1]) >= 15
     assert json.loads(result.to_json())["source"] == TEXT
@@ -37,3 +56,40 @@ def test_result_json_is_strict_json():
     check = Check(case="a", output="b", run="device", error=float("inf"), tolerance=1, used=0.5)
     text = Result(status="checked", command="port", source="a.py", checks=(check,)).to_json()
     assert json.loads(text)["checks"][0]["error"] is None
+
+
+def test_the_roofline_is_drawn_from_the_work_and_the_ceilings():
+    work = SimpleNamespace(flops={"float16": 4 * 10**11}, bytes=10**9, exact=True)
+    position = roofline.position(work, {"bandwidth": 2e12, "float16": 5e14}, 1.0)
+    timing = Measurement("", "GPU", Timing(1.0, 0, 8), Timing(2.0, 0, 8), 2.0, position)
+    right = Candidate("run", "a", None, "tiles", verdict="ranked", measurement=timing)
+    wrong = dataclasses.replace(right, verdict="failed")
+    chart = charts.roofline(timing, [right, wrong])
+    assert [(dot.kind, dot.x, dot.y) for dot in chart.dots] == [
+        ("ranked", 400, 400),
+        ("source", 400, 200),
+        ("winner", 400, 400),
+    ]
+    assert chart.lines[0].points[1] == pytest.approx((250, 500))
+    work.flops = {}
+    position = roofline.position(work, {"bandwidth": 2e12}, 1.0)
+    chart = charts.roofline(dataclasses.replace(timing, roofline=position), [])
+    assert ([dot.y for dot in chart.dots], chart.lines[0].points[0][1]) == ([500, 1000], 2000)
+
+
+def test_a_module_that_is_its_own_parent_has_a_lineage_of_one():
+    row = Candidate("run", "a", None, "repair")
+    row = dataclasses.replace(row, parent=row.key)
+    assert ancestry([row], row.key) == [row]
+
+
+def test_the_command_repeats_the_run(world, home):
+    from typer.testing import CliRunner
+
+    from max_evol.cli import app
+
+    world.source = world.source.rename(world.source.with_name("it's a $file.py"))
+    first = RunFolder(home, world.port(target="gpu-triton", budget="2m").run_id).request()
+    words = shlex.split(recital.command(first).partition("\n")[2])
+    again = json.loads(CliRunner().invoke(app, [*words[1:], "--json"]).stdout)
+    assert RunFolder(home, again["run_id"]).request() == first

@@ -1,0 +1,136 @@
+"""The charts of a timed run: the roofline, the search's progress and the archive."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from max_evol.tools.bench.records import Measurement, Roofline
+from max_evol.tools.report.axes import Axis, Chart, Dot, Line
+from max_evol.tools.report.result import Result
+from max_evol.tools.search import archive
+from max_evol.tools.search.records import RANKED, Candidate
+
+_MOST_ROWS = 14
+_KINDS = {
+    "ranked": "checked on the device",
+    "timed": "timed only",
+    "source": "Triton",
+    "winner": "this port",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    ms: float
+    heat: float  # 1 for the fastest, 0 for the slowest
+    tip: str
+    winner: bool
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    columns: list[str]  # tile volumes
+    rows: dict[str, dict[str, Cell]]  # by structure, then by volume
+    left_out: int  # rows
+
+
+def roofline(timing: Measurement, candidates: Sequence[Candidate]) -> Chart | None:
+    """Every port does the source's work, so all of them stand at one intensity."""
+    roof = timing.roofline
+    if roof is None or not roof.floor_ms or not roof.bytes:
+        return None
+    times = [(_kind(each), _tip(each), archive.latency(each)) for each in _timed(candidates)]
+    for kind, side in (("source", timing.source), ("winner", timing.port)):
+        times.append((kind, f"{_KINDS[kind]}: {side.median_ms:.4g} ms", side.median_ms))
+    legend = {"roof": "measured ceiling"} | {kind: _KINDS[kind] for kind, _, _ in times}
+    about = "" if roof.exact else " The work depends on data, so it is an estimate."
+    if not (roof.flops and roof.memory_ms and roof.compute_ms):
+        return _one_ceiling(roof, times, legend, about)
+    intensity, peak = roof.flops / roof.bytes, roof.flops / roof.compute_ms / 1e9
+    slope = roof.bytes / roof.memory_ms / 1e9
+    dots = [Dot(intensity, roof.flops / ms / 1e9, kind, tip) for kind, tip, ms in times]
+    x = Axis.around("FLOPs per byte", (intensity, peak / slope), margin=4)
+    y = Axis.around("TFLOP/s", (peak, slope * x.low, *(dot.y for dot in dots)))
+    line = Line([(x.low, slope * x.low), (peak / slope, peak), (x.high, peak)], "roof")
+    caption = f"The ceilings are {peak:,.0f} TFLOP/s and {slope * 1e3:,.0f} GB/s.{about}"
+    return Chart("Roofline", caption, x, y, [line], dots, legend)
+
+
+def _one_ceiling(
+    roof: Roofline, times: list[tuple[str, str, float]], legend: dict[str, str], about: str
+) -> Chart:
+    """Work with no matrix product has no intensity, so it is spread out by rank instead."""
+    memory = roof.bound == "memory"
+    amount, unit = (roof.bytes / 1e6, "GB/s") if memory else (roof.flops / 1e9, "TFLOP/s")
+    order = sorted((ms for _, _, ms in times), reverse=True)
+    dots = [Dot(order.index(ms) + 1, amount / ms, kind, tip) for kind, tip, ms in times]
+    ceiling, x = amount / roof.floor_ms, Axis("slowest to fastest", 0, len(order) + 1)
+    y = Axis(unit, 0, 1.1 * max(ceiling, *(dot.y for dot in dots)))
+    line = Line([(x.low, ceiling), (x.high, ceiling)], "roof")
+    caption = f"Only the {roof.bound} ceiling applies: {ceiling:,.0f} {unit}.{about}"
+    return Chart("Roofline", caption, x, y, [line], dots, legend)
+
+
+def progress(result: Result, candidates: Sequence[Candidate]) -> Chart | None:
+    timed = sorted(_timed(candidates), key=lambda each: each.created)
+    if not (result.search and result.timing and timed):
+        return None
+    # A run that was resumed lay idle in between, which no gap within a search can outlast.
+    gaps = [later.created - each.created for each, later in itertools.pairwise(timed)]
+    counted = [0.0, *(gap if gap <= result.search.seconds else 0.0 for gap in gaps)]
+    counted[1:2] = [0.0] * len(counted[1:2])  # the first port was written before the search began
+    dots = [
+        Dot(at, archive.latency(each), _kind(each), _tip(each))
+        for at, each in zip(itertools.accumulate(counted), timed, strict=True)
+    ]
+    end, source = max(result.search.seconds, dots[-1].x, 1e-3), result.timing.source.median_ms
+    steps, best = [], math.inf
+    for dot in dots:
+        if dot.kind == "ranked" and dot.y < best:
+            steps += [(dot.x, best)] * (best < math.inf) + [(dot.x, best := dot.y)]
+    lines = [Line([(0, source), (end, source)], "source")]
+    lines += [Line([*steps, (end, best)], "winner")] if steps else []
+    y = Axis.around("ms", (source, *(dot.y for dot in dots)))
+    legend = {dot.kind: _KINDS[dot.kind] for dot in dots}
+    legend |= {"source": "Triton", "winner": "best checked so far"}
+    caption = "Each candidate's latest time, at the moment that it was proposed."
+    x = Axis("seconds of search", 0, end)
+    return Chart("Best latency over time", caption, x, y, lines, dots, legend)
+
+
+def heat_map(candidates: Sequence[Candidate], winner: str | None) -> HeatMap | None:
+    elites = archive.elites(each for each in _timed(candidates) if each.cell)
+    if not elites:
+        return None
+    # A model's rewrite has no schedule, so no known volume: its cell is just its name.
+    places = [each.cell.split() if "<=" in each.cell else ["unknown", each.cell] for each in elites]
+    shared = set.intersection(*(set(place[1:]) for place in places))
+    fastest, slowest = archive.latency(elites[0]), archive.latency(elites[-1])
+    rows: dict[str, dict[str, Cell]] = {}
+    for elite, (volume, *structure) in zip(elites, places, strict=True):
+        ms = archive.latency(elite)
+        heat = math.log(slowest / ms) / math.log(slowest / fastest) if slowest > fastest else 1.0
+        label = " ".join(part for part in structure if part not in shared) or "any"
+        rows.setdefault(label, {})[volume] = Cell(ms, heat, _tip(elite), elite.key == winner)
+    shown = dict(itertools.islice(rows.items(), _MOST_ROWS))
+    columns = sorted({volume for row in shown.values() for volume in row}, key=_number)
+    return HeatMap(columns, shown, len(rows) - len(shown))
+
+
+def _timed(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """A wrong candidate can be fast, and its time means nothing."""
+    return [each for each in candidates if each.latency_ms and each.verdict in ("timed", *RANKED)]
+
+
+def _kind(candidate: Candidate) -> str:
+    return "ranked" if candidate.verdict in RANKED else "timed"
+
+
+def _tip(candidate: Candidate) -> str:
+    return f"{candidate.latency_ms:.4g} ms, by {candidate.mutation}"
+
+
+def _number(text: str) -> int:
+    return int(re.sub(r"\D", "", text) or 0)

@@ -7,9 +7,9 @@ import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 
-_GOOGLE = "0x1ae0"
+GOOGLE = "0x1ae0"
 # PCI device ids, from v3 on. A cloud machine has other devices of the same vendor.
-_CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083")
+CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083")
 _WITHOUT_A_CHIP = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -24,8 +24,8 @@ _WITHOUT_A_CHIP = {
 def has_tpu(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
     try:
         return any(
-            vendor.read_text().strip() == _GOOGLE
-            and vendor.with_name("device").read_text().strip() in _CHIPS
+            vendor.read_text().strip() == GOOGLE
+            and vendor.with_name("device").read_text().strip() in CHIPS
             for vendor in devices.glob("*/vendor")
         )
     except OSError:

@@ -115,9 +115,9 @@ def blamed(job: Job, step: Step, classify: Callable[[str], Kind] | None = None) 
         raise
     except (Exception, SystemExit) as error:
         text = f"{type(error).__name__}: {str(error) or _statement(error)}"
-        if "out of memory" in text.lower():
-            raise
         kind: Kind = classify(text) if classify else "exception"
+        if "out of memory" in text.lower() and kind != "on_chip_memory":
+            raise
         evidence = {"traceback": "".join(traceback.format_exception(error))[-4000:]}
         failure = Failure(step, kind, text[:1500], path, _line(error, path), evidence)
         raise FailureError(failure) from error

@@ -29,7 +29,9 @@ class RuleDebugger:
             return None
         program = briefing.program
         tried = {attempt.fingerprint for attempt in briefing.attempts}
-        for rule in _RULES.get(failure.kind, ()):
+        in_backward = failure.evidence.get("case", "").startswith("gradient_")
+        in_backward |= "output['grad_" in failure.message
+        for rule in (*_RULES.get(failure.kind, ()), *[_forward_alone] * in_backward):
             for mutation, schedule in rule(program, last.target, last.schedule):
                 try:
                     code = build.emit(program, schedule, last.target)
@@ -91,6 +93,11 @@ def _closer_to_the_source(program: Program, target: Target, schedule: Schedule) 
     """Gives up the two things that the compiler infers: shaped refs, and 32-bit indices."""
     yield "flat addressing", dataclasses.replace(schedule, addressing="flat")
     yield "64-bit integers", dataclasses.replace(schedule, wide_integers=True)
+
+
+def _forward_alone(program: Program, target: Target, schedule: Schedule) -> _Remedies:
+    """Also takes back what was given up for the backward pass's sake."""
+    yield "no gradients", Schedule(schedule.values, gradients=False)
 
 
 _RULES: dict[Kind, tuple[Callable[[Program, Target, Schedule], _Remedies], ...]] = {

@@ -11,6 +11,7 @@ from max_evol.tools.failure import FailureError
 from max_evol.tools.report import files, page
 from max_evol.tools.report.result import Result
 from max_evol.tools.report.story import Story
+from max_evol.tools.verify.outputs import claimed_by
 from max_evol.tools.verify.testfile import write_tests
 
 
@@ -41,7 +42,8 @@ def _hand_over(result: Result, code: bytes, story: Story, context: Context) -> R
     staging = context.folder.work / "tests"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
-    tests = {path.name: path.read_bytes() for path in write_tests(context.capture, staging, name)}
+    written = write_tests(claimed_by(context.capture, code), staging, name)
+    tests = {path.name: path.read_bytes() for path in written}
     paths = {"module": f"{name}.py", "tests": f"test_{name}.py", "report": "report.html"}
     result = result.model_copy(update={key: out / file for key, file in paths.items()})
     contents = {paths["module"]: code, **tests, **_records(result, code, story)}

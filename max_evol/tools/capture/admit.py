@@ -146,3 +146,4 @@ OTHER_SIZE: tuple[Objection, ...] = (
     _ignores_input,
     _depends_on_config,
 )
+OTHER_GRADIENT: tuple[Objection, ...] = (_larger_tiles, _undefined, _overflows, _is_noise)

@@ -1,11 +1,12 @@
 """One call of the source, on copies of its inputs."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from max_evol.tools.capture import tensors
+from max_evol.tools.capture import gradients, tensors
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import on_device
 from max_evol.tools.capture.host import Watched
@@ -19,6 +20,7 @@ from max_evol.tools.capture.replay import with_parameters
 class Inputs:
     args: tuple[Any, ...]
     parameters: dict[str, torch.Tensor]
+    result_keys: tuple[str, ...] = ()  # given, they ask for the backward pass too
 
     def tensors(self) -> list[torch.Tensor]:
         return tensors.within((self.args, self.parameters))
@@ -37,6 +39,7 @@ class Call:
     outputs: dict[str, torch.Tensor]
     launches: Launches
     host_operations: set[str]
+    cotangents: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
@@ -56,7 +59,14 @@ def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
         intercepted(launches),
         Watched(contrary) as host,
     ):
-        returned = call_source(loaded.call, args)
+        returned: Any
+        cotangents: dict[str, torch.Tensor] = {}
+        if inputs.result_keys:
+            run = functools.partial(call_source, loaded.call)
+            learned = loaded.parameters
+            returned, cotangents = gradients.differentiate(run, args, learned, inputs.result_keys)
+        else:
+            returned = call_source(loaded.call, args)
         if launches.compiled:
             torch.cuda.synchronize()
         # A parameter that is returned must not change back when its old data is restored.
@@ -68,8 +78,8 @@ def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
             written.add(tensors.storage_id(after))
     changed = [tensor for tensor in given if tensors.storage_id(tensor) in written]
     outputs: dict[str, torch.Tensor] = {}
-    tree = tensors.tree_of(_results(returned, changed), "out", outputs)
-    return Call(given, tree, outputs, launches, host.operations)
+    tree = tensors.tree_of(returned if cotangents else _results(returned, changed), "out", outputs)
+    return Call(given, tree, outputs, launches, host.operations, cotangents)
 
 
 def _results(returned: Any, changed: list[torch.Tensor]) -> Any:

@@ -20,7 +20,7 @@ from max_evol.tools.capture.examples import (
     fixed_sizes,
     stretched,
 )
-from max_evol.tools.capture.records import Case
+from max_evol.tools.capture.records import Array, Case, Gradient, Group
 from max_evol.tools.capture.reference import Reference, required
 from max_evol.tools.capture.sizes import Shapes, Sizes
 from max_evol.tools.capture.spec import refusal
@@ -28,6 +28,7 @@ from max_evol.tools.failure import FailureError
 
 _HEAVY_WORK = admit.MAX_VARIATION_WORK // 8
 _OTHER_SIZES = 2
+_GRADIENT_CASES = 3
 
 
 def outline(name: str, purpose: Any, seed: int, inputs: Inputs) -> tuple[Case, dict[str, Any]]:
@@ -41,6 +42,7 @@ def outline(name: str, purpose: Any, seed: int, inputs: Inputs) -> tuple[Case, d
 
 def store(folder: Path, name: str, purpose: Any, seed: int, reference: Reference) -> Case:
     case, inputs = outline(name, purpose, seed, reference.inputs)
+    inputs |= {f"cotangent_{key}": value for key, value in reference.answer.cotangents.items()}
     contents = {
         folder / "inputs" / f"{name}.npz": tensors.mapped(tensors.to_numpy, inputs),
         folder / "references" / f"{name}.npz": reference.arrays(),
@@ -61,6 +63,17 @@ def store(folder: Path, name: str, purpose: Any, seed: int, reference: Reference
     )
 
 
+def _gradient(forward: Case, backward: Case) -> Gradient:
+    assert forward.outputs and isinstance(backward.outputs, Group)
+    names = backward.outputs.keys
+    results = (leaf for leaf in data.leaves(forward.outputs) if leaf.key in names)
+    return Gradient(
+        forward.outputs,
+        {a.key: Array(f"cotangent_{a.key}", a.shape, a.dtype) for a in results},
+        tuple(name.removeprefix("grad_") for name in names if name.startswith("grad_")),
+    )
+
+
 @dataclass
 class Collector:
     example: Reference
@@ -69,6 +82,7 @@ class Collector:
     seed: int
     cases: list[Case] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
+    _sized: list[tuple[Case, Inputs]] = field(default_factory=list)  # one case of each size
 
     def collect(self, bench: Args | None) -> None:
         self._keep("example", "example", self.example)
@@ -85,6 +99,27 @@ class Collector:
             self._first_admitted(
                 variation.name, variation.purpose, base, candidates, variation.objections
             )
+        if self.example.first.launches.differentiable:
+            self._gradients()
+
+    def _gradients(self) -> None:
+        """The backward pass at the example's sizes and at others, the user's own first."""
+        given = sum(case.purpose == "given" for case, _ in self._sized)
+        kept: list[Reference] = []
+        for case, inputs in self._sized:
+            name = f"gradient_{case.name}"
+            assert case.outputs
+            inputs = replace(inputs, result_keys=tuple(a.key for a in data.leaves(case.outputs)))
+            with self._dropping(name):
+                if kept:
+                    reference = admit.admitted(kept[0], inputs, admit.OTHER_GRADIENT)
+                else:
+                    reference = required(self.example.loaded, inputs)
+                stored = store(self.folder, name, "gradient", case.seed, reference)
+                self.cases.append(replace(stored, gradient=_gradient(case, stored)))
+                kept.append(reference)
+            if not kept or len(kept) >= max(_GRADIENT_CASES, given + 1):
+                return
 
     def _given(self) -> None:
         lists = self._build(self.examples.given) if self.examples.given else ()
@@ -144,6 +179,8 @@ class Collector:
     def _keep(self, name: str, purpose: str, reference: Reference, seed: int | None = None) -> None:
         seed = self._next_seed() if seed is None else seed
         self.cases.append(store(self.folder, name, purpose, seed, reference))
+        if purpose in ("example", "given", "size"):
+            self._sized.append((self.cases[-1], reference.inputs))
 
     def _build(self, builder: Any) -> Args:
         return build(builder, self._next_seed(), self.example.loaded.file)

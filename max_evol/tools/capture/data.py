@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from max_evol.tools.capture.records import FORMAT_VERSION, Array, Group, Scalar, Tree
+from max_evol.tools.capture.records import FORMAT_VERSION, Array, Case, Group, Scalar, Tree
 
 _HEADER = "__header__"
 
@@ -65,3 +65,9 @@ def leaves(tree: Tree | Iterable[Tree] | None) -> list[Array]:
         return [tree]
     items = tree.items if isinstance(tree, Group) else tree
     return [leaf for item in items for leaf in leaves(item)]
+
+
+def inputs(case: Case) -> list[Array]:
+    """The arrays in a case's file of inputs."""
+    cotangents = case.gradient.cotangents.values() if case.gradient else ()
+    return leaves([*case.args, *case.kwargs.values(), *cotangents])

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType, SimpleNamespace
@@ -42,6 +43,7 @@ class Launches:
     work: int = 0
     kernels: list[Kernel] = field(default_factory=list)
     launchers: list[str] = field(default_factory=list)  # the outermost first
+    differentiable: bool = False  # a kernel was launched by a `torch.autograd.Function`
     written: set[int] = field(default_factory=set)  # storages, by address
     # Each holds its tensor, so that no other storage can take the address.
     buffers: dict[int, tuple[torch.Tensor, Buffer]] = field(default_factory=dict)
@@ -110,6 +112,7 @@ def _launch(
             _evaluate(launches, bound, extents)
     launches.kernels.append(bound.kernel)
     launches.launchers += _callers()
+    launches.differentiable |= _in_autograd_function()
     stored_to = (_tensor(bound.arguments[i][1]) for i in bound.kernel.written)
     launches.written |= {tensors.storage_id(found) for found in stored_to if found is not None}
     return result
@@ -193,6 +196,11 @@ def _callers() -> list[str]:
             names.insert(0, code.co_name)
         frame = frame.f_back
     return names
+
+
+def _in_autograd_function() -> bool:
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_qualname == "Function.apply" for code in codes)
 
 
 def call_source(function: Any, args: tuple[Any, ...]) -> object:

@@ -41,11 +41,23 @@ type Tree = Array | Scalar | Group
 
 
 @dataclass(frozen=True)
+class Gradient:
+    """Makes a case one of `jax.vjp`. Its outputs are a dict: each result that has a cotangent,
+    under its key, and the gradient of each input K, under "grad_K"."""
+
+    result: Tree  # what `forward` returns
+    cotangents: dict[str, Array]  # by a result's key. Their data is among the case's inputs
+    inputs: tuple[str, ...]  # the keys of those that are differentiated
+
+
+@dataclass(frozen=True)
 class Case:
     """One call of the source. The port's `forward(*args, **kwargs)` must return `outputs`."""
 
     name: str  # short, unique in the capture, and safe in a file name
-    purpose: Literal["example", "seed", "size", "magnitude", "special", "given", "bench"]
+    purpose: Literal[
+        "example", "seed", "size", "magnitude", "special", "given", "gradient", "bench"
+    ]
     seed: int
     args: tuple[Tree, ...]
     kwargs: dict[str, Tree]  # the model's parameters and buffers, with "." in a name as "_"
@@ -57,6 +69,7 @@ class Case:
     reference_file: str | None
     # The narrowest float format that the source's arithmetic passes through, "tf32" included.
     precision: str = "float32"
+    gradient: Gradient | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Literal, Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from max_evol.tools.compiler.analysis.bindings import Bindings
 from max_evol.tools.compiler.analysis.cost import Work
 from max_evol.tools.compiler.analysis.indexing import Indexing
 from max_evol.tools.compiler.emit.printer import RefusedError
-from max_evol.tools.compiler.program import Launch, Program, launches
+from max_evol.tools.compiler.program import Launch, Program, forward_only, launches
 from max_evol.tools.compiler.schedule import Knob, Schedule, Target
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.compiler.targets.gpu import backend as gpu
@@ -42,8 +43,22 @@ class AccessSummary:
 
 def emit(program: Program, schedule: Schedule, target: Target) -> str:
     """The text of the port. Raises FailureError for what the target or the schedule rules out."""
-    values = {k.name: schedule.values.get(k.name, k.default) for k in knobs(program, target)}
+    if not any(function.backward for function in program.functions):
+        return _emit(program, schedule, target)
+    reason = "the port of a backward pass did not pass its checks"
+    if schedule.gradients:
+        try:
+            return _emit(program, schedule, target)
+        except FailureError as error:
+            failure = error.failure
+            reason = f"{PurePath(str(failure.file)).name}:{failure.line}: {failure.message}"
+    return _emit(forward_only(program, reason), schedule, target)
+
+
+def _emit(program: Program, schedule: Schedule, target: Target) -> str:
     try:
+        every = (*_BACKENDS[target].knobs(program), *knobs(program, target))
+        values = {knob.name: schedule.values.get(knob.name, knob.default) for knob in every}
         return _BACKENDS[target].emit(program, dataclasses.replace(schedule, values=values))
     except RefusedError as error:
         file = error.file or launches(program)[0].kernel.file
@@ -53,7 +68,8 @@ def emit(program: Program, schedule: Schedule, target: Target) -> str:
 
 
 def knobs(program: Program, target: Target) -> list[Knob]:
-    return _BACKENDS[target].knobs(program)
+    """Only `forward` is timed, so the kernels of a backward pass keep their defaults."""
+    return _BACKENDS[target].knobs(forward_only(program))
 
 
 def default_schedule(program: Program, target: Target) -> Schedule:
@@ -65,7 +81,7 @@ def seed_schedules(program: Program, target: Target) -> list[Schedule]:
     default = default_schedule(program, target).values
     seeds = (
         {name: seed.get(name, value) for name, value in default.items()}
-        for seed in _BACKENDS[target].seeds(program) or [{}]
+        for seed in _BACKENDS[target].seeds(forward_only(program)) or [{}]
     )
     return [Schedule(values) for values in {repr(seed): seed for seed in seeds}.values()]
 
@@ -108,7 +124,7 @@ def work(
 
 def summary(program: Program) -> list[AccessSummary]:
     found = []
-    for launch in launches(program):
+    for launch in launches(forward_only(program)):
         indexing = Indexing(launch, launch.kernel.body)
         for ref in layout.recover(launch, launch.kernel.body, indexing, "trusting"):
             for access in ref.accesses:

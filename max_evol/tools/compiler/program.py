@@ -3,7 +3,7 @@
 It is target-neutral. A worker builds it once, and each schedule is emitted from it.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from max_evol.tools.compiler.ir import Kernel
 from max_evol.tools.compiler.static import Expr, Number
@@ -73,6 +73,7 @@ class Function:
     returns: str  # the annotation
     docstring: str | None
     body: tuple[Statement, ...]
+    backward: str | None = None  # the function that gives its gradient, through `jax.custom_vjp`
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,14 @@ class Program:
     notes: tuple[str, ...] = field(default=())  # what the port is specialised on, as sentences
     needs_x64: bool = False  # the host code holds values that need 64 bits
     format_version: int = FORMAT_VERSION
+
+
+def forward_only(program: Program, reason: str | None = None) -> Program:
+    """Without its backward passes. A reason is added to the notes."""
+    backward = {function.backward for function in program.functions}
+    kept = (replace(f, backward=None) for f in program.functions if f.name not in backward)
+    notes = [f"Gradients are not ported: {reason}."] if reason else []
+    return replace(program, functions=tuple(kept), notes=(*notes, *program.notes))
 
 
 def launches(program: Program) -> list[Launch]:

@@ -16,6 +16,7 @@ class Schedule:
     addressing: Literal["blocks", "flat"] = "blocks"
     # Whether the source's int64 arithmetic must keep 64 bits even where it only forms indices.
     wide_integers: bool = False
+    gradients: bool = True  # whether the source's backward passes are ported
 
 
 @dataclass(frozen=True)

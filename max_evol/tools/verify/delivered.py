@@ -73,9 +73,21 @@ def run_port(case: Case, jit: bool) -> dict[str, np.ndarray]:
 
     forward, x64 = port()
 
-    def call(arrays: dict[str, Any]) -> dict[str, Any]:
+    def apply(arrays: dict[str, Any]) -> Any:
         keywords = {name: build(tree, arrays) for name, tree in case["kwargs"].items()}
-        result = forward(*(build(tree, arrays) for tree in case["args"]), **keywords)
+        return forward(*(build(tree, arrays) for tree in case["args"]), **keywords)
+
+    def differentiate(arrays: dict[str, Any], gradient: dict[str, Any]) -> dict[str, Any]:
+        def results(chosen: dict[str, Any]) -> dict[str, Any]:
+            found = collect(gradient["result"], apply(arrays | chosen))
+            return {key: found[key] for key in gradient["cotangents"]}
+
+        values, pull_back = jax.vjp(results, {key: arrays[key] for key in gradient["inputs"]})
+        (found,) = pull_back({key: build(t, arrays) for key, t in gradient["cotangents"].items()})
+        return values | {f"grad_{key}": value for key, value in found.items()}
+
+    def call(arrays: dict[str, Any]) -> dict[str, Any]:
+        result = differentiate(arrays, case["gradient"]) if case["gradient"] else apply(arrays)
         return jax.tree.map(jax.numpy.asarray, collect(case["tree"], result))
 
     with jax.enable_x64(x64):

@@ -30,6 +30,9 @@ from max_evol.tools.verify.records import (
 )
 from max_evol.tools.verify.tpu.chips import DEFAULT_CHIP
 
+NO_GRADIENTS = (
+    "Gradients were not checked: the source has a backward pass, and the port no jax.custom_vjp."
+)
 _PACKAGE = "max_evol.tools.verify"
 _MEMORY_WITHOUT_A_GPU = 3 << 30  # bytes: only the small cases are run
 
@@ -71,6 +74,7 @@ class Ladder:
         judge = (self._secret or [workdir])[0] / f"judge-{uuid.uuid4().hex}"
         self._judge = Worker("plain", judge)
         self._cases = {case.name: case for case in outputs.checked_cases(capture)}
+        self._claimed = capture  # without its gradients, for a candidate that has none
         self._division = Division(capture.operations, capture.host_operations)
         self._hiding = False
 
@@ -124,19 +128,21 @@ class Ladder:
 
     def compile(self, candidate: Candidate, *, quick: bool = False) -> Compiled:
         """`quick` compiles at the benchmark's size alone."""
-        cases = _blind([self._capture.bench, *(() if quick else self._cases.values())])
         with self._trying(candidate, "compile") as job:
+            cases = _blind([self._capture.bench, *(() if quick else self._cases.values())])
             arguments = job, cases, self._division
             return self._on_candidate("lowering:compile_all", Compiled, *arguments, step="compile")
 
     def shapes(self, candidate: Candidate) -> None:
-        cases = _blind([*self._cases.values(), self._capture.bench])
         with self._trying(candidate, "shapes") as job:
+            cases = _blind([*self._cases.values(), self._capture.bench])
             self._on_candidate("lowering:check_shapes", None, job, cases, step="shapes")
 
     def numerics(self, candidate: Candidate) -> Numerics:
         with self._trying(candidate, "numerics") as job:
             notes = self._on_judge("prepare", list[str], step="numerics")
+            if len(self._claimed.cases) < len(self._capture.cases):
+                notes.insert(0, NO_GRADIENTS)
             agreements = []
             if self.on_hardware:
                 arguments = job, _blind(self._cases.values()), "numerics"
@@ -257,7 +263,8 @@ class Ladder:
     @contextlib.contextmanager
     def _trying(self, candidate: Candidate, step: Step) -> Iterator[Job]:
         job = Job(candidate, self._target, ("forward", *self._capture.launchers), self.chip)
-        candidate.read(step)
+        self._claimed = outputs.claimed_by(self._capture, candidate.read(step))
+        self._cases = {case.name: case for case in outputs.checked_cases(self._claimed)}
         self._judge.start()
         if not self.on_hardware:
             self._worker.restrict(_MEMORY_WITHOUT_A_GPU)
@@ -294,7 +301,7 @@ class Ladder:
     def _on_judge(self, function: str, result: Any, *args: object, step: Step = "numerics") -> Any:
         try:
             target = f"{_PACKAGE}.judge:{function}"
-            return self._judge.call(target, result, self._capture, *args, step=step)
+            return self._judge.call(target, result, self._claimed, *args, step=step)
         except FailureError as error:
             if error.failure.kind in ("unchecked", "unavailable"):
                 raise

@@ -68,6 +68,8 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
                 traced = _trace(candidate, case)
             launches = structure.needs_launch(case)
             found = structure.check(traced.jaxpr, division, path) if launches else []
+            if case.gradient:  # the division of work was seen in the forward pass alone
+                found = structure.launches(traced.jaxpr)
             for message, eqn in (fault for kernel in found for fault in backend.illegal(kernel)):
                 line = walk.line_of(eqn, path)
                 raise FailureError(Failure("compile", "illegal_tile", message, path, line))

@@ -1,6 +1,7 @@
 """A case's outputs as the ladder sees them: all arrays, each with a readable label."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,16 +18,29 @@ def checked_cases(capture: Capture) -> list[Case]:
     return [case for case in capture.cases if case.outputs and case.reference_file]
 
 
+def claimed_by(capture: Capture, code: bytes) -> Capture:
+    """A port with no gradient of its own is held to the forward pass alone."""
+    if re.search(rb"custom_(vjp|jvp|gradient)", code):
+        return capture
+    return replace(capture, cases=tuple(case for case in capture.cases if not case.gradient))
+
+
 def eager_cases(capture: Capture) -> list[Case]:
     """Two calls with the same sizes, so that a result kept from the first would be found out."""
     example, *others = checked_cases(capture)
-    return [example, *[case for case in others if case.args == example.args][:1]]
+    return [
+        example,
+        *[case for case in others if case.args == example.args and not case.gradient][:1],
+    ]
 
 
 def for_candidate(case: Case) -> Case:
     """The case without its answers. A returned number counts as an array, as it does under jit."""
     outputs = case.outputs and _as_arrays(case.outputs, "scalar", {})
-    return replace(case, outputs=outputs, reference_file=None)
+    gradient = case.gradient
+    if gradient:
+        gradient = replace(gradient, result=_as_arrays(gradient.result, "scalar", {}))
+    return replace(case, outputs=outputs, reference_file=None, gradient=gradient)
 
 
 def references(case: Case) -> dict[str, np.ndarray]:

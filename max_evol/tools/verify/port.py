@@ -47,10 +47,22 @@ class Port:
 
     def outputs(self, case: Case, arrays: dict[str, Any]) -> dict[str, Any]:
         """The result's arrays by output key. Its form must be the source's."""
-        result = self.call(case, arrays)
+        result = self._vjp(case, arrays) if case.gradient else self.call(case, arrays)
         if case.outputs is None:
             return {f"leaf{i}": leaf for i, leaf in enumerate(jax.tree.leaves(result))}
         return dict(_match(case.outputs, result, "output"))
+
+    def _vjp(self, case: Case, arrays: dict[str, Any]) -> dict[str, Any]:
+        gradient = case.gradient
+        assert gradient
+
+        def results(chosen: dict[str, Any]) -> dict[str, Any]:
+            found = dict(_match(gradient.result, self.call(case, arrays | chosen), "output"))
+            return {key: found[key] for key in gradient.cotangents}
+
+        values, pull_back = jax.vjp(results, {key: arrays[key] for key in gradient.inputs})
+        (found,) = pull_back({key: arrays[leaf.key] for key, leaf in gradient.cotangents.items()})
+        return values | {f"grad_{key}": value for key, value in found.items()}
 
     def trace(self, case: Case) -> Any:
         """Traces afresh, so that anything the module has kept from an earlier call shows."""
@@ -62,8 +74,7 @@ class Port:
 
 
 def abstract_inputs(case: Case) -> dict[str, Any]:
-    leaves = data.leaves([*case.args, *case.kwargs.values()])
-    return {leaf.key: abstract(leaf) for leaf in leaves}
+    return {leaf.key: abstract(leaf) for leaf in data.inputs(case)}
 
 
 def abstract(leaf: Array) -> Any:

@@ -63,7 +63,7 @@ def check(jaxpr: Any, division: Division, path: str) -> list[Any]:
 
 
 def needs_launch(case: Case) -> bool:
-    return all(0 not in leaf.shape for leaf in data.leaves(case.args))
+    return not case.gradient and all(0 not in leaf.shape for leaf in data.leaves(case.args))
 
 
 def launches(jaxpr: Any) -> list[Any]:

@@ -83,6 +83,7 @@ def _case(case: Case, expected: Sequence[Expected], store: _Store) -> dict[str, 
         "seed": case.seed,
         "args": wire.encode(case.args),
         "kwargs": wire.encode(case.kwargs),
+        "gradient": wire.encode(outputs.for_candidate(case).gradient),
         "tree": wire.encode(outputs.for_candidate(case).outputs),
         "inputs": {key: store.add(array) for key, array in data.load(case.inputs_file).items()},
         "outputs": [

@@ -135,6 +135,8 @@ def _function(function: Function, launch: Callable[[Launch], list[str]]) -> str:
     if function.docstring:
         lines.insert(0, docstring(function.docstring))
     head = f"def {function.name}({function.parameters}) -> {function.returns}:"
+    if function.backward:
+        head = f"@_with_gradient({function.backward})\n{head}"
     return _without_unused("\n".join([head, *indented(lines)]))
 
 

@@ -74,11 +74,8 @@ def _load(
     args = _address(b, pointer, mask, other)
     if len(args) == 2:
         args.append(b.value(cast(b, other, pointer.dtype)))
-    given = {
-        "cache_modifier": cache_modifier,
-        "eviction_policy": eviction_policy,
-        "volatile": volatile,
-    }
+    # Pallas lowers no cache modifier. ".cv" is more than a hint: it fetches again each time.
+    given = {"eviction_policy": eviction_policy, "volatile": volatile or cache_modifier == ".cv"}
     hints = {name: value for name, value in given.items() if value}
     return b.op(
         "load", args, pointer.dtype, args[0].shape, parameter=pointer.parameter, hints=hints

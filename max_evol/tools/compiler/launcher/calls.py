@@ -33,6 +33,8 @@ ALONE = "/alone"  # ends the case's name where a function is traced without its 
 
 def call(host: Host, /, *args: Any, **kwargs: Any) -> Any:
     recorder = current()
+    if recorder.session.within == "backward":  # there, `requires_grad` may change what it does
+        return host.call(*args, **kwargs)
     recorder.read_names()
     bound = host.signature.bind(*args, **kwargs).arguments
     passed = {path: tensors.view_of(v) for path, v in flatten(bound) if isinstance(v, torch.Tensor)}
@@ -56,7 +58,8 @@ def call(host: Host, /, *args: Any, **kwargs: Any) -> Any:
 def call_inline(host: Host, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the body in the caller's trace, and traces it alone so that the port still has it."""
     case = current().case
-    if case and not case.endswith(ALONE) and not _is_running(host):
+    backward = current().session.within == "backward"
+    if case and not case.endswith(ALONE) and not _is_running(host) and not backward:
         with contextlib.suppress(Exception, frames.Refusal, Inline), current().unrecorded():
             bound = host.signature.bind(*args, **kwargs).arguments
             host.keep(_run(host, bound, len(args), case + ALONE))

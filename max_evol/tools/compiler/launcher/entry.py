@@ -10,7 +10,7 @@ import torch
 from max_evol.tools.capture import data
 from max_evol.tools.capture.load import Loaded
 from max_evol.tools.capture.records import Array, Case
-from max_evol.tools.compiler.launcher import arguments
+from max_evol.tools.compiler.launcher import arguments, autograd
 from max_evol.tools.compiler.launcher.arguments import ArrayHint
 from max_evol.tools.compiler.launcher.runs import Host, Run
 from max_evol.tools.failure import Failure, FailureError
@@ -70,11 +70,7 @@ def _order(array: Array) -> tuple[int, ...] | None:
 def _function(call: Any) -> tuple[Any, inspect.Signature]:
     owner: Any = getattr(call, "__self__", None)
     if torch.autograd.Function in getattr(owner, "__mro__", ()):
-        takes_context = owner.setup_context is torch.autograd.Function.setup_context
-        signature = inspect.signature(owner.forward)
-        return owner.forward, signature.replace(
-            parameters=[*signature.parameters.values()][takes_context:]
-        )
+        return owner.forward, autograd.signature(owner)
     function = (
         call.forward if isinstance(call, torch.nn.Module) else getattr(call, "_init_fn", call)
     )

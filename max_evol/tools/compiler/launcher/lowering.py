@@ -56,7 +56,7 @@ class Lowering:
                 then = self._split(start, meeting, scope, [*facts, test])
                 otherwise = self._split(start, others, scope, [*facts, algebra.negation(test)])
                 return [Branch(scope.text(test), tuple(then), tuple(otherwise))]
-        if all(visit.case == "bench" for visit in visits):
+        if all(str(visit.case).partition("/backward")[0] == "bench" for visit in visits):
             note = f"Only the benchmark sizes reach one launch of {launch.kernel.name}"
             self.session.notes[f"{note}, so only a run on an accelerator checks it."] = None
         written = frozenset(launch.kernel.writes)

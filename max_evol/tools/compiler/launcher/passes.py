@@ -13,7 +13,7 @@ from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import on_device
 from max_evol.tools.capture.load import Loaded
 from max_evol.tools.capture.records import Case
-from max_evol.tools.compiler.launcher import calls, entry, frames
+from max_evol.tools.compiler.launcher import autograd, calls, entry, frames
 from max_evol.tools.compiler.launcher.arguments import NotPortable
 from max_evol.tools.compiler.launcher.naming import unique
 from max_evol.tools.compiler.launcher.patches import Patches, tracing
@@ -68,7 +68,10 @@ class Tracer:
             ):
                 self.session.forget = patches.restore_globals
                 hosts = [*self._divert(patches), root]
+                functions = self._autograd(hosts, differentiate=explore and self.session.gradients)
+                patches.divert(torch.autograd.Function.apply.__func__, functions.apply)
                 self._run_cases(hosts)
+                hosts[-1:-1] = [host for pair in functions.hosts.values() for host in pair[::-1]]
                 for host in hosts if explore else ():
                     for runs in host.variants.values():
                         host.explore(self.session, runs)
@@ -79,6 +82,11 @@ class Tracer:
             kind = "unsupported" if error.failure.kind == "source" else error.failure.kind
             raise FailureError(replace(error.failure, step="analyse", kind=kind)) from error
         return [host for host in hosts if host.variants]
+
+    def _autograd(self, hosts: list[Host], differentiate: bool) -> autograd.Functions:
+        cases = [case.name for case in self.cases if case.gradient] + ["bench"]
+        taken = [*(h.name for h in hosts), *(t.name for t in self.session.tunings.values())]
+        return autograd.Functions(self.session, taken, cases if differentiate else ())
 
     def _divert(self, patches: Patches) -> list[Host]:
         hosts: list[Host] = []

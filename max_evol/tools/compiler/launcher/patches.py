@@ -127,7 +127,6 @@ def tracing() -> Iterator[Patches]:
         patches.replace(CustomOpDef, "__call__", lambda op, /, *a, **k: op._init_fn(*a, **k))
         patches.replace_function(torch.library, "wrap_triton", lambda kernel: kernel)
         patches.replace_function(torch, "compile", _not_compiled)
-        patches.divert(torch.autograd.Function.apply.__func__, _apply)
         patches.enter_context(_Operations())
         patches.enter_context(contextlib.redirect_stdout(io.StringIO()))
         patches.callback(sys.setprofile, sys.getprofile())
@@ -153,25 +152,6 @@ class _Operations(TorchFunctionMode):
         if allocates or (name in OPS and _holds_stand_in([args, *kwargs.values()])):
             return tensors.call_function(func, args, kwargs)
         return func(*args, **kwargs)
-
-
-class _Context:
-    """What the forward of an autograd.Function may do with its `ctx`."""
-
-    def __init__(self, args: tuple[Any, ...]) -> None:
-        self.needs_input_grad = tuple(getattr(arg, "requires_grad", False) for arg in args)
-
-    def save_for_backward(self, *args: object) -> None:
-        return None
-
-    save_for_forward = mark_dirty = save_for_backward
-    mark_non_differentiable = set_materialize_grads = save_for_backward
-
-
-def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    takes_context = cls.setup_context is torch.autograd.Function.setup_context
-    with torch.no_grad():
-        return cls.forward(*[_Context(args)] * takes_context, *args, **kwargs)
 
 
 def _traced(name: str, real: Callable[..., Any]) -> Callable[..., Any]:

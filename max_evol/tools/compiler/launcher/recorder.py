@@ -43,6 +43,8 @@ class Session:
     notes: dict[str, None] = field(default_factory=dict)
     needs_x64: bool = False
     config_index: int = 0
+    gradients: bool = False  # whether the port is to be differentiated
+    within: str | None = None  # "forward" or "backward", inside a `torch.autograd.Function`
     forget: Callable[[], None] = lambda: None  # undoes what a run left in the user's globals
 
 

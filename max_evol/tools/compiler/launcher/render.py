@@ -51,11 +51,14 @@ def function(host: Host, lowering: Lowering, taken: Iterable[str], blend: bool) 
         returns=" | ".join(returns),
         docstring=host.docstring,
         body=tuple(checks.dispatch(variants, body)),
+        backward=host.backward,
     )
 
 
 def delegates(root: Host, written: Function, host: Host) -> bool:
     """Whether `forward` does nothing but hand its arguments to `host`."""
+    if host.backward:  # it takes its arguments by position alone
+        return False
     own = list(root.signature.parameters.values())
     theirs = list(host.signature.parameters.values())[: len(own)]
     if [(p.name, p.kind) for p in own] != [(p.name, p.kind) for p in theirs]:

@@ -41,6 +41,9 @@ class Host:
     code: object
     docstring: str | None
     variants: dict[tuple[Spec, ...], list[Run]] = field(default_factory=dict)
+    backward: str | None = None  # the function that gives its gradient
+    returns_writes: bool = True
+    last: Run | None = None
 
     def run(self, session: Session, run: Run, script: tuple[bool, ...] = ()) -> Run:
         recorder = Recorder(session, self.code, run.case, script)
@@ -51,7 +54,8 @@ class Host:
             args, kwargs = arguments.split(self.signature, values, run.positional)
             run.result = frames.enter(self.call, args, kwargs)
             run.edits = before != [(path, id(value)) for path, value in arguments.flatten(values)]
-            run.returned = results.with_written(run.result, list(run.parameters.values()))
+            writable = list(run.parameters.values()) if self.returns_writes else []
+            run.returned = results.with_written(run.result, writable)
             run.form = results.form(run.returned, run.parameters)
             recorder.add(Return(arguments.operand(run.returned)))
         except Exception as error:
@@ -69,6 +73,7 @@ class Host:
     def keep(self, run: Run) -> list[Run]:
         runs = self.variants.setdefault(arguments.specs(run.given), [])
         runs.append(run)
+        self.last = run
         return runs
 
     def explore(self, session: Session, runs: list[Run]) -> None:

@@ -13,7 +13,7 @@ from max_evol.tools.compiler.launcher.lowering import Lowering
 from max_evol.tools.compiler.launcher.passes import Tracer
 from max_evol.tools.compiler.launcher.recorder import Session
 from max_evol.tools.compiler.launcher.runs import Host
-from max_evol.tools.compiler.program import Function, Program
+from max_evol.tools.compiler.program import Function, Program, forward_only
 from max_evol.tools.failure import Failure, FailureError
 
 
@@ -24,6 +24,7 @@ class _Method:
     blend: bool = True
     concrete: bool = False
     cost: str | None = None
+    gradients: bool = False
 
 
 _COPIES = "The port copies each transposed input into the source's layout"
@@ -37,13 +38,34 @@ _METHODS = (
     _Method(blend=False, concrete=True, cost=_FIXED),
     _Method(layouts=True, flat=True, blend=False, concrete=True, cost=_FIXED),
 )
+_DIFFERENTIATING = (_Method(gradients=True), _Method(gradients=True, flat=True, blend=False))
 
 
 def trace(capture: Capture) -> Program:
     loaded = load(capture.source)
     cases = [*capture.cases, replace(capture.bench, name="bench")]
+    if not any(case.gradient for case in cases):
+        why = capture.dropped.get("gradient_example")
+        return _noting(_first(loaded, cases, _METHODS), why and f"PyTorch gives none ({why})")
+    try:
+        return _first(loaded, cases, _DIFFERENTIATING)
+    except FailureError as error:
+        forward = [case for case in cases if not case.gradient]
+        return _noting(_first(loaded, forward, _METHODS), _described(error.failure))
+
+
+def _noting(program: Program, reason: str | None) -> Program:
+    return forward_only(program, reason) if reason else program
+
+
+def _described(failure: Failure) -> str:
+    place = f"{Path(failure.file).name}:{failure.line}: " if failure.file and failure.line else ""
+    return place + failure.message
+
+
+def _first(loaded: Loaded, cases: list[Case], methods: tuple[_Method, ...]) -> Program:
     failures: list[Failure] = []
-    for method in _METHODS:
+    for method in methods:
         try:
             program = _program(loaded, cases, method)
         except FailureError as error:
@@ -59,12 +81,15 @@ def trace(capture: Capture) -> Program:
 
 
 def _program(loaded: Loaded, cases: list[Case], method: _Method) -> Program:
-    session = Session(concrete=method.concrete)
+    session = Session(concrete=method.concrete, gradients=method.gradients)
     tracer = Tracer(loaded, cases, session, method.layouts)
     tracer.find_functions()
     if method.flat:
         tracer.inlined = {function.__code__ for function in tracer.functions}
     (*hosts, root), (*written, entry) = _functions(tracer, method.blend)
+    if missing := {host.backward for host in hosts} - {None, *(host.name for host in hosts)}:
+        message = f"no case with gradients reaches {min(map(str, missing))}"
+        raise FailureError(Failure("analyse", "unsupported", message))
     forward = next((host.name for host in hosts if render.delegates(root, entry, host)), None)
     functions = written if forward else [*written, entry]
     mentioned = set(re.findall(r"\w+", repr(functions))) if session.constants else set()

@@ -1,5 +1,10 @@
-"""Checks that a port makes before a launch."""
+"""What the host code of a port calls, on every target."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 
 
@@ -10,3 +15,22 @@ def _expect_indexable(*shapes: tuple) -> None:
         if max(shape) > jnp.iinfo(jnp.result_type(int) if flat else jnp.int32).max:
             advice = ": call it under jax.enable_x64(True)" if flat else ""
             raise ValueError(f"an array of shape {shape} is past the port's indices{advice}")
+
+
+def _with_gradient(backward: Callable) -> Callable:
+    """`jax.custom_vjp` over the arguments that are arrays, which are also its residuals."""
+
+    def call(function: Callable, *args: Any, config: Any = None) -> Any:
+        def given(arrays: dict) -> list:
+            return [arrays.get(position, arg) for position, arg in enumerate(args)]
+
+        def pull_back(arrays: dict, cotangents: Any) -> tuple:
+            floats = [x for x in jax.tree.leaves(cotangents) if x.dtype != jax.dtypes.float0]
+            gradients = backward(floats, *given(arrays), config=config)
+            return ({position: gradients[position] for position in arrays},)
+
+        apply = jax.custom_vjp(lambda arrays: function(*given(arrays), config=config))
+        apply.defvjp(lambda arrays: (apply(arrays), arrays), pull_back)
+        return apply({position: arg for position, arg in enumerate(args) if hasattr(arg, "ndim")})
+
+    return lambda function: functools.wraps(function)(functools.partial(call, function))

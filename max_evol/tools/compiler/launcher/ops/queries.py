@@ -11,6 +11,7 @@ from max_evol.tools.compiler.launcher.ops import indexing, views
 from max_evol.tools.compiler.launcher.ops.registry import OPS, PROPERTIES, axis, op, promoted
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.scalars import Shape, wrap
+from max_evol.tools.compiler.launcher.steps import node
 from max_evol.tools.compiler.static import Expr, product
 
 _CUDA = torch.device("cuda", 0)
@@ -29,7 +30,6 @@ PROPERTIES.update(
     requires_grad=lambda x: x.requires_grad,
     grad=lambda x: None,
     grad_fn=lambda x: None,
-    data=lambda x: x,
     **dict.fromkeys(_DENIED.split(), lambda x: False),
 )
 OPS.update(
@@ -46,7 +46,24 @@ OPS.update(
 )
 
 
-@op("detach", "cuda", "cpu", "requires_grad_", "record_stream", "resolve_conj", "retain_grad")
+@op("detach")
+def detach(input: View) -> View:
+    session = current().session
+    if not session.gradients or session.within or not dtypes.is_float(input.dtype):
+        return input
+    return arrays.derive(
+        input,
+        input.shape,
+        input.strides,
+        get=lambda parent: node("lax.stop_gradient({})", parent),
+        put=lambda parent, value: value,
+    )
+
+
+PROPERTIES["data"] = detach
+
+
+@op("cuda", "cpu", "requires_grad_", "record_stream", "resolve_conj", "retain_grad")
 def unchanged(input: View, *args: object, **kwargs: object) -> View:
     return input
 

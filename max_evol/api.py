@@ -14,6 +14,7 @@ from max_evol.graph.folder import Request, RunFolder
 from max_evol.graph.workers import Workers
 from max_evol.settings import Agent, Settings, load_settings
 from max_evol.tools.capture.spec import MAX_SOURCE_BYTES, parse_source
+from max_evol.tools.executors.executor import Site
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import files
 from max_evol.tools.report.result import Command, Result
@@ -103,7 +104,7 @@ def resume(
                 request = request.model_copy(update=changes)
             _require_models(request, settings, folder)
             folder.save_request(request.model_copy(update={"force": folder.request().force}))
-            return _run(folder, request, Workers(folder.work), settings, progress, user)
+            return _run(folder, request, _workers(folder, request), settings, progress, user)
 
 
 def _start(
@@ -133,16 +134,21 @@ def _start(
         )
         folder = RunFolder.new(settings.home)
         _require_models(request, settings, folder)
+        workers, progress = _workers(folder, request), options.get("progress")
         folder.path.mkdir(parents=True)
         with folder.held():
             if code is not None:
                 files.write(folder.given, code)
             folder.save_request(request)
-            workers, listeners = (
-                Workers(folder.work).start(),
-                (options.get("progress"), options.get("user")),
-            )
-            return _run(folder, request, workers, settings, *listeners)
+            remote = sorted({request.executor, request.source_executor or "local"} - {"local"})
+            if progress and remote:  # renting a machine takes minutes
+                progress(Event("capture", "started", f"connecting to {' and '.join(remote)}"))
+            return _run(folder, request, workers.start(), settings, progress, options.get("user"))
+
+
+def _workers(folder: RunFolder, request: Request) -> Workers:
+    site = Site(folder.home, folder.path, folder.work, source=request.source.location)
+    return Workers(site, request.executor, request.source_executor)
 
 
 def _models(settings: Settings, command: Command, translator: str) -> dict[Agent, tuple[str, ...]]:

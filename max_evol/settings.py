@@ -39,11 +39,6 @@ _CHOICES = {
     "target": get_args(TargetChoice.__value__),
     "translator": get_args(Translator.__value__),
 }
-# Settings that name something which this version does not have, and the values that need nothing.
-_NOT_PROVIDED = {
-    "executor": ("remote executors", ("local",)),
-    "source_executor": ("remote executors", ("local",)),
-}
 
 
 def _seconds(value: object) -> object:
@@ -120,7 +115,7 @@ class Settings(BaseSettings):
     embedder: str = "Xenova/all-MiniLM-L6-v2"  # or "none" to search by keyword alone
     translator: Annotated[Translator, BeforeValidator(_lower)] = "auto"
     executor: str = "local"
-    source_executor: str = "local"
+    source_executor: str | None = None  # the same as `executor`
     chip: Chip | None = None
 
     def models_for(self, agent: Agent) -> tuple[str, ...]:
@@ -151,10 +146,6 @@ def load_settings(**flags: object) -> Settings:
         hint = _suggestion(str(values[name]), _CHOICES.get(name, ()))
         message = f"{origins[name]} cannot be {values[name]!r}: {reason[0].lower()}{reason[1:]}."
         raise _usage(message + hint) from None
-    for name, (missing, harmless) in _NOT_PROVIDED.items():
-        if (value := getattr(settings, name)) not in harmless:
-            message = f"{origins[name]} cannot be {value!r}: this version has no {missing}."
-            raise FailureError(Failure("capture", "unavailable", message))
     if settings.translator == "model" and not settings.models_for("translator"):
         raise _usage(f"{origins['translator']} is 'model', so give --model PROVIDER:NAME too.")
     return settings

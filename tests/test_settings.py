@@ -65,10 +65,3 @@ def test_only_a_near_miss_in_the_environment_is_a_mistake(toml, monkeypatch):
     monkeypatch.setenv("MAX_EVOL_TRAGET", "gpu")
     with pytest.raises(FailureError, match="Did you mean MAX_EVOL_TARGET"):
         load_settings()
-
-
-@pytest.mark.parametrize("flag", [{"executor": "ray"}])
-def test_what_is_not_provided_is_refused_and_never_ignored(toml, flag):
-    with pytest.raises(FailureError) as caught:
-        load_settings(**flag)
-    assert caught.value.failure.kind == "unavailable"

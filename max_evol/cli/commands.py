@@ -154,8 +154,8 @@ def graph() -> None:
 
 
 @app.command()
-def doctor(as_json: options.Json = False) -> None:
+def doctor(executor: options.Executor = None, as_json: options.Json = False) -> None:
     """Show what this machine can run, and how candidates are contained."""
     from max_evol.cli import health
 
-    raise typer.Exit(health.show(as_json))
+    raise typer.Exit(health.show(as_json, executor))

@@ -1,5 +1,6 @@
 """`max-evol doctor`: what this machine can run, and how candidates are contained."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -18,6 +19,10 @@ from max_evol.graph.folder import KERNEL_DB
 from max_evol.graph.workers import Workers
 from max_evol.settings import AGENTS, load_settings
 from max_evol.tools.compiler import build
+from max_evol.tools.executors.executor import Duty, Site
+from max_evol.tools.executors.machines.lease import left_behind
+from max_evol.tools.executors.registry import kinds, open_executor
+from max_evol.tools.executors.remote.executor import RemoteExecutor
 from max_evol.tools.executors.sandbox import protections
 from max_evol.tools.failure import FailureError
 from max_evol.tools.report.wording import printable
@@ -36,8 +41,15 @@ class Finding:
     detail: str
 
 
-def show(as_json: bool) -> int:
-    findings = [*_libraries(), *_devices(), *_storage(), *_models(), *_containment()]
+def show(as_json: bool, executor: str | None = None) -> int:
+    findings = [
+        *_libraries(),
+        *_devices(),
+        *_executors(executor),
+        *_storage(),
+        *_models(),
+        *_containment(),
+    ]
     if as_json:
         print(json.dumps([dataclasses.asdict(each) for each in findings], indent=2))
     else:
@@ -69,7 +81,7 @@ def _libraries() -> Iterator[Finding]:
 def _devices() -> Iterator[Finding]:
     """Asks the workers that a run would use, so it sees what a run would see."""
     with tempfile.TemporaryDirectory() as folder:
-        workers = Workers(Path(folder))
+        workers = Workers(Site(Path(folder), Path(folder), Path(folder)))
         probes = (
             ("sources", workers.source, "torch_gpu", "PyTorch sees no GPU: nothing is timed"),
             ("ports", workers.candidate, "jax_gpu", "JAX sees no GPU: ports are `checked` in an"
@@ -84,6 +96,40 @@ def _devices() -> Iterator[Finding]:
             yield Finding("Hardware", "workers", "broken", str(error))
         finally:
             workers.close()
+
+
+def _executors(named: str | None) -> Iterator[Finding]:
+    try:
+        settings = load_settings(executor=named)
+    except FailureError:
+        return  # the section on storage says why
+    yield Finding("Executors", "kinds", "ok", ", ".join(kinds()))
+    for name, remedy in left_behind(settings.home):
+        detail = f"a run left this VM, which may still cost money: {remedy}"
+        yield Finding("Executors", name, "limited", detail)
+    apart = settings.source_executor not in (None, settings.executor)
+    duties: dict[str, tuple[Duty, ...]] = (
+        {str(settings.source_executor): ("source",)} if apart else {}
+    )
+    duties[settings.executor] = ("port",) if apart else ("source", "port")
+    for text in (text for text in duties if text != "local"):
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                site = Site(settings.home, Path(folder), Path(folder), duties[text])
+                yield _reached(text, site)
+        except FailureError as error:
+            yield Finding("Executors", text, "broken", str(error))
+
+
+def _reached(text: str, site: Site) -> Finding:
+    with contextlib.closing(open_executor(text, site)) as executor:
+        assert isinstance(executor, RemoteExecutor)
+        if executor.machine.billed:
+            return Finding("Executors", text, "ok", "not contacted, because that would rent a VM")
+        facts = executor.facts()
+    devices = ", ".join(facts.gpus) or ("a TPU" if facts.tpu else "")
+    detail = f"Python {facts.python} and its libraries, {devices or 'no accelerator'}"
+    return Finding("Executors", text, "ok" if devices else "limited", detail)
 
 
 def _storage() -> Iterator[Finding]:

@@ -49,9 +49,13 @@ Record = Annotated[
     Path | None, _option("--record", "FILE", "Copy prompts and replies, for --model replay:FILE.")
 ]
 
-# Part of the interface, and refused with exit code 3 while nothing provides them.
 Chip = Annotated[str | None, _option("--chip", "CHIP", "v5e (default), v6e, v5p, v4 or tpu7x.")]
-Executor = Annotated[str | None, _option("--executor", "E", "Where ports run.", hidden=True)]
+Executor = Annotated[
+    str | None,
+    _option(
+        "--executor", "E", "local (default), ssh://HOST, ray[://ADDRESS], colab:T4 or sky:H100."
+    ),
+]
 SourceExecutor = Annotated[
-    str | None, _option("--source-executor", "E", "Where the source runs.", hidden=True)
+    str | None, _option("--source-executor", "E", "Where the source is captured, if not there too.")
 ]

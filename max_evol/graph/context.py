@@ -86,9 +86,10 @@ class Context:
 
     @functools.cached_property
     def versions(self) -> dict[str, str]:
-        wanted = ("max-evol", "jax", "jaxlib")
-        found = (each for name in wanted for each in importlib.metadata.distributions(name=name))
-        return {each.name: each.version for each in found} | self.capture.versions
+        ours = {
+            each.name: each.version for each in importlib.metadata.distributions(name="max-evol")
+        }
+        return ours | self.workers.executor.versions() | self.capture.versions
 
     @property
     def out(self) -> Path:
@@ -118,7 +119,8 @@ class Context:
 
     def ladder(self, target: Target) -> Ladder:
         if target not in self._ladders:
-            self._ladders[target] = Ladder(
+            self._ladders[target] = self.workers.executor.place(
+                Ladder,
                 self.capture,
                 target,
                 self.folder.work / "ladder",
@@ -132,7 +134,9 @@ class Context:
         if target not in self._benches:
             cache = self.folder.home / "cache"
             ladder = self.ladder(target)
-            self._benches[target] = Bench(self.capture, ladder, self.workers.source, cache)
+            self._benches[target] = self.workers.executor.place(
+                Bench, self.capture, ladder, self.workers.baseline, cache
+            )
         return self._benches[target]
 
     def mark(self, status: str, **changes: Any) -> None:

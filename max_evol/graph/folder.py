@@ -41,6 +41,8 @@ class Request(BaseModel):
     lanes: int | None
     keep_data: bool
     chip: str | None = None
+    executor: str = "local"
+    source_executor: str | None = None
     # Names only. Addresses, keys and prices are read afresh, so that mending one helps a resume.
     models: dict[Agent, tuple[str, ...]] = {}
     translator: Translator = "auto"

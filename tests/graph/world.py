@@ -6,13 +6,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from max_evol import api
-from max_evol.graph import context
+from max_evol.graph import context, rigs
 from max_evol.graph.steps import delivery, tuning
 from max_evol.tools.bench.records import Measurement, Timing
 from max_evol.tools.capture.records import Capture, Case, Scalar
 from max_evol.tools.compiler import build
 from max_evol.tools.compiler.program import Program
 from max_evol.tools.compiler.schedule import Knob, Schedule
+from max_evol.tools.executors.executor import LocalExecutor
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.search.records import sha256
 from max_evol.tools.verify.records import Agreement, Numerics
@@ -60,12 +61,13 @@ class World:
         self.hooks = {}
         self._log = folder / "calls.log"
         worker = SimpleNamespace(call=self._call, close=lambda: None)
-        workers = SimpleNamespace(source=worker, candidate=worker, close=lambda: None)
+        workers = SimpleNamespace(source=worker, candidate=worker, baseline=worker)
+        workers.executor, workers.close = LocalExecutor(), lambda: None
         workers.start = lambda: workers
-        monkeypatch.setattr(api, "Workers", lambda work: workers)
+        monkeypatch.setattr(api, "Workers", lambda *a: workers)
         monkeypatch.setattr(context, "Ladder", lambda *a, **k: _Ladder(self))
         monkeypatch.setattr(context, "Bench", lambda *a: SimpleNamespace(measure=self._measure))
-        monkeypatch.setattr(tuning, "DeviceRig", lambda *a, **k: _Rig(self))
+        monkeypatch.setattr(rigs, "DeviceRig", lambda *a, **k: _Rig(self))
         monkeypatch.setattr(tuning, "source_work", lambda *a: None)
         monkeypatch.setattr(delivery, "write_tests", self._write_tests)
         for name, value in {

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from max_evol.agents.records import Draft, Module
-from max_evol.graph import modules
+from max_evol.graph import faults, modules
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Evolved, Timed, ToEvolve, ToTime
 from max_evol.graph.steps.checking import pinned
@@ -59,13 +59,14 @@ def evolve(given: ToEvolve, context: Context, seconds: float) -> Evolved:
                 return None
             module, found = modules.add(context, draft, "tpu", first), None
             try:
-                bench.ladder.compile(pinned(module), quick=True)
+                context.ladder("tpu").compile(pinned(module), quick=True)
                 found = bench.rate(pinned(module))
                 modules.record(
                     context, module, verdict="timed" if found.measured_ms else "estimated"
                 )
                 context.note(f"{wording.figure(found)} with {schedule.values}")
             except FailureError as error:
+                faults.stop_unless_a_verdict(error.failure, context.folder)
                 modules.record(context, module, verdict="failed", failure=error.failure)
             rated.append((module, found))
             return found.rank if found else None
@@ -90,6 +91,7 @@ def evolve(given: ToEvolve, context: Context, seconds: float) -> Evolved:
         try:
             proof = context.ladder("tpu").verify(pinned(module))
         except FailureError as error:
+            faults.stop_unless_a_verdict(error.failure, context.folder)
             modules.record(context, module, verdict="failed", failure=error.failure)
             continue
         modules.record(context, module, verdict="passed", device=proof.device)
@@ -128,5 +130,6 @@ def _bench(given: ToTime, context: Context) -> Iterator[TpuBench]:
         schedule = build.default_schedule(context.program, "gpu-triton")
         work = source_work(context.program, schedule, context.capture)
     folder = context.folder.work / "estimator"
-    with TpuBench(context.capture, context.ladder("tpu"), folder, work) as bench:
+    place = context.workers.executor.place
+    with place(TpuBench, context.capture, context.ladder("tpu"), folder, work) as bench:
         yield bench

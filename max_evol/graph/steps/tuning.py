@@ -6,7 +6,7 @@ import functools
 from max_evol.agents.model_optimizer import REWRITE, Rewriting
 from max_evol.agents.models.desk import NoModelError
 from max_evol.agents.records import Module
-from max_evol.graph import modules
+from max_evol.graph import modules, rigs
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Evolved, Timed, ToEvolve, ToTime
 from max_evol.graph.events import Event
@@ -17,7 +17,7 @@ from max_evol.tools.compiler import build
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import wording
 from max_evol.tools.report.result import DoomLoop, SearchSummary
-from max_evol.tools.search.device_rig import DeviceRig
+from max_evol.tools.search.fleet import Fleet
 from max_evol.tools.search.loop import search
 from max_evol.tools.search.records import Candidate, Options, Outcome
 from max_evol.tools.search.space import ScheduleSpace, Space, source_work
@@ -93,13 +93,7 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     strategy = context.team.optimizer.strategy(context.briefing(given, first.target), request.seed)
     usual = BUDGET_SECONDS[request.effort] * (_WITH_A_MODEL if context.desk.has("optimizer") else 1)
     options = Options(budget=request.budget or usual, seed=request.seed)
-    folder, bench = context.folder.work / "search", context.bench(first.target)
-    work = _work(given, context)
-    ours = request.command == "port"
-    rig = DeviceRig(
-        context.capture, first.target, folder, bench, work, request.lanes, delivering=ours
-    )
-    with rig:
+    with rigs.opened(context, first.target, _work(given, context), start.device) as rig:
         progress = functools.partial(_tell, context)
         outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)
         best, module, proof = outcome.best, first, given.proof
@@ -125,7 +119,10 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
         timing=best.measurement,
         search=summary,
         doom_loops=_stalls(outcome, strategy, first),
-        notes=tuple(strategy.notes) if isinstance(strategy, Rewriting) else (),
+        notes=(
+            *(strategy.notes if isinstance(strategy, Rewriting) else ()),
+            *(rig.notes if isinstance(rig, Fleet) else ()),
+        ),
     )
 
 

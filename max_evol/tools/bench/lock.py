@@ -14,13 +14,13 @@ from max_evol.tools.failure import Failure, FailureError
 
 _POLL_SECONDS = 0.005
 
-_threads = threading.Lock()
+_threads: dict[str, threading.Lock] = {}  # by card
 
 
 @contextlib.contextmanager
 def exclusive(card: Card) -> Iterator[None]:
     """The system releases the lock if its holder is killed."""
-    with _threads, contextlib.ExitStack() as held:
+    with _threads.setdefault(card.uuid, threading.Lock()), contextlib.ExitStack() as held:
         # Whoever waits holds the queue, so a busy process cannot retake the card ahead of it.
         with _take(f"max_evol-gpu-{card.uuid}-queue"):
             held.enter_context(_take(f"max_evol-gpu-{card.uuid}"))

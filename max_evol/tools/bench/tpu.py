@@ -19,7 +19,7 @@ from max_evol.tools.verify.records import Candidate, Job
 from max_evol.tools.verify.tpu.chips import CHIPS
 
 _SIDE = "max_evol.tools.bench.tpu_side"
-_SECONDS = 120.0
+_SECONDS = 60.0  # for one estimate
 
 
 class TpuBench:
@@ -35,6 +35,9 @@ class TpuBench:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._estimator.close()
 
     def rate(self, module: Candidate, *, estimate: bool = True) -> TpuReport:

@@ -1,1 +1,1 @@
-"""Where code that is not ours runs: warm, limited subprocesses."""
+"""Where code that is not ours runs: warm, limited subprocesses, here or on another machine."""

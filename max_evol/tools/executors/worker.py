@@ -110,6 +110,10 @@ class Worker:
             raise FailureError(reply.failure)
         return value
 
+    def relay(self, target: str, args: list[Any], step: Step, timeout: float | None) -> Any:
+        """`call` for a caller on another machine, which decodes the result itself."""
+        return self.call(target, Any, *args, step=step, timeout=timeout)
+
     def _running(self) -> Process:
         if self._process and self._process.alive:
             return self._process

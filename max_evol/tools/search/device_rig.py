@@ -13,7 +13,7 @@ from typing import Self
 
 import psutil
 
-from max_evol.tools.bench.records import Measurement
+from max_evol.tools.bench.records import Card, Measurement
 from max_evol.tools.bench.roofline import Work
 from max_evol.tools.bench.session import SCREEN_ROUNDS, Bench, Entry, Patience
 from max_evol.tools.capture import data
@@ -36,6 +36,9 @@ _LADDER_RUN_SECONDS = 90.0  # a hung check shares the card with the timings for 
 
 
 class DeviceRig:
+    card: Card
+    lanes: int
+
     def __init__(
         self,
         capture: Capture,
@@ -68,6 +71,9 @@ class DeviceRig:
         self._durations: list[float] = []
 
     def __enter__(self) -> Self:
+        return self.start()
+
+    def start(self) -> Self:
         try:
             for ladder in self._ladders:
                 (ladder if ladder in self._checkers else ladder.worker).start()

@@ -1,0 +1,43 @@
+"""The hardware of a search: the run's own device, and any others that its executor can spare."""
+
+import contextlib
+from collections.abc import Iterator
+
+from max_evol.graph.context import Context
+from max_evol.tools.bench.roofline import Work
+from max_evol.tools.bench.session import Bench
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.executors.executor import Executor, LocalExecutor
+from max_evol.tools.executors.worker import Worker
+from max_evol.tools.search.device_rig import DeviceRig
+from max_evol.tools.search.fleet import Fleet
+from max_evol.tools.verify.ladder import Ladder
+
+
+@contextlib.contextmanager
+def opened(
+    context: Context, target: Target, work: Work | None, device: str
+) -> Iterator[DeviceRig | Fleet]:
+    capture, request, folder = context.capture, context.request, context.folder.work / "search"
+
+    def rig(executor: Executor, bench: Bench) -> DeviceRig:
+        ours = request.command == "port"
+        arguments = capture, target, folder, bench, work, request.lanes
+        return executor.place(DeviceRig, *arguments, delivering=ours)
+
+    def bench(executor: Executor) -> Bench:
+        ladder = executor.place(Ladder, capture, target, folder / "ladder")
+        source = executor.place(Worker, "source", folder / "source")
+        return executor.place(Bench, capture, ladder, source, context.folder.home / "cache")
+
+    executor = context.workers.executor
+    own = rig(executor, context.bench(target))
+    if isinstance(executor, LocalExecutor):
+        with own:
+            yield own
+        return
+    with contextlib.ExitStack() as stack:
+        others = [stack.enter_context(contextlib.closing(each)) for each in executor.others()]
+        fleet = Fleet([own, *(rig(each, bench(each)) for each in others)], device)
+        with fleet:
+            yield fleet

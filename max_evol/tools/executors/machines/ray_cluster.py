@@ -1,0 +1,156 @@
+"""`ray` or `ray://ADDRESS`. Ray chooses a node, and an actor there holds one device for a host."""
+
+import contextlib
+import copy
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from max_evol.tools.executors.executor import Site
+from max_evol.tools.executors.remote.machine import (
+    SILENCE_SECONDS,
+    Machine,
+    Pipe,
+    misused,
+    split_options,
+    unavailable,
+)
+
+_RESOURCES = ("GPU", "TPU", "CPU")  # the first that the cluster has is the default
+_QUEUE_SECONDS = 3600.0  # for a run's first device, which other runs may be holding
+_SPARE_SECONDS = 30.0  # for one more device, or for one in place of a lost one
+_LEAVING_SECONDS = 10.0
+
+_joining = threading.Lock()
+_joined: list[str] = []  # a process can be in one cluster only
+
+
+class RayCluster(Machine):
+    def __init__(self, address: str, site: Site) -> None:
+        self._address, options = split_options(address, "resource", "devices", "python")
+        self.name = f"ray://{self._address}" if self._address else "ray"
+        self._resource, self._python = options.get("resource"), options.get("python")
+        most = options.get("devices", "64")
+        if self._resource not in (None, *_RESOURCES):
+            raise misused(f"the resource of {self.name} must be one of {', '.join(_RESOURCES)}")
+        if not (most.isdecimal() and int(most) > 0):
+            raise misused(f"the devices of {self.name} must be a number, at least 1")
+        self._most = int(most)
+        self._patience = _QUEUE_SECONDS
+
+    def python(self, arguments: Sequence[str]) -> Pipe:
+        ray, resource = self._join()
+        wanted = {"GPU": {"num_gpus": 1}, "TPU": {"resources": {"TPU": 1}}, "CPU": {}}[resource]
+        with _as_lost():
+            # Ray restarts nothing, because only the executor knows what a host had been given.
+            actor = ray.remote(num_cpus=1, max_concurrency=4, **wanted)(_relay()).remote()  # type: ignore[arg-type]
+        pipe = _ActorPipe(ray, actor)
+        try:
+            pipe.ask("start", self._python, list(arguments), seconds=self._patience)
+        except BaseException as error:
+            ray.kill(actor)
+            if isinstance(error, TimeoutError):
+                message = f"{self.name} had no free {resource} for {self._patience:g} s"
+                raise unavailable(message) from None
+            raise
+        self._patience = _SPARE_SECONDS
+        return pipe
+
+    def others(self) -> Sequence[Machine]:
+        ray, resource = self._join()
+        free = ray.available_resources()
+        count = 0 if resource == "CPU" else min(free.get(resource, 0), free.get("CPU", 0))
+        spare = copy.copy(self)
+        spare._patience = _SPARE_SECONDS
+        return [copy.copy(spare) for _ in range(min(int(count), self._most - 1))]
+
+    def _join(self) -> tuple[Any, str]:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray
+        except ImportError:
+            raise unavailable("Ray is not installed: pip install 'max-evol[ray]'") from None
+        with _joining, _as_lost():
+            if not ray.is_initialized():
+                quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+                if self._address:
+                    ray.init("auto" if self._address == "auto" else self.name, **quiet)
+                else:
+                    ray.init("local", include_dashboard=False, **quiet)
+                _joined[:] = [self.name]
+            elif _joined not in ([], [self.name]):
+                raise misused(f"this process is in {_joined[0]}, and cannot also join {self.name}")
+            there = ray.cluster_resources()
+        # A resource that is named may be absent: an autoscaler adds a node when it is asked for.
+        self._resource = self._resource or next((r for r in _RESOURCES if there.get(r)), "CPU")
+        return ray, self._resource
+
+
+class _ActorPipe:
+    def __init__(self, ray: Any, actor: Any) -> None:
+        self._ray, self._actor = ray, actor
+
+    def ask(self, method: str, *args: object, seconds: float = SILENCE_SECONDS) -> Any:
+        if not self._ray.is_initialized():  # any call would start a new cluster
+            raise ConnectionError("Ray has been shut down")
+        with _as_lost():
+            return self._ray.get(getattr(self._actor, method).remote(*args), timeout=seconds)
+
+    def send(self, data: bytes) -> None:
+        self.ask("send", data)
+
+    def receive(self) -> bytes:
+        return self.ask("receive")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.ask("close", seconds=_LEAVING_SECONDS)
+        if self._ray.is_initialized():
+            with contextlib.suppress(OSError), _as_lost():
+                self._ray.kill(self._actor)
+
+
+@contextlib.contextmanager
+def _as_lost() -> Iterator[None]:
+    """Ray, its client and gRPC each have errors of their own for a peer that is gone."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, TimeoutError) or type(error).__module__.startswith("max_evol"):
+            raise
+        raise ConnectionError(str(error).strip()[-500:] or type(error).__name__) from None
+
+
+def _relay() -> type:
+    """Ray sends a class by value only if it is local. It must name nothing of max_evol's."""
+
+    class Relay:
+        def start(self, python: str | None, arguments: list[str]) -> None:
+            import subprocess
+            import sys
+
+            command, pipe = [python or sys.executable, *arguments], subprocess.PIPE
+            self.host: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe)
+
+        def send(self, data: bytes) -> None:
+            self.host.stdin.write(data)
+            self.host.stdin.flush()
+
+        def receive(self) -> bytes:
+            import select
+
+            data = bytearray(self.host.stdout.read1(1 << 20))
+            # Whatever else is ready travels with it: a pipe gives only 64 KiB at a time.
+            while 0 < len(data) < 8 << 20 and select.select([self.host.stdout], [], [], 0.001)[0]:
+                if not (more := self.host.stdout.read1(1 << 20)):
+                    break
+                data += more
+            return bytes(data)
+
+        def close(self) -> None:
+            self.host.stdin.close()
+            self.host.wait()
+
+    return Relay

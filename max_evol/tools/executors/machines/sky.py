@@ -1,0 +1,74 @@
+"""`sky:ACCELERATOR`. SkyPilot rents a VM and configures ssh, which does the rest."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from max_evol.tools.executors.executor import Site
+from max_evol.tools.executors.machines.lease import Lease, require
+from max_evol.tools.executors.machines.ssh import Ssh
+from max_evol.tools.executors.remote import needs
+from max_evol.tools.executors.remote.machine import (
+    Facts,
+    Machine,
+    Pipe,
+    misused,
+    split_options,
+    unavailable,
+)
+
+LAUNCH_SECONDS = 1800.0
+_IDLE_MINUTES = "15"  # then the VM removes itself, even if this machine is never heard from again
+_QUIET = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
+_ENVIRONMENT = "max-evol-env"
+
+
+class Sky(Machine):
+    billed = True
+
+    def __init__(self, address: str, site: Site) -> None:
+        self._accelerator, options = split_options(address, "infra")
+        if not re.fullmatch(r"[A-Za-z][\w-]*", self._accelerator):
+            raise misused(f"{address!r} is not an accelerator: write sky:H100 or sky:tpu-v6e-1")
+        self.name = f"sky:{self._accelerator}"
+        self._site = site
+        self._infra = ["--infra", options["infra"]] if "infra" in options else []
+        self._tpu = self._accelerator.lower().startswith("tpu")
+        self._lease: Lease | None = None
+
+    def python(self, arguments: Sequence[str]) -> Pipe:
+        lease = self._lease or self._launch()
+        address = f"{lease.name}?python={_ENVIRONMENT}/bin/python"
+        return Ssh(address, self._site).python(arguments)
+
+    def admit(self, facts: Facts) -> None:
+        if not (facts.tpu if self._tpu else facts.gpus):
+            raise unavailable(f"{self.name} gave a VM on which no accelerator can be seen")
+
+    def release(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.end()
+
+    def _launch(self) -> Lease:
+        require("sky", "skypilot[CLOUD]")
+        wanted = needs.requirements(self._site.duties, gpu=not self._tpu, tpu=self._tpu)
+        # SkyPilot puts uv on every VM, and its own Python is too old.
+        setup = (
+            f"cd && export PATH=$PATH:$HOME/.local/bin && uv venv --python {needs.PYTHON}"
+            f" {_ENVIRONMENT} && uv pip install --python {_ENVIRONMENT} {shlex.join(wanted)}"
+        )
+        self._lease = lease = Lease(self._site.home, ["sky", "down", "--yes"], _QUIET)
+        command = [
+            *("sky", "launch", "--yes", "--cluster", lease.name, "--gpus", self._accelerator),
+            *self._infra,
+            *("--idle-minutes-to-autostop", _IDLE_MINUTES, "--down", "--wait-for", "jobs_and_ssh"),
+            *("--", setup),
+        ]
+        try:
+            # Not `renting`: SkyPilot's server would inherit the reaper's pipe, and it never exits.
+            lease.run(command, LAUNCH_SECONDS)
+        except BaseException:
+            self.release()
+            raise
+        return lease

@@ -1,6 +1,7 @@
 """The planner with a model: a typed plan, held to the targets and the values that exist."""
 
 import dataclasses
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel, Field, ValidationError
@@ -17,10 +18,12 @@ from max_evol.tools.compiler.schedule import Knob, Target
 from max_evol.tools.failure import Failure, FailureError
 
 _MOST_ACCESSES = 24
+_LONGEST_REASON = 200
 
 
 class _Written(BaseModel):
     target: str
+    why: str = ""
     approach: str = Field(min_length=1)
     values: dict[str, bool | int | float] = {}
     risks: tuple[str, ...] = ()
@@ -41,14 +44,13 @@ class ModelPlanner:
         knobs = build.knobs(briefing.program, by_rule.target) if by_rule.by_compiler else []
         knobs = [knob for knob in knobs if len(knob.choices) > 1]
         facts = telling.facts(briefing, self.tools.source, by_rule.refusal)
-        topic = " ".join([facts.refusal or "", *briefing.capture.operations])
         opening = prompts.versions(
             "planner",
             list(options),
             facts=facts,
             accesses=_accesses(briefing),
             tried=telling.tried(briefing.attempts),
-            docs=self.tools.background(topic, by_rule.target),
+            docs=self.tools.background(facts.topic, by_rule.target),
             by_compiler=by_rule.by_compiler,
             knobs=knobs,
         )
@@ -82,7 +84,8 @@ def _read(reply: Reply, options: Mapping[Target, Plan], knobs: Sequence[Knob]) -
         raise UnusableError(f"{error}.") from None
     notes = plan.notes
     if plan.target != (first := next(iter(options))):
-        notes += (f"{reply.model} chose {plan.target} over {first}: {written.approach}",)
+        why = textwrap.shorten(written.why or written.approach, _LONGEST_REASON)
+        notes += (f"{reply.model} chose {plan.target} over {first}: {why}",)
     told = written.model_dump(include={"approach", "risks", "ideas"})
     return plan.model_copy(update=told | {"notes": notes, "author": reply.model})
 

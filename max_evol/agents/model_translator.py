@@ -23,7 +23,6 @@ class ModelTranslator:
         if draft and plan.by_compiler:
             return draft
         facts = telling.facts(briefing, self.tools.source, plan.refusal)
-        topic = facts.refusal or plan.approach or " ".join(briefing.capture.operations)
         opening = prompts.versions(
             "translator",
             [plan.target],
@@ -32,7 +31,7 @@ class ModelTranslator:
             # A fresh start should not lean on what the failed one leant on.
             draft=draft.code if draft and not briefing.attempts else None,
             tried=telling.tried(briefing.attempts),
-            docs=self.tools.background(topic, plan.target),
+            docs=self.tools.background(facts.topic, plan.target),
         )
         purpose = "fresh translation" if briefing.attempts else "translation"
         read = CodeReader(self.tools, plan.target, None, purpose)

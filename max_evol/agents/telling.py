@@ -11,6 +11,9 @@ from max_evol.tools.capture.records import Array, Capture, Case, Scalar, Tree
 from max_evol.tools.failure import Failure
 
 _FOLDERS = re.compile(r"""(?<![\w.)\]/:])(?:/[^\s/:'"]+)+/(?=[^\s/:'"])""")
+_EVERYWHERE = re.compile(
+    r"load|store|arange|program_id|constexpr|cdiv|where|zeros|\w*(int|float)\d+"
+)
 _LONGEST_MESSAGE, _LONGEST_EVIDENCE, _LONGEST_LINE = 1500, 900, 220
 _MOST_ATTEMPTS = 8
 _NO_HELP = ("seed", "case", "sizes", "run")  # the message says these, or they say nothing
@@ -24,6 +27,12 @@ class Facts:
     calls: list[str]
     refusal: str | None
     advice: str
+
+    @property
+    def topic(self) -> str:
+        """What to look up in the notes: the Triton names that set this source apart."""
+        names = dict.fromkeys(re.findall(r"\btl\.(\w+)", self.source))
+        return " ".join(f"tl.{name}" for name in names if not _EVERYWHERE.fullmatch(name))
 
 
 def facts(briefing: Briefing, source: str, refusal: Failure | None = None) -> Facts:

@@ -1,0 +1,59 @@
+"""Model-written ports, replayed through the real tools.
+
+A language model wrote the replies in recordings/ through the relay, seeing nothing but the
+requests. The exception is the first module of each repair, which is wrong on purpose. The prompts
+are left out, because a replay does not read them.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from max_evol import api
+
+ROOT = Path(__file__).parents[2]
+RECORDINGS = Path(__file__).parent / "recordings"
+
+
+def replay(name, source, target):
+    model = f"replay:{RECORDINGS / name}.json"
+    options = {"target": target, "translator": "model", "effort": "none", "seed": 1}
+    result = api.port(ROOT / source, model=model, **options)
+    assert result.status in ("checked", "verified"), result.failure
+    assert any(f"replay:{name}.json wrote" in note for note in result.notes)
+    return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("tests/kernels/refused/truncating_cast.py", "gpu"),
+        ("tests/kernels/refused/truncating_matmul.py", "gpu"),
+        ("tests/kernels/refused/join_rows.py", "gpu-triton"),
+        ("examples/rms_norm.py", "gpu"),
+        ("examples/matmul.py", "gpu-triton"),
+        ("tests/kernels/traps/neg_div_mod.py", "gpu-triton"),
+        ("tests/kernels/traps/varlen_loop.py", "gpu-triton"),
+    ],
+)
+def test_a_translation(source, target):
+    replay(Path(source).stem, source, target)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "kind"),
+    [
+        pytest.param("repair", "softmax", "out_of_bounds", marks=pytest.mark.slow),
+        ("repair_precision", "matmul", "mismatch"),
+    ],
+)
+def test_a_repair(name, source, kind):
+    result = replay(name, f"tests/kernels/verdicts/{source}.py", "gpu-triton")
+    assert [repair.failure.kind for repair in result.repairs] == [kind]
+
+
+def test_a_recording_names_no_folder():
+    texts = [path.read_text() for path in RECORDINGS.glob("*.json")]
+    assert texts
+    assert [text for text in texts if any(f"/{top}/" in text for top in ("home", "tmp"))] == []

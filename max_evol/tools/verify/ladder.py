@@ -66,7 +66,10 @@ class Ladder:
         """Without `delivering`, a port is excused for faults of Pallas's interpreter alone."""
         self._capture, self._target, self._delivering = capture, target, delivering
         self.chip = chip or DEFAULT_CHIP
-        self._patience = patience or Patience()
+        slower = Patience(
+            simulating=600.0, running=700.0
+        )  # the TPU interpreter is Python callbacks
+        self._patience = patience or (slower if target == "tpu" else Patience())
         self._worker = worker or Worker("candidate", workdir / "candidate", limits=limits)
         files = [case.reference_file for case in (*capture.cases, capture.bench)]
         self._secret = [Path(file).parent for file in files if file]

@@ -18,6 +18,7 @@ from max_evol.tools.verify import walk
 from max_evol.tools.verify.simulator.evaluate import HazardError, Run
 
 _PARAMS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, random_seed=0)
+_HASTY = {"xla_backend_optimization_level": 0}  # callbacks take the time, not the arithmetic
 _KEPT = 16  # kernels
 _OUTSIDE = re.compile(r"out.of.bounds", re.I)
 _RACING = re.compile(r"race|revisit|semaphore", re.I)
@@ -63,7 +64,9 @@ def _compiled(eqn: Any) -> Callable[..., Any]:
         if len(_kernels) >= _KEPT:
             del _kernels[next(iter(_kernels))]
         params = eqn.primitive.get_bind_params({**eqn.params, "interpret": _PARAMS})
-        _kernels[key] = jax.jit(functools.partial(eqn.primitive.bind, **params))
+        _kernels[key] = jax.jit(
+            functools.partial(eqn.primitive.bind, **params), compiler_options=_HASTY
+        )
     return _kernels[key]
 
 

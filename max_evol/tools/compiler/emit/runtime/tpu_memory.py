@@ -86,12 +86,18 @@ def _load(ref: Any, offsets: Any, mask: Any = True, other: Any = 0) -> jax.Array
 
 
 def _store(
-    ref: Any, offsets: Any, value: Any, mask: Any = True, op: str = "", ordered: bool = False
+    ref: Any,
+    offsets: Any,
+    value: Any,
+    mask: Any = True,
+    op: str = "",
+    ordered: bool = False,
+    expected: Any = None,
 ) -> jax.Array:
     """A store, or with `op` an atomic. If it is `ordered`, it returns what each lane saw."""
     value = jnp.broadcast_to(value, jnp.shape(offsets) or (1, 128)).astype(ref.dtype)
     atomics: dict[str, Callable] = {"add": jnp.add, "max": jnp.fmax, "min": jnp.fmin}
-    combine = atomics.get(op, lambda _, new: new)
+    combine = atomics.get(op, lambda _, new: new)  # a store, or an exchange
 
     def step(lanes: jax.Array, old: jax.Array, tile: jax.Array) -> tuple:
         if op == "add" and not ordered:
@@ -102,6 +108,11 @@ def _store(
             bits = jnp.sum(jnp.where(lanes, lax.bitcast_convert_type(value, jnp.int32), 0))
             new = lax.bitcast_convert_type(jnp.full((8, 128), bits), ref.dtype)
         seen = jnp.where(lanes, old, tile)
-        return lanes, seen, lambda page, here: jnp.where(here, combine(page, new), page)
+
+        def changed(page: jax.Array, here: jax.Array) -> jax.Array:
+            here = here if expected is None else here & (page == expected)
+            return jnp.where(here, combine(page, new), page)
+
+        return lanes, seen, changed
 
     return _visit(ref, offsets, mask, step, 0, writes=True)

@@ -87,7 +87,7 @@ class _Rewriter:
             old = self._as_tile(read(), axes, op.args[0].shape)
             if op.kind == "atomic":
                 make.ops[-1].results = op.results
-                old, value = op.result, make.binary(op.attrs["op"], op.result, value)
+                old, value = op.result, self._updated(op)
             if leaves:
                 value = make.op("select", [self._all(leaves), value, old], dtype, old.shape)
         covers = all(side.mode != "head" and side.index is not None for side in operand.sides)
@@ -96,6 +96,14 @@ class _Rewriter:
             operand.needs_old = not operand.ref.arg.fresh
         value = self._as_block(self._broadcast(value, op.args[0].shape), axes, shape)
         make.ops.append(Op("write", [*indices, value], [], op.line, attrs, lengths))
+
+    def _updated(self, op: Op) -> Value:
+        """Programs run one after another here, so a lock is always free when it is asked for."""
+        make, old, value = self._make, op.result, op.args[1]
+        if "expected" in op.attrs:
+            matches = make.binary("eq", old, op.attrs["expected"])
+            return make.op("select", [matches, value, old], old.dtype, old.shape)
+        return value if op.attrs["op"] == "xchg" else make.binary(op.attrs["op"], old, value)
 
     def _mask_load(self, op: Op, tile: Value) -> None:
         make = self._make

@@ -11,7 +11,7 @@ from max_evol.tools.compiler.emit.printer import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.static import Expr
-from max_evol.tools.compiler.targets.tpu import accesses, formats, forms, stages
+from max_evol.tools.compiler.targets.tpu import accesses, formats, forms, stages, waits
 from max_evol.tools.compiler.targets.tpu.placement import Placement
 from max_evol.tools.compiler.targets.tpu.views import Rules
 from max_evol.tools.compiler.transforms import cleanup, widths
@@ -61,6 +61,7 @@ def lower(launch: Launch, options: Options) -> Lowered:
     cleanup.remove_dead_code(body)
     _require_32_bits(body)
     widths.narrow(body, names)
+    waits.rotate(body, make)
     forms.shape_indices(body, make)
     cleanup.remove_dead_code(body)
     forms.keep_columns(body)

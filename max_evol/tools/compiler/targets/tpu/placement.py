@@ -9,10 +9,11 @@ from max_evol.tools.compiler.analysis.poly import ONE, Poly
 from max_evol.tools.compiler.emit.host import Host
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.static import Expr
-from max_evol.tools.compiler.targets.tpu import stages, views
+from max_evol.tools.compiler.targets.tpu import stages, views, visits
 from max_evol.tools.compiler.targets.tpu.views import Rules, Side
 
 _LARGEST_TABLE = 1 << 16  # elements: scalar memory holds about four such tables
+_LARGEST_HELD = 1 << 18
 
 
 @dataclass(eq=False)
@@ -99,9 +100,8 @@ class Placement:
         return found
 
     def _not_in_a_table(self, ref: Ref) -> list[Access]:
-        total = self.indexing.atoms.of_expr(static.product(ref.arg.buffer_shape))
         scalars = [access for access in ref.accesses if not access.op.result.shape]
-        if not scalars or max(self.indexing.examples(total), default=0) > _LARGEST_TABLE:
+        if not scalars or self._elements(ref) > _LARGEST_TABLE:
             return ref.accesses
         table = self._add(Operand(ref, "table"), scalars)
         for access in scalars:
@@ -135,12 +135,12 @@ class Placement:
             return Operand(ref, "fetched", sides)
         return Operand(ref, "block", sides)
 
-    def _output(self, ref: Ref) -> Operand:
+    def _output(self, ref: Ref, *, whole: bool = False) -> Operand:
         """A block needs programs to have separate blocks, or to share one in consecutive steps."""
         by_id = {max(poly.atoms): axis for axis, poly in self.ids.items()}
         if self.stage and (self.stage.table or not self._holds(self.stage.trips - 1)):
             del by_id[max(self.stage.index.atoms)]
-        sizes = self.sizes(ref)
+        sizes, by_id = self.sizes(ref), {} if whole else by_id
         sides = views.view(self._rules, ref.accesses, sizes, lambda p: self.leaves(p) <= {*by_id})
         if self._flat or sides is None:
             return Operand(ref, "paged")
@@ -162,6 +162,11 @@ class Placement:
             if side.index
         )
         separate = all(self.ids[axis] in indices for axis in axes - single)
+        grid = {self.ids[axis]: self.extents[axis] for axis in axes}
+        if not (inside and separate) and not visits.look_separate(self.indexing, sides, grid):
+            # Programs share blocks out of turn, as partial sums do: all of it stays in VMEM.
+            fits = not whole and self._elements(ref) <= _LARGEST_HELD
+            return self._output(ref, whole=True) if fits else Operand(ref, "paged")
         return Operand(ref, "block", sides, axes=axes, proved=inside and separate)
 
     def _is_covered(self, output: Operand) -> bool:
@@ -181,6 +186,10 @@ class Placement:
                 guards.append(static.call("ge", *map(atoms.to_expr, (reach, side.size))))
         self.guards += guards
         return output.kind == "block"
+
+    def _elements(self, ref: Ref) -> int:
+        total = self.indexing.atoms.of_expr(static.product(ref.arg.buffer_shape))
+        return max(self.indexing.examples(total), default=0)
 
     def _holds(self, goal: Poly) -> bool:
         return self.indexing.atoms.prover.holds(goal)

@@ -125,7 +125,7 @@ def _retiled(current: Plan, axis: int) -> Plan | None:
     if probe.divides:
         if not isinstance(probe.length, int) or probe.length <= least:
             return None
-        most = probe.length
+        least, most = max(least, probe.length // 2), probe.length
     name = _name(current, "block" if flat else "block_cols" if probe.last else "block_rows")
     done = retile(launch, axis, name, least)
     found = current.with_block(done.launch, name, _powers(least, most)) if done else None

@@ -12,7 +12,7 @@ from max_evol.tools.compiler.program import Branch, Launch, Program, ScalarArg, 
 from max_evol.tools.compiler.schedule import Knob
 from max_evol.tools.compiler.static import Call, Expr, Sym
 
-_SIZES = (128, 256, 512, 1024, 2048)
+_SIZES = (128, 256, 512, 1024)
 _USUAL = 512
 
 

@@ -107,7 +107,8 @@ def tile_volume(program: Program, schedule: Schedule, case_name: str) -> int:
 
 def shared_memory(program: Program, schedule: Schedule, target: Target, case_name: str) -> int:
     """It errs low, so that pruning by it loses no candidate that would have compiled."""
-    reached = _reached(program, schedule, case_name)
+    complete = Schedule(default_schedule(program, target).values | schedule.values)
+    reached = _reached(program, complete, case_name)
     return max((_BACKENDS[target].shared_memory(*pair) for pair in reached), default=0)
 
 

@@ -105,7 +105,8 @@ def share_repeats(body: Block) -> None:
 
 def simplify(body: Block) -> None:
     """Folds the integer arithmetic on constants that a rewrite leaves behind."""
-    makers, same = ir.makers(body), {}
+    makers = ir.makers(body)
+    same: dict[Value, Value] = {}
     for op in ir.walk(body):
         op.args = [same.get(arg, arg) for arg in op.args]
         if op.kind in ("add", "sub", "min", "gt") and op.args[0].dtype == "int32":

@@ -26,6 +26,13 @@ class Maker:
         finally:
             self.ops = outer
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[list[Op]]:
+        """Builds into a new list, for the caller to place."""
+        ops: list[Op] = []
+        with self.inside(ops):
+            yield ops
+
     def new(self, dtype: str, shape: Shape = (), like: Value | None = None) -> Value:
         """It takes the name of `like`."""
         value = Value(next(self._ids), dtype, shape)

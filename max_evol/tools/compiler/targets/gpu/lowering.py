@@ -112,7 +112,7 @@ def _specialise(plan: Plan) -> None:
     if structure.overlap_products and overlap_products(plan):
         plan.is_interpretable = False  # the interpreter cannot write to an accumulator
     elif structure.take_turns and structure.computing == 2:
-        with make.inside(ops := []):
+        with make.aside() as ops:
             own = make.named(make.op("warpgroup", [], "int32"), "warpgroup")
         body.ops[:0] = ops
         roles.take_turns(plan, own)
@@ -121,7 +121,7 @@ def _specialise(plan: Plan) -> None:
     if structure.computing > 1:
         producer.ops.insert(0, Op("registers", [], [], attrs={"count": 40, "action": "decrease"}))
         consumer.ops.insert(0, Op("registers", [], [], attrs={"count": 232, "action": "increase"}))
-    with make.inside(ops := []):
+    with make.aside() as ops:
         role = make.named(make.op("warpgroup", [], "int32"), "warpgroup")
         copies = make.binary("eq", role, structure.computing)
     body.ops = [

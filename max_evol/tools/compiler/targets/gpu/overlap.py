@@ -38,7 +38,7 @@ def overlap_products(plan: Plan) -> bool:
             if not loop.attrs.get("accumulates") and (parts := _cut(loop)):
                 stages = call("ge", plan.tuned("num_stages"), 2)
                 plan.require(stages, "a product that is put off holds one stage", loop.line)
-                with plan.make.inside(ops := []):
+                with plan.make.aside() as ops:
                     _rotate(plan.make, loop, parts)
                 insert(block, loop, ops)
                 block.ops = [op for op in block.ops if op is not loop]

@@ -174,12 +174,12 @@ def _ahead(plan: Plan, ring: Ring) -> None:
         make.ops += [copy_of(o, ring, [new.get(a, a) for a in o.args], [slot]) for o in ring.loads]
 
     outer = ring.around[-2][1] if len(ring.around) > 1 else plan.body
-    with make.inside(ops := []):
+    with make.aside() as ops:
         end = make.binary("min", high, make.binary("add", low, slots))
         with make.loop(low, end, "stage") as step:
             fetch(step)
     insert(outer, loop, ops)
-    with make.inside(ops := []):
+    with make.aside() as ops:
         if ring.in_registers:
             make.effect("commit")
         step = make.binary("add", index, call("sub", slots, 1) if ring.is_delayed else slots)
@@ -189,7 +189,7 @@ def _ahead(plan: Plan, ring: Ring) -> None:
         ):
             fetch(step)
     insert(block, block.ops[-1] if ring.is_delayed else ring.last, ops, after=True)
-    with make.inside(ops := []):
+    with make.aside() as ops:
         slot = make.named(slot_of(index), "slot")
     block.ops[:0] = ops
     consume(ring, [slot])

@@ -212,7 +212,7 @@ class Registers:
         for axis in steps:
             shape = value.shape[:axis] + value.shape[axis + 1 :]
             attrs = op.attrs | {"axis": axis, "keep": False}
-            value = self.make.op("reduce", [value], value.dtype, shape, **attrs)
+            value = self.make.op("reduce", [value], value.dtype, shape, (), **attrs)
         return value
 
     def _control(self, op: Op) -> Op:

@@ -22,7 +22,7 @@ def specialise(plan: Plan) -> Block:
         if ring.slots and (key := (id(ring.block), ring.slots)) not in shared:
             if id(ring.block) not in counts:
                 counts[id(ring.block)] = _count_passes(plan, ring)
-            with make.inside(ops := []):
+            with make.aside() as ops:
                 shared[key] = make.named(
                     make.binary("rem", counts[id(ring.block)][0], ring.slots), "slot"
                 )
@@ -49,7 +49,7 @@ def specialise(plan: Plan) -> Block:
 def _count_passes(plan: Plan, ring: Ring) -> tuple[Value, Value | None]:
     """How often the ring's block has run before, and the count after its own region."""
     make = plan.make
-    with make.inside(ops := []):
+    with make.aside() as ops:
         zero = make.constant(0)
     plan.body.ops[:0] = ops
     after: list[Value] = []
@@ -110,7 +110,7 @@ def _release_late(plan: Plan, ring: Ring, count: Value, total: Value | None) -> 
 
     with make.inside(ring.block.ops):
         release(make.binary("gt", ring.block.params[0], loop.args[0]), count)
-    with make.inside(ops := []):
+    with make.aside() as ops:
         release(make.binary("gt", loop.args[1], loop.args[0]), total)
     insert(ring.around[-2][1] if len(ring.around) > 1 else plan.body, loop, ops, after=True)
 
@@ -132,6 +132,6 @@ def take_turns(plan: Plan, warpgroup: Value) -> None:
             dots[0].attrs["then_meet"] = barrier
             insert(loop.blocks[0], dots[-1], [Op("meet", [], [], attrs={"barrier": barrier})])
             for late, after in ((1, False), (0, True)):
-                with make.inside(ops := []), make.when(make.binary("eq", warpgroup, late)):
+                with make.aside() as ops, make.when(make.binary("eq", warpgroup, late)):
                     make.effect("meet", barrier=barrier)
                 insert(block, loop, ops, after=after)

@@ -1,0 +1,100 @@
+"""Mosaic GPU ports pass the ladder, whose simulator checks barriers and copies as well."""
+
+import pytest
+
+from max_evol.tools.compiler import build
+from max_evol.tools.failure import FailureError
+from tests.tools.verify.rig import ROOT
+
+slow = pytest.mark.slow
+ATTENTION = "examples/block_sparse_attention.py"
+STYLES = "tests/kernels/styles/"
+CHEAP = dict.fromkeys(("skip_masks", "fold_scales", "drop_fill", "approx_math"), True)
+KERNELS = [
+    str(path.relative_to(ROOT))
+    for folder in ("examples", "examples/more", STYLES)
+    for path in sorted((ROOT / folder).glob("*.py"))
+]
+
+
+@slow
+@pytest.mark.parametrize("path", KERNELS)
+def test_the_plain_port(workbench, path):
+    assert "plgpu.kernel" in workbench.port(path, "gpu")
+
+
+@slow
+@pytest.mark.parametrize("path", KERNELS)
+def test_copies_by_a_warpgroup_of_their_own_on_a_resident_grid(workbench, path):
+    values = {"warpgroups": 2, "blocks_per_core": 2, "free_rounds": 2, "outer_stages": 2}
+    assert "_every_slot" in workbench.port(path, "gpu", **values, **CHEAP)
+
+
+TWO = {"warpgroups": 3}
+CHANGES = [
+    (STYLES + "gated_matmul.py", TWO | {"store_columns": 32, "grid_order": 3}, "band_start", ()),
+    (STYLES + "rotary.py", {"programs_per_block": 4, "num_stages": 3}, "ahead", ()),
+    (STYLES + "two_stage_attention.py", TWO | CHEAP | {"take_turns": True}, "_meet(turn)", slow),
+    (
+        STYLES + "two_stage_attention.py",
+        TWO | CHEAP | {"overlap_products": True},
+        "_dot_before",
+        slow,
+    ),
+    (STYLES + "row_blocks.py", TWO, "warpgroup == 0", slow),
+    (STYLES + "looped_norm.py", {"programs_per_block": 2, "num_stages": 1}, "first_program", slow),
+    (ATTENTION, TWO | {"operand_in_registers": True, "grid_order": 1}, "plgpu.load", slow),
+    (ATTENTION, CHEAP | {"grid_order": 2}, "lax.cond", slow),
+    ("examples/matmul.py", TWO | {"BM": 256, "blocks_per_core": 1}, "wgmma_wait(1)", slow),
+]
+
+
+@pytest.mark.parametrize(
+    ("path", "values", "sign"), [pytest.param(*row[:3], marks=row[3]) for row in CHANGES]
+)
+def test_a_schedule_changes_the_kernel_and_not_its_result(workbench, path, values, sign):
+    assert sign in workbench.port(path, "gpu", **values)
+    assert sign not in workbench.text(path, "gpu") or sign == "wgmma_wait(1)"
+
+
+def test_a_kernel_that_the_interpreter_cannot_run_keeps_the_plain_one(workbench):
+    path = STYLES + "two_stage_attention.py"
+    assert workbench.text(path, "gpu", **TWO, overlap_products=True).count("plgpu.kernel(") == 2
+    assert workbench.text(path, "gpu", **TWO, take_turns=True).count("plgpu.kernel(") == 1
+
+
+def test_a_tile_that_two_products_share_is_copied_once(workbench):
+    assert "x_smem_2" not in workbench.text(STYLES + "gated_matmul.py", "gpu")
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [(TWO | {"BM": 64}, "64 rows or more"), ({"num_stages": 1}, "holds one stage")],
+)
+def test_an_illegal_schedule_is_refused_before_it_runs(workbench, values, reason):
+    with pytest.raises(FailureError, match=reason) as raised:
+        workbench.text("examples/matmul.py", "gpu", **values)
+    assert raised.value.failure.kind == "illegal_tile"
+
+
+def test_shared_memory_counts_each_stage(workbench):
+    def needed(stages):
+        values = {"BM": 128, "BN": 256, "BK": 64, "num_stages": stages}
+        return build.shared_memory(
+            workbench.program("examples/matmul.py"), build.Schedule(values), "gpu", "bench"
+        )
+
+    assert needed(4) - needed(3) == (128 + 256) * 64 * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "text"),
+    [("atomic_histogram", "atomics", "atomic_add"), ("partial_store", "start|masked", "tl.")],
+)
+def test_what_it_cannot_express_is_refused_with_its_line(workbench, name, reason, text):
+    path = ROOT / f"tests/kernels/traps/{name}.py"
+    with pytest.raises(FailureError, match=reason) as raised:
+        workbench.text(str(path), "gpu")
+    failure = raised.value.failure
+    assert failure.kind == "unsupported"
+    assert text in path.read_text().splitlines()[failure.line - 1]

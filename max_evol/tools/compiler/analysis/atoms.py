@@ -1,6 +1,6 @@
 """The unknowns of index arithmetic, and what is known about each."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -73,8 +73,8 @@ class Atoms:
         args: tuple[Poly, ...] = ()
         if isinstance(expr, Call) and op in _INTEGER_OPS:
             args = tuple(map(self.of_expr, expr.args[1:] if op == "if" else expr.args))
-        if op in _RING:
-            return _RING[op](*args)
+        if op in RING:
+            return RING[op](*args)
         if op in ("floordiv", "cdiv") and (exact := args[0].exact(args[1])) is not None:
             return exact
         key = (op, args) if args and op != "if" else expr
@@ -176,10 +176,10 @@ def comparison_facts(op: str, a: Poly, b: Poly) -> list[Poly]:
     return [a - b, b - a] if op == "eq" else table.get(op, [])
 
 
-_RING = {
+RING: dict[str, Callable[..., Poly]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
     "neg": lambda a: ZERO - a,
 }
-_INTEGER_OPS = {*_RING, "floordiv", "cdiv", "mod", "min", "max", "if", "next_power_of_2"}
+_INTEGER_OPS = {*RING, "floordiv", "cdiv", "mod", "min", "max", "if", "next_power_of_2"}

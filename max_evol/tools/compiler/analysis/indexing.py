@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from max_evol.tools.compiler import ir, static
-from max_evol.tools.compiler.analysis.atoms import Atom, Atoms, comparison_facts
+from max_evol.tools.compiler.analysis.atoms import RING, Atom, Atoms, comparison_facts
 from max_evol.tools.compiler.analysis.axes import Axes
 from max_evol.tools.compiler.analysis.bindings import Bindings
 from max_evol.tools.compiler.analysis.poly import ZERO, Poly
@@ -210,10 +210,4 @@ def _negated(condition: Condition) -> Condition:
     return (None,)
 
 
-_RING = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "neg": lambda a: -a,
-    "cast": lambda a: a,
-}
+_RING = {**RING, "cast": lambda a: a}

@@ -23,7 +23,7 @@ from max_evol.tools.compiler.frontend.values import (
 def _function(kind: str, b: Builder, *args: Operand, **named: Operand) -> Operand:
     operands = [typed(b, arg) for arg in (*args, *named.values())]
     if len(operands) == 2:
-        operands = list(unify(b, *operands))
+        operands = list(unify(b, operands[0], operands[1]))
     dtype = "bool" if kind in ("isnan", "isinf", "isfinite", "signbit") else b.dtype(operands[0])
     return b.op(kind, operands, dtype, b.broadcast_shapes(*map(shape_of, operands)))
 

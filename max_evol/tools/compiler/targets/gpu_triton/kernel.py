@@ -34,7 +34,7 @@ def _view(p: Any, op: Op) -> str:
 
 def _read(p: Printer, op: Op) -> Code:
     masked = op.args[ir.index_count(op) :]
-    hints = {name: repr(value) for name, value in op.attrs["hints"].items()}
+    hints: dict[str, object] = {name: repr(value) for name, value in op.attrs["hints"].items()}
     if not masked and not hints:
         return Code(_subscript(p, op))
     if masked:

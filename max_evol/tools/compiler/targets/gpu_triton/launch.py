@@ -123,7 +123,8 @@ def _spec(
 
     shape = tuple_of(map(length, windows, host.sizes(ref)))
     make = Materialiser(indexing, Block(), {}, on_host=True)
-    block, wishes = Block(ops=make.ops), {}
+    block = Block(ops=make.ops)
+    wishes: dict[int, str] = {}
     for axis in range(len(launch.grid)):
         block.params.append(make.new("int32", ()))
         make.offer_as(indexing.program(axis), block.params[-1])

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from max_evol.graph import faults
 from max_evol.graph.events import Event, Progress
+from max_evol.graph.experiment import Experiment
 from max_evol.graph.folder import Request, RunFolder
 from max_evol.graph.workers import Workers
 from max_evol.settings import Agent, Settings, load_settings
@@ -46,6 +47,7 @@ class Options(TypedDict, total=False):
     force: bool
     chip: str | None
     model: str | Sequence[str] | None
+    models: Mapping[str, str] | None
     translator: str | None
     token_budget: int | str | None
     cost_budget: float | str | None
@@ -54,6 +56,7 @@ class Options(TypedDict, total=False):
     source_executor: str | None
     progress: Progress | None
     user: "User | None"
+    experiment: Experiment
 
 
 class RunError(Exception):
@@ -114,7 +117,7 @@ def _start(
         raise TypeError(f"{command}() got an unexpected keyword argument {min(unknown)!r}")
     named = os.fspath(source)
     with _errors(command, named):
-        own = ("inputs", "bench_inputs", "force", "progress", "user")
+        own = ("inputs", "bench_inputs", "force", "progress", "user", "experiment")
         settings = load_settings(**{key: options.get(key) for key in options if key not in own})
         parsed = parse_source(named, _texts(options, "inputs"), _texts(options, "bench_inputs"))
         theirs = None if candidate is None else Path(candidate).expanduser().absolute()
@@ -129,6 +132,7 @@ def _start(
             directory=Path.cwd(),
             seed=secrets.randbelow(2**31) if settings.seed is None else settings.seed,
             force=options.get("force", False),
+            experiment=options.get("experiment", Experiment()),
             models=_models(settings, command, settings.translator),
             **settings.model_dump(include=set(Request.model_fields) - {"seed", "models"}),
         )

@@ -6,7 +6,18 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "max_evol"
-LAYERS = ["__main__", "cli", "__init__", "api", "graph", "agents", "knowledge", "settings", "tools"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "evals",
+    "__init__",
+    "api",
+    "graph",
+    "agents",
+    "knowledge",
+    "settings",
+    "tools",
+]
 FILES = sorted(PACKAGE.rglob("*.py"))
 
 

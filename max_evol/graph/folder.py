@@ -11,6 +11,7 @@ from typing import Self
 import filelock
 from pydantic import BaseModel, ConfigDict
 
+from max_evol.graph.experiment import Experiment
 from max_evol.settings import Agent, Effort, Settings, TargetChoice, Translator
 from max_evol.tools.capture.records import Source
 from max_evol.tools.failure import Failure, FailureError
@@ -49,6 +50,7 @@ class Request(BaseModel):
     token_budget: int | None = None
     cost_budget: float | None = None
     record: Path | None = None
+    experiment: Experiment = Experiment()
 
     def over(self, settings: Settings) -> Settings:
         """Today's settings, with this run's own choice of models."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from max_evol.agents.records import Module, furthest
 from max_evol.graph import modules
 from max_evol.graph.context import Context
+from max_evol.graph.experiment import Experiment
 from max_evol.graph.folder import Request
 from max_evol.graph.state import State
 from max_evol.tools.failure import FailureError
@@ -45,7 +46,8 @@ def command(request: Request) -> str:
             words += [f"--{name.replace('_', '-')}", str(value)]
     # Only the variable can give each agent a model of its own.
     models = f"MAX_EVOL_MODELS={shlex.quote(json.dumps(request.models))} " if request.models else ""
-    return f"cd {shlex.quote(str(request.directory))}\n{models}{shlex.join(words)}"
+    remark = "" if request.experiment == Experiment() else "  # but for what `eval` changed"
+    return f"cd {shlex.quote(str(request.directory))}\n{models}{shlex.join(words)}{remark}"
 
 
 def _source(state: State, context: Context) -> tuple[str | None, str | None]:

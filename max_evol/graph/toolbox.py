@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from max_evol.agents.records import Draft
 from max_evol.graph import faults, modules
+from max_evol.knowledge.ablated import Empty, Forgetful
 from max_evol.knowledge.library import Hit, Library
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError
@@ -27,7 +28,9 @@ class RunTools:
 
     @functools.cached_property
     def library(self) -> Library:
-        return Library(self._context.folder.home, self._context.note)
+        without = self._context.request.experiment.without
+        kind = Empty if "docs" in without else Forgetful if "memory" in without else Library
+        return kind(self._context.folder.home, self._context.note)
 
     def background(self, topic: str, target: Target) -> list[Hit]:
         # Nobody asked for these, so they are not worth a wait for the index.

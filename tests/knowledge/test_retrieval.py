@@ -2,11 +2,20 @@
 
 import pytest
 
+from max_evol.evals import suite
 from max_evol.knowledge import notes
 from max_evol.knowledge.library import Library
-from tests.knowledge.retrieval import QUERIES, misses
 
+QUERIES = [case.model_dump() for case in suite.load("retrieval").cases]
 ERRORS = [row for row in QUERIES if row["kind"] == "error"]
+
+
+def misses(library):
+    def found(row):
+        hits = library.search(row["query"], k=5, target=row["target"])
+        return any(hit.title in row["right"] for hit in hits)
+
+    return [row for row in QUERIES if not found(row)]
 
 
 def test_keywords_find_every_error_and_name(home):

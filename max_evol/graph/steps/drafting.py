@@ -1,8 +1,9 @@
 """Steps 3 and 4: decide on a target and write a first module, or take the user's own."""
 
 import ast
+from dataclasses import replace
 
-from max_evol.agents.records import furthest
+from max_evol.agents.records import Draft, furthest
 from max_evol.graph import modules
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Drafted, Planned, Start, ToPlan, ToTranslate
@@ -30,14 +31,26 @@ def plan(given: ToPlan, context: Context) -> Planned:
 
 def translate(given: ToTranslate, context: Context) -> Drafted:
     attempts = given.attempts_on(given.plan.target)
-    draft = context.team.translator.translate(
-        context.briefing(given, given.plan.target), given.plan
-    )
+    draft = _draft(given, context)
     if draft is None:
         raise FailureError(furthest(attempts).failure)
     module = modules.add(context, draft, given.plan.target)
     by = f", by {draft.author}" if draft.author else ""
     return Drafted(summary=f"{len(draft.code.splitlines())} lines{by}", module=module)
+
+
+def _draft(given: ToTranslate, context: Context) -> Draft | None:
+    plan, experiment = given.plan, context.request.experiment
+    if given.attempts and "restart" in experiment.without:
+        return None
+    if experiment.draft and not given.attempts:
+        return Draft(code=experiment.draft, schedule=None, mutation="given")
+    if "compiler" in experiment.without and not plan.by_compiler:
+        plan = plan.model_copy(update={"schedules": ()})
+    if experiment.values:
+        changed = [replace(each, values=each.values | experiment.values) for each in plan.schedules]
+        plan = plan.model_copy(update={"schedules": tuple(changed[:1])})
+    return context.team.translator.translate(context.briefing(given, plan.target), plan)
 
 
 def adopt(given: Start, context: Context) -> Drafted:

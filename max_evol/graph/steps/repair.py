@@ -17,6 +17,8 @@ def guard(given: ToGuard, context: Context) -> Guarded:
     modules.record(context, module, verdict="failed", failure=given.failure)
     fingerprint = code_fingerprint(module.path.read_bytes().decode(errors="replace"))
     attempt = Attempt(module=module, fingerprint=fingerprint, failure=given.failure)
+    if "repair" in context.request.experiment.without:
+        return Guarded(summary="no repairs", attempts=(attempt,), doom_loops=(), next="deliver")
     attempts = (*given.attempts_on(target), attempt)
     loop = intervene(
         attempts,

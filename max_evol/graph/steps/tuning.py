@@ -92,7 +92,8 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     space = _space(first, context)
     strategy = context.team.optimizer.strategy(context.briefing(given, first.target), request.seed)
     usual = BUDGET_SECONDS[request.effort] * (_WITH_A_MODEL if context.desk.has("optimizer") else 1)
-    options = Options(budget=request.budget or usual, seed=request.seed)
+    recall = "memory" not in request.experiment.without
+    options = Options(budget=request.budget or usual, seed=request.seed, recall=recall)
     with rigs.opened(context, first.target, _work(given, context), start.device) as rig:
         progress = functools.partial(_tell, context)
         outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)

@@ -1,0 +1,157 @@
+"""Trials that run the real graph: porting, optimisation, debugging and the verifier."""
+
+import contextlib
+import importlib.util
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from max_evol import api
+from max_evol.agents.models import journal
+from max_evol.agents.models.messages import Reply
+from max_evol.evals.cases import DebugCase, KernelCase, PortCase, TuningCase, VerdictCase
+from max_evol.evals.records import Finding
+from max_evol.evals.variants import SCRIPTED, Variant
+from max_evol.graph.experiment import Experiment
+from max_evol.tools.report import files
+from max_evol.tools.report.result import Result
+
+_RIGHT = ("verified", "checked")
+
+
+@dataclass(frozen=True)
+class Sitting:
+    variant: Variant
+    seed: int
+    folder: Path  # the trial's own, for its port and its report
+    recording: Path  # where its exchanges go
+    tape: Path  # the name of its recording within a folder of them
+
+
+class NotScoredError(Exception):
+    def __init__(self, outcome: str, detail: str) -> None:
+        self.finding = Finding.model_validate({"outcome": outcome, "detail": detail})
+
+
+def porting(case: PortCase, sitting: Sitting) -> Finding:
+    result = _port(case, sitting, "none")
+    return _finding(result, result.status in _RIGHT)
+
+
+def optimisation(case: TuningCase, sitting: Sitting) -> Finding:
+    result = _port(case, sitting, "quick")
+    timing, search = result.timing, result.search
+    if result.reference_device == "cpu" or (result.status in _RIGHT and not timing):
+        raise NotScoredError("skipped", "it needs a device on which the source is timed too")
+    amounts = {}
+    if timing and timing.roofline:
+        amounts["share of the roofline"] = timing.roofline.share
+    if timing and search and search.first_ms:
+        amounts["gain over the first port"] = search.first_ms / timing.port.median_ms
+        amounts["candidates"] = sum(search.tried.values())
+    finding = _finding(result, bool(timing and timing.speedup >= case.at_least), amounts)
+    slow = timing and {"detail": f"{timing.speedup:.2f} times the source's speed"}
+    return finding.model_copy(update=slow or {})
+
+
+def debugging(case: DebugCase, sitting: Sitting) -> Finding:
+    """Only the debugger can pass: there is no fresh translation to fall back on."""
+    draft = case.code() if case.port else None
+    result = _port(case, sitting, "none", Experiment(draft=draft, values=case.values))
+    if not result.repairs:
+        why = result.failure.message if result.failure else "it passes as it is"
+        raise NotScoredError("error", f"the broken port was never rejected: {why}")
+    shares = {"failed as labelled": result.repairs[0].failure.kind == case.error}
+    return _finding(result, result.status in _RIGHT).model_copy(update={"shares": shares})
+
+
+def verifier(case: VerdictCase, sitting: Sitting) -> Finding:
+    port = sitting.folder / "candidate.py"
+    port.write_text(case.code(), "utf-8")
+    result = _run("verify", case, sitting, port, model="none", translator="auto")
+    if result.status == "error":  # no verdict is not a rejection
+        raise NotScoredError("error", str(result.failure))
+    agreed = (result.status in _RIGHT) == case.right
+    return Finding(
+        outcome="passed" if agreed else "failed",
+        detail=_detail(result),
+        shares={"right ports accepted" if case.right else "wrong ports rejected": agreed},
+        run_id=result.run_id,
+    )
+
+
+def _port(
+    case: KernelCase, sitting: Sitting, effort: str, start: Experiment | None = None
+) -> Result:
+    variant = sitting.variant
+    without = (*variant.without, "memory", *(["restart"] if start else []))
+    options: dict[str, Any] = {"effort": effort, "out": sitting.folder, "force": True}
+    options |= variant.options(_model(case, sitting))
+    options["experiment"] = (start or Experiment()).model_copy(update={"without": without})
+    if start:
+        options |= {"translator": "auto", "models": {"planner": "none"}}
+    if options["model"] != "none":
+        options["record"] = sitting.recording
+        # A trial that asks nothing has a recording too.
+        blank = {"format_version": journal.FORMAT_VERSION, "exchanges": []}
+        files.write(sitting.recording, json.dumps(blank).encode())
+    return _run("port", case, sitting, **options)
+
+
+def _model(case: KernelCase, sitting: Sitting) -> str:
+    model = sitting.variant.model
+    provider, _, name = model.partition(":")
+    if provider == "replay" and Path(name).expanduser().is_dir():
+        copy = sitting.folder / "replayed.json"
+        with contextlib.suppress(FileNotFoundError):
+            return f"replay:{shutil.copyfile(Path(name).expanduser() / sitting.tape, copy)}"
+        raise NotScoredError("skipped", f"{name} has no recording of this trial")
+    if model != SCRIPTED:
+        return model
+    if not (isinstance(case, DebugCase) and case.edits):
+        raise NotScoredError("skipped", "only a port that was broken by edits has a script")
+    answer = Reply(f"Undo the fault.\n```python\n{case.code(edited=False)}```\n")
+    script = sitting.folder / "script.json"
+    journal.Journal(script).add(journal.Exchange("debugger", answer))
+    return f"replay:{script}"
+
+
+def _run(command: str, case: KernelCase, sitting: Sitting, *more: Path, **options: Any) -> Result:
+    for name in case.requires:
+        if importlib.util.find_spec(name.partition(".")[0]) is None:
+            raise NotScoredError("skipped", f"{name} is not installed")
+    options |= {"inputs": case.inputs, "bench_inputs": case.bench_inputs, "target": case.target}
+    try:
+        return getattr(api, command)(case.source, *more, seed=sitting.seed, **options)
+    except api.RunError as error:
+        if error.result.failure and error.result.failure.kind in ("unavailable", "usage"):
+            raise NotScoredError("error", str(error).partition("\n`max-evol")[0]) from None
+        return error.result
+
+
+def _finding(result: Result, passed: bool, more: dict[str, float] | None = None) -> Finding:
+    route = tuple(each.step for each in result.steps)
+    amounts = {"repair rounds": route.count("debug"), "doom loops": len(result.doom_loops)}
+    spent: dict[str, float] = {
+        "requests": sum(each.requests for each in result.usage),
+        "tokens": sum(each.input_tokens + each.output_tokens for each in result.usage),
+    }
+    if all(each.cost is not None for each in result.usage):
+        spent["cost"] = sum(each.cost or 0 for each in result.usage)
+    timeable = result.reference_device not in (None, "cpu") and result.status not in _RIGHT
+    return Finding(
+        outcome="passed" if passed else "failed",
+        detail=_detail(result),
+        amounts=amounts | spent | (more or {}),
+        route=route,
+        speedup=result.timing.speedup if result.timing else 0.0 if timeable else None,
+        device=result.reference_device,
+        run_id=result.run_id,
+    )
+
+
+def _detail(result: Result) -> str:
+    failure = result.failure
+    return f"{result.status}, {failure.kind}: {failure.message}" if failure else result.status

@@ -1,0 +1,123 @@
+"""The kinds of case that a suite can hold."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from max_evol.evals import bundled
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.compiler.static import Number
+from max_evol.tools.failure import Kind
+
+_DOCSTRING = re.compile(r'\A""".*?"""\s*', re.DOTALL)
+
+
+def locate(text: str, folder: Path) -> str:
+    """A file is relative to its suite. `package.module:name` stays as it is."""
+    if text.startswith(bundled.PREFIX):
+        return str(bundled.ROOT / text.removeprefix(bundled.PREFIX))
+    return str(folder / text) if text.rsplit(":", 1)[0].endswith(".py") else text
+
+
+def _located(text: object, info: ValidationInfo) -> object:
+    return locate(text, info.context["folder"]) if isinstance(text, str) and info.context else text
+
+
+type _Place = Annotated[str, BeforeValidator(_located)]
+
+
+class Case(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str = Field(min_length=1)
+
+    @property
+    def group(self) -> str:
+        """The cases of a group are also scored by themselves."""
+        return ""
+
+
+class KernelCase(Case):
+    source: _Place
+    inputs: tuple[str, ...] = ()
+    bench_inputs: tuple[str, ...] = ()
+    target: Target = "gpu-triton"
+    requires: tuple[str, ...] = ()  # importable names, without which it is skipped
+
+
+class PortCase(KernelCase):
+    @property
+    def group(self) -> str:
+        return self.target
+
+
+class TuningCase(PortCase):
+    at_least: float = Field(1.0, gt=0)  # times the source's speed
+
+
+class EditedCase(KernelCase):
+    port: _Place | None = None
+    edits: tuple[tuple[str, str], ...] = ()  # each replaces its first text with its second
+
+    @model_validator(mode="after")
+    def _edits_apply(self) -> Self:
+        if self.port or self.edits:
+            self.code()
+        return self
+
+    def code(self, *, edited: bool = True) -> str:
+        """Without the module's docstring, which may say whether it is right."""
+        try:
+            text = Path(self.port or "").read_text("utf-8")
+        except OSError as error:
+            raise ValueError(f"cannot read the port {self.port}: {error.strerror}") from None
+        for old, new in self.edits if edited else ():
+            if old not in text:
+                raise ValueError(f"{old!r} is not in {self.port}")
+            text = text.replace(old, new)
+        return _DOCSTRING.sub("", text)  # not by `ast`: a broken port need not parse
+
+
+class DebugCase(EditedCase):
+    error: Kind  # how the broken port fails
+    values: dict[str, Number] = {}  # in place of a port: a schedule that the compiler is given
+
+    @model_validator(mode="after")
+    def _is_broken_one_way(self) -> Self:
+        if bool(self.port) == bool(self.values):
+            raise ValueError("give either `port` or `values`")
+        return self
+
+
+class VerdictCase(EditedCase):
+    port: _Place
+    right: bool
+
+
+class LoopCase(Case):
+    attempts: tuple[tuple[str, Kind, str], ...] = Field(min_length=1)  # code, and its failure
+    loops_from: int | None = Field(None, ge=2)  # the first attempt that was of no use
+
+
+class QueryCase(Case):
+    query: str
+    right: tuple[str, ...] = Field(min_length=1)  # the titles of passages that answer it
+    kind: Literal["error", "question"] = "question"
+    target: Target | None = None
+    held_out: bool = False
+
+    @property
+    def group(self) -> str:
+        return self.kind
+
+
+KINDS: dict[str, type[Case]] = {
+    "porting": PortCase,
+    "optimisation": TuningCase,
+    "debugging": DebugCase,
+    "verifier": VerdictCase,
+    "doom-loops": LoopCase,
+    "retrieval": QueryCase,
+}

@@ -1,0 +1,99 @@
+"""Reads a suite: a TOML file, built in or the user's own."""
+
+import collections
+import glob
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from max_evol.evals.cases import KINDS, Case, PortCase, locate
+from max_evol.tools.compiler.build import TARGETS
+from max_evol.tools.failure import Failure, FailureError
+
+BUILT_IN = Path(__file__).with_name("suites")
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format_version: Literal[1]
+    kind: str
+    description: str = ""
+    defaults: dict[str, Any] = {}  # for every case
+    cases: list[dict[str, Any]] | str  # or a JSON Lines file of them
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    kind: str
+    description: str
+    cases: tuple[Case, ...]
+
+
+def built_in() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def load(name: str) -> Suite:
+    path = BUILT_IN / f"{name}.toml" if name in built_in() else Path(name).expanduser().absolute()
+    if not path.is_file():
+        raise refusal(f"{name} is neither a file nor one of {', '.join(built_in())}")
+    place = ""
+    try:
+        file = _File.model_validate(tomllib.loads(path.read_text("utf-8-sig")))
+        if file.kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}")
+        kind, cases = KINDS[file.kind], list[Case]()
+        for number, row in enumerate(_rows(file, path.parent), start=1):
+            place = f"case {number}: "
+            for each in _expanded(file.defaults | row, number, kind, path.parent):
+                cases.append(kind.model_validate(each, context={"folder": path.parent}))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = "".join(f"{part}: " for part in fault["loc"][:1])
+        raise refusal(place + where + fault["msg"].removeprefix("Value error, "), path) from None
+    except (OSError, ValueError, TypeError) as error:
+        raise refusal(f"{place}{error}", path) from None
+    names = collections.Counter(case.name for case in cases)
+    if not names or max(names.values()) > 1:
+        raise refusal(f"two cases are {names.most_common()[0][0]}" if names else "no cases", path)
+    return Suite(path.stem, file.kind, file.description, tuple(cases))
+
+
+def refusal(message: str, path: Path | None = None) -> FailureError:
+    return FailureError(Failure("capture", "usage", message, path and str(path)))
+
+
+def _rows(file: _File, folder: Path) -> list[dict[str, Any]]:
+    if not isinstance(file.cases, str):
+        return file.cases
+    lines = (folder / file.cases).read_text("utf-8").split("\n")
+    return [json.loads(line) for line in lines if line.strip()]
+
+
+def _expanded(
+    row: dict[str, Any], number: int, kind: type[Case], folder: Path
+) -> Iterator[dict[str, Any]]:
+    """A case to port stands for each file that its source matches, on each of its targets."""
+    if not issubclass(kind, PortCase):
+        yield {"name": str(number)} | row
+        return
+    targets = row.pop("targets", [row["target"]] if "target" in row else TARGETS)
+    named = str(row.get("source", ""))
+    sources = [named]
+    if "*" in named:
+        pattern = "*".join(map(glob.escape, locate(named, folder).split("*")))
+        sources = sorted(each for each in glob.glob(pattern) if Path(each).name[0] != "_")
+        if not sources:
+            raise ValueError(f"no file matches {named}")
+    for source in sources:
+        name = row.get("name") or Path(source).name.replace(".py", "")
+        for target in targets:
+            own = {"name": f"{name}@{target}", "target": target}
+            yield row | own | ({"source": source} if source else {})

@@ -1,0 +1,23 @@
+"""How an eval bends a run, to measure one part of the agents by itself."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from max_evol.tools.compiler.static import Number
+
+type Part = Literal[
+    "repair",  # the first failure ends the run
+    "restart",  # there is no second translation, so only repairs can mend the first
+    "compiler",  # a model that translates is not shown the compiler's draft
+    "docs",
+    "memory",  # what earlier runs found, and what this one would leave for later ones
+]
+
+
+class Experiment(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    without: tuple[Part, ...] = ()
+    draft: str | None = None  # a module that stands in for the first translation
+    values: dict[str, Number] = {}  # or the values that the compiler's first one has

@@ -13,7 +13,9 @@ from typing import Literal
 
 from rich.text import Text
 
+from max_evol.agents.models import providers
 from max_evol.agents.models.desk import Desk
+from max_evol.cli import requirements
 from max_evol.cli.terminal import console
 from max_evol.graph.folder import KERNEL_DB
 from max_evol.graph.workers import Workers
@@ -32,12 +34,14 @@ _LIBRARIES = ("jax", "torch", "triton", "ruff", "pytest")
 _PROBE = "max_evol.tools.report.devices"
 _STYLES = {"ok": "green", "limited": "yellow", "broken": "red"}
 
+type _State = Literal["ok", "limited", "broken"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
     section: str
     name: str
-    state: Literal["ok", "limited", "broken"]  # only "broken" stops a port
+    state: _State  # only "broken" stops a port
     detail: str
 
 
@@ -64,11 +68,15 @@ def show(as_json: bool, executor: str | None = None) -> int:
 
 def _libraries() -> Iterator[Finding]:
     yield Finding("Libraries", "python", "ok", sys.version.split()[0])
-    for name in _LIBRARIES:
-        try:
-            yield Finding("Libraries", name, "ok", importlib.metadata.version(name))
-        except importlib.metadata.PackageNotFoundError:
-            yield Finding("Libraries", name, "broken", f"not installed: pip install {name}")
+    for need in requirements.needs():
+        if need.problem:  # another version may well work, and a missing one cannot
+            state: _State = "limited" if need.version else "broken"
+            yield Finding("Libraries", need.name, state, need.problem)
+        elif need.name in _LIBRARIES:
+            yield Finding("Libraries", need.name, "ok", str(need.version))
+    if sys.platform != "linux":
+        remedy = "it runs on Linux only, so give --source-executor ssh://HOST"
+        yield Finding("Libraries", "triton", "limited", remedy)
     yield Finding("Libraries", "targets", "ok", ", ".join(build.TARGETS))
     try:
         yield Finding("Libraries", "libtpu", "ok", importlib.metadata.version("libtpu"))
@@ -83,7 +91,8 @@ def _devices() -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as folder:
         workers = Workers(Site(Path(folder), Path(folder), Path(folder)))
         probes = (
-            ("sources", workers.source, "torch_gpu", "PyTorch sees no GPU: nothing is timed"),
+            ("sources", workers.source, "torch_gpu", "PyTorch sees no GPU: nothing is timed."
+             " Check `nvidia-smi`, or use another machine's: --executor ssh://HOST"),
             ("ports", workers.candidate, "jax_gpu", "JAX sees no GPU: ports are `checked` in an"
              " interpreter. With an NVIDIA card, pip install 'max-evol[cuda]'"),
         )  # fmt: skip
@@ -141,9 +150,9 @@ def _storage() -> Iterator[Finding]:
         yield Finding("Storage", "home", "broken", str(error))
     else:
         free = shutil.disk_usage(home).free / 2**30
-        yield Finding(
-            "Storage", "home", "ok" if free > 1 else "limited", f"{home}: {free:.1f} GiB free"
-        )
+        detail = f"{home}: {free:.1f} GiB free"
+        remedy = "" if free > 1 else ". Free some, or export MAX_EVOL_HOME=ANOTHER_FOLDER"
+        yield Finding("Storage", "home", "limited" if remedy else "ok", detail + remedy)
 
 
 def _models() -> Iterator[Finding]:
@@ -160,6 +169,14 @@ def _models() -> Iterator[Finding]:
             yield Finding("Models", agent, "broken", str(error))
         else:
             yield Finding("Models", agent, "ok", f"{', '.join(desk.models(agent))} (not contacted)")
+    for name in (name for name, service in providers.SERVICES.items() if service.key_variables):
+        try:
+            model = providers.resolve(f"{name}:NAME", settings)
+            providers.require_usable(model, settings.model_copy(update={"cost_budget": None}))
+        except FailureError as error:
+            yield Finding("Providers (optional)", name, "limited", str(error))
+        else:
+            yield Finding("Providers (optional)", name, "ok", f"--model {name}:NAME is ready")
 
 
 def _containment() -> Iterator[Finding]:

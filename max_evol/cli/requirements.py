@@ -1,0 +1,30 @@
+"""The installed libraries, held to the ranges that max_evol's own metadata gives."""
+
+import importlib.metadata
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str
+    version: str | None
+    problem: str | None  # with the command that mends it
+
+
+def needs() -> Iterator[Need]:
+    """Without the extras, and without what this platform has no wheel for."""
+    for wanted in map(Requirement, importlib.metadata.requires("max-evol") or ()):
+        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
+            continue
+        remedy = f"pip install {shlex.quote(f'{wanted.name}{wanted.specifier}')}"
+        try:
+            version = importlib.metadata.version(wanted.name)
+        except importlib.metadata.PackageNotFoundError:
+            yield Need(wanted.name, None, f"not installed: {remedy}")
+            continue
+        fits = wanted.specifier.contains(version, prereleases=True)
+        yield Need(wanted.name, version, None if fits else f"{version} is not supported: {remedy}")

@@ -1,0 +1,1 @@
+from tests.agents.conftest import quick, serve  # noqa: F401

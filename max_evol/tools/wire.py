@@ -9,6 +9,7 @@ import functools
 import json
 import types
 import typing
+from collections.abc import Sequence
 from typing import Any
 
 _TAG = "$"
@@ -52,6 +53,8 @@ def _options(hint: Any) -> tuple[Any, ...]:
         return _options(hint.__value__)
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return tuple(option for arg in typing.get_args(hint) for option in _options(arg))
+    if typing.get_origin(hint) is Sequence:
+        return (types.GenericAlias(list, typing.get_args(hint)),)
     return (type(None) if hint is None else hint,)
 
 

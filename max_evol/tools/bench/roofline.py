@@ -7,8 +7,8 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from max_evol.tools import wire
 from max_evol.tools.bench.records import BANDWIDTH, Card, Roofline
@@ -20,15 +20,13 @@ FORMAT_VERSION = 1
 MARGIN = 1.5
 
 
-class Work(Protocol):
+@dataclass(frozen=True)
+class Work:
     """The compiler's count for one call."""
 
-    @property
-    def flops(self) -> Mapping[str, int]: ...
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def exact(self) -> bool: ...
+    flops: dict[str, int]
+    bytes: int
+    exact: bool
 
 
 type Ceilings = Mapping[str, float | None]  # a second's worth of each; None if not measurable

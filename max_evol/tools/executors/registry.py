@@ -24,7 +24,7 @@ def open_executor(text: str, site: Site) -> Executor:
         return LocalExecutor()
     from max_evol.tools.executors.remote.executor import RemoteExecutor
 
-    scheme, address = [*re.split(r":(?://)?", text, maxsplit=1), ""][:2]
+    scheme, address = [*re.split(r":(?://)?|(?=\?)", text, maxsplit=1), ""][:2]
     known = _known()
     if scheme not in known:
         names = ["local", *known]

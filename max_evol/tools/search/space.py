@@ -72,4 +72,5 @@ def source_work(program: Program, schedule: Schedule, capture: Capture) -> Work 
     if keys and case.inputs_file:
         with np.load(case.inputs_file, allow_pickle=False) as file:  # reads only these arrays
             tables = {name: file[key] for name, key in keys.items()}
-    return build.work(program, schedule, case.name, tables)
+    counted = build.work(program, schedule, case.name, tables)
+    return Work(dict(counted.flops), counted.bytes, counted.exact) if counted else None

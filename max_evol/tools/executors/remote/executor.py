@@ -16,7 +16,7 @@ from max_evol.tools.executors.remote.proxy import Call, Proxy, proxy_for
 from max_evol.tools.failure import Failure, FailureError
 
 # The wait before each try of a job.
-PAUSES = (0.0, 0.0, 2.0, 10.0)
+PAUSES = (0.0, 0.0, 5.0, 30.0)
 
 
 class RemoteExecutor:

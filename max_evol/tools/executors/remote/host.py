@@ -1,6 +1,5 @@
 """The process on a machine. It keeps the placed objects, and runs each job on a thread."""
 
-import collections.abc
 import contextlib
 import inspect
 import os
@@ -134,6 +133,4 @@ class _Host:
             return self._object(given["object"])
         if "path" in given:
             return Path(given["path"])
-        if typing.get_origin(hint) is collections.abc.Sequence:
-            hint = list[typing.get_args(hint)[0]]  # type: ignore[misc]
         return wire.decode(hint, given["value"])

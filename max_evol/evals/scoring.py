@@ -36,11 +36,13 @@ def score(trials: Sequence[Trial], fast: Sequence[float]) -> list[Score]:
 
 
 def route(nodes: Sequence[str]) -> str:
-    """Each climb of the ladder is named by the last rung that it reached."""
+    """Each climb of the ladder is told by how it ended."""
     parts = []
     for climbing, run in itertools.groupby(nodes, _LADDER.__contains__):
         names = [name for name in run if name not in ("capture", "analyse")]
-        parts += names[-1:] if climbing else names
+        if climbing:
+            names = ["passed" if names[-1] == _LADDER[-1] else f"failed {names[-1]}"]
+        parts += names
     return " > ".join(parts) or "capture"
 
 

@@ -22,7 +22,7 @@ ABLATIONS: dict[str, tuple[Part, ...]] = {
     "with-compiler": (),
 }
 CAVEATS: dict[Origin, str] = {
-    "scripted": "scripted with the answers, so no model's score",
+    "scripted": "given the answers, so it is no model's score",
     "replayed": "replayed from a recording, so not a provider's score",
     "relayed": "relayed through files, so not a provider's score",
     "server": "served from an address that was set here, so not the provider's score",

@@ -77,7 +77,7 @@ def _table(scores: Sequence[Score]) -> Iterator[str]:
 def _remarks(scores: Sequence[Score], trials: Sequence[Trial]) -> Iterator[str]:
     for score in scores:
         if score.origin in CAVEATS:
-            yield from ("", f"{_plain(score.variant)} is {CAVEATS[score.origin]}.")
+            yield from ("", f"The column {_plain(score.variant)} is {CAVEATS[score.origin]}.")
         if score.routes:
             yield from ("", f"The commonest routes of {_plain(score.variant)}:", "")
         for route, times in list(score.routes.items())[:_MOST_ROUTES]:

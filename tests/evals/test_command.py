@@ -42,7 +42,7 @@ def test_it_resumes_and_fails_on_a_regression(world):
         "own, rules": ["scale@gpu-triton: passed 3 of 3 times before, and 0 of 1 now"]
     }
     assert len(ElementTree.parse("out/junit.xml").findall(".//failure")) == 2
-    assert "translate > numerics > guard > debug" in Path("out/results.md").read_text()
+    assert "translate > failed numerics > guard > debug" in Path("out/results.md").read_text()
     evaluate("--baseline=out", "--setting=effort=full", exit_code=2)  # nothing in common
 
 

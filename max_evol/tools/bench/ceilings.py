@@ -9,7 +9,7 @@ from max_evol.tools.bench import rounds
 from max_evol.tools.bench.records import BANDWIDTH
 
 _COPY_BYTES = 1 << 30
-_CALLS = 3
+_CALLS = 12  # the best counts, and another process may interrupt most of them
 
 type _Call = Callable[[], object]
 

@@ -74,15 +74,17 @@ class CeilingCache:
         self.path = folder / f"ceilings-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
         self._unmeasurable: set[str] = set()
 
-    def get(self, work: Work, measure: Callable[[str], float | None]) -> Ceilings:
-        """Measures only the ceilings that `work` needs and that are not yet known."""
+    def get(
+        self, work: Work, measure: Callable[[str], float | None], again: bool = False
+    ) -> Ceilings:
+        """Measures the ceilings that `work` needs, if they are not yet known or `again` is set."""
         known = self._read()
         needed = [BANDWIDTH, *(dtype for dtype, count in work.flops.items() if count)]
         for name in needed:
-            if name in known or name in self._unmeasurable:
+            if (name in known and not again) or name in self._unmeasurable:
                 continue
             if rate := measure(name):
-                known[name] = rate
+                known[name] = max(rate, known.get(name, 0.0))
                 self._write(known)
             else:  # not stored: it may only have been a full card
                 self._unmeasurable.add(name)

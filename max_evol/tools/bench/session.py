@@ -20,6 +20,8 @@ SCREEN_ROUNDS = 3
 MEASURE_ROUNDS = 8
 COMPARE_ROUNDS = 24
 
+_BEATEN, _MOST_DOUBTS = 1.1, 3  # a share of the roofline, and how often it may be questioned
+
 _PACKAGE = "max_evol.tools.bench"
 
 
@@ -53,6 +55,7 @@ class Bench:
         self._ladder = ladder
         self._source_worker = source_worker
         self._cache = cache
+        self._doubts = 0
 
     @functools.cached_property
     def card(self) -> Card:
@@ -92,12 +95,15 @@ class Bench:
         if all(port.failure for port in ports):
             return [port.failure for port in ports if port.failure]
         with lock.exclusive(self.card):
-            ceilings = [self._ceilings(entry.work) for entry in entries]
             # A source worker that was replaced has forgotten the autotuner's choice.
             self._on_source("source_side:autotune", SourceFacts, *self._source_job)
             sides = [*(port.time_round for port in ports), self._source_round]
             *timings, source = alternate(sides, rounds, patience.cutoff_ms)
-        assert source is not None
+            assert source is not None
+            ceilings = [
+                self._ceilings(entry.work, min(source.median_ms, (timing or source).median_ms))
+                for entry, timing in zip(entries, timings, strict=True)
+            ]
         return [
             port.failure or self._measurement(entry, timing, source, rates)
             for entry, port, timing, rates in zip(entries, ports, timings, ceilings, strict=True)
@@ -125,9 +131,17 @@ class Bench:
     def _ceiling_cache(self) -> CeilingCache:
         return CeilingCache(self._cache, self.card, self._capture.versions)
 
-    def _ceilings(self, work: Work | None) -> Ceilings:
+    def _ceilings(self, work: Work | None, fastest_ms: float) -> Ceilings:
+        """One that is well beaten may have been measured on a busy card, and is measured again."""
+        if not work:
+            return {}
         measure = functools.partial(self._on_source, "ceilings:measure", float | None)
-        return self._ceiling_cache.get(work, measure) if work else {}
+        ceilings = self._ceiling_cache.get(work, measure)
+        beaten = work.exact and roofline.position(work, ceilings, fastest_ms).share > _BEATEN
+        if not beaten or self._doubts >= _MOST_DOUBTS:
+            return ceilings
+        self._doubts += 1
+        return self._ceiling_cache.get(work, measure, again=True)
 
     def _source_round(self, calls: int) -> list[float]:
         return self._on_source("source_side:time_round", list[float], *self._source_job, calls)

@@ -11,7 +11,7 @@ def attend(acc, total, top, q, K, V, rows, low, high, n, D: tl.constexpr, BN: tl
     for start in range(low, high, BN):
         cols = tl.multiple_of(start, BN) + tl.arange(0, BN)
         k = tl.load(K + cols[None, :] * D + dims[:, None], mask=cols[None, :] < n, other=0.0)
-        s = tl.dot(q, k) * 0.125
+        s = tl.dot(q, k) * 0.5
         if MASK:
             s += tl.where(rows[:, None] >= cols[None, :], 0, float("-inf"))
         new = tl.maximum(top, tl.max(s, 1))
@@ -30,6 +30,7 @@ def attention_kernel(Q, K, V, O, L, n, D: tl.constexpr, BM: tl.constexpr, BN: tl
     Q, K, V, O = Q + head * n * D, K + head * n * D, V + head * n * D, O + head * n * D
     rows, dims = tile * BM + tl.arange(0, BM), tl.arange(0, D)
     q = tl.load(Q + rows[:, None] * D + dims[None, :], mask=rows[:, None] < n, other=0.0)
+    q = (q * 0.25).to(tl.float16)
     top = tl.full([BM], float("-inf"), tl.float32)
     total = tl.zeros([BM], tl.float32)
     acc = tl.zeros([BM, D], tl.float32)

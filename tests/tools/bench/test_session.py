@@ -110,6 +110,14 @@ def test_ceilings_are_measured_once_and_again_if_their_file_is_damaged(bench, tm
     assert measured() == 2
 
 
+def test_a_ceiling_from_a_busy_card_does_not_reject_a_fast_port(bench, monkeypatch):
+    counted = work(5 * 10**10)
+    with monkeypatch.context() as busy:
+        busy.setitem(CEILINGS, "bfloat16", 3e13)
+        assert kind_of(bench(), "1.9", counted) == "timed"
+    assert kind_of(bench(), "0.6", counted) == "timed"
+
+
 @pytest.mark.parametrize("arguments", [{"inputs": None}, {"worker": Worker(source_ms=None)}])
 def test_without_a_timed_source_the_candidate_is_not_blamed(bench, arguments):
     with pytest.raises(FailureError) as caught:

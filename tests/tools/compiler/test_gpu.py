@@ -43,7 +43,7 @@ CHANGES = [
     ),
     (STYLES + "row_blocks.py", TWO, "warpgroup == 0", slow),
     (STYLES + "looped_norm.py", {"programs_per_block": 2, "num_stages": 1}, "first_program", slow),
-    (ATTENTION, TWO | {"operand_in_registers": True, "grid_order": 1}, "plgpu.load", slow),
+    (ATTENTION, TWO | {"grid_order": 1}, "num_programs_0 - 1", slow),
     (ATTENTION, CHEAP | {"grid_order": 2}, "lax.cond", slow),
     ("examples/matmul.py", TWO | {"BM": 256, "blocks_per_core": 1}, "wgmma_wait(1)", slow),
 ]
@@ -61,6 +61,11 @@ def test_a_kernel_that_the_interpreter_cannot_run_keeps_the_plain_one(workbench)
     path = STYLES + "two_stage_attention.py"
     assert workbench.text(path, "gpu", **TWO, overlap_products=True).count("plgpu.kernel(") == 2
     assert workbench.text(path, "gpu", **TWO, take_turns=True).count("plgpu.kernel(") == 1
+
+
+def test_a_left_operand_that_a_loop_reuses_is_staged_once(workbench):
+    text = workbench.text(STYLES + "two_stage_attention.py", "gpu")
+    assert text.index("q_shared = _staged(") < text.index("def step") < text.index("_dot(q_shared")
 
 
 def test_a_tile_that_two_products_share_is_copied_once(workbench):

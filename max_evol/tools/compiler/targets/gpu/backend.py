@@ -29,7 +29,7 @@ _UNEVEN = _RESIDENT | {"free_rounds": 4, "grid_order": grid.REVERSED, "overlap_p
 _MATRIX_STYLES: tuple[dict[str, Number], ...] = (
     _RESIDENT | {"num_stages": 4},
     _UNEVEN | {"num_stages": 2, "outer_stages": 2},
-    _UNEVEN | {"num_stages": 2, "operand_in_registers": True},
+    _UNEVEN | {"num_stages": 3, "free_rounds": 2},
     _TWO_COMPUTE | {"num_stages": 3, "grid_order": grid.REVERSED},
     {"warpgroups": 2, "num_stages": 3},
     {"num_stages": 2},
@@ -87,7 +87,6 @@ def _knobs(launch: Launch) -> list[Knob]:
         ),
         (chained, Knob("take_turns", "option", False, _FLAG, "pipelining")),
         (chained, Knob("overlap_products", "option", False, _FLAG, "pipelining")),
-        (chained, Knob("operand_in_registers", "option", False, _FLAG, "layout")),
         (True, Knob("free_rounds", "option", 0, (0, 2, 4, 8), "tiling")),
         (True, Knob("programs_per_block", "option", 1, (1, 2, 4, 8, 16), "tiling")),
         (

@@ -147,6 +147,8 @@ class _Copier:
             "dims": access.dims,
             "may_leave": None if inside else self._make.expr(width),
         }
+        if len(axes) == 1 and (count := self._row_count(access.dims[-1], ref, shape[0])):
+            self._make.ops[-1].attrs["lengths"] = [count]
         masked = False
         if mask := ir.mask_of(op):
             other = self._makers.get(op.args[2])
@@ -160,6 +162,14 @@ class _Copier:
                     p is not None and self._atoms.prover.holds(p, facts) for p in parts
                 )
         self._finish_load(op, self._make.placed(tile, range(-len(axes), 0), axes), masked)
+
+    def _row_count(self, dim: Dim, ref: Ref, length: Expr) -> Expr | None:
+        """How much of a row's buffer to fill, if not all of it."""
+        if dim.length not in self._plan.fitted:
+            # Lanes that the source lacks may belong to another program.
+            return length if ref.written else None
+        step = COPY_BYTES // dtypes.size(ref.arg.dtype)
+        return call("mul", call("cdiv", self._plan.fitted[dim.length], step), step)
 
     def _load_scalar(self, op: Op, starts: list[Value], attrs: dict) -> None:
         make, mask, dtype = self._make, ir.mask_of(op), op.result.dtype

@@ -55,10 +55,12 @@ def _element(p: Any, op: Op) -> str:
 
 def _copy_in(p: Any, op: Op) -> Code:
     buffer, slot = op.attrs["buffer"], op.args[len(op.attrs["index"]) :]
-    source = f"{p.plan.ref_names[op.attrs['ref']]}.at[{', '.join(_index(p, op, buffer.shape))}]"
+    lengths = op.attrs.get("lengths", buffer.shape)
+    source = f"{p.plan.ref_names[op.attrs['ref']]}.at[{', '.join(_index(p, op, lengths))}]"
     # Without zero fill a row is one plain copy, of any length. It stops at the array's end.
     mode = "plgpu.OOBFillMode.UNDEFINED" if len(buffer.shape) == 1 else None
-    places = _at(p, buffer.name, slot), _at(p, op.attrs["barrier"], slot)
+    part = "" if lengths == buffer.shape else f".at[:{p.static(lengths[0])}]"
+    places = _at(p, buffer.name, slot).then(part), _at(p, op.attrs["barrier"], slot)
     return call("plgpu.copy_gmem_to_smem", source, *places, oob_mode=mode)
 
 

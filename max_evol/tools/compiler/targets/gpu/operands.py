@@ -1,5 +1,6 @@
 """Where registers meet shared memory: the operands of a wgmma, and tiles on their way out."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from max_evol.tools.compiler import dtypes, ir
@@ -80,27 +81,27 @@ def _operand(
     while (op := r.makers.get(value)) and len(moves := r.axes.moves(op) or {}) == 2:
         value, form = op.args[0], form.through({new: old for old, new in moves.items()}.get)
     turned = form.axes != r.axes(value)
-    # A tile that is copied once and multiplied often need not be read from shared memory each time.
-    kept = (
-        may_stay
-        and not turned
-        and r.plan.structure.operand_in_registers
-        and r.is_outer(value, user)
-    )
-    if op and op.kind == "tile_in" and not kept:
+    if op and op.kind == "tile_in":
         return window(r, value, form), op.attrs["buffer"], turned
-    if may_stay and not turned:
+    if may_stay and not turned and not r.is_outer(value, user):
         return r.full(value, form), None, False
-    whole = r.whole(value, r.axes(value), "matrix")
+    # A left operand that stayed in registers across a loop gave wrong products on an H200, at
+    # some tile sizes only, although its code passes the simulator. So it is staged, once.
+    own_rows = may_stay and not turned
+    whole = form if own_rows else r.whole(value, r.axes(value), "matrix")
     buffer = r.plan.buffer(
         r.make.names.get(value.id, "operand"), "staging", value.dtype, [*whole.sizes]
     )
     own = _own_copy(r, buffer)
-    staged = r.make.op(
-        "stage", [r.full(value, whole), *own], value.dtype, whole.sizes, buffer=buffer, ordered=True
-    )
+    with r.beside(op if op and not op.blocks else None):
+        args = [r.full(value, whole), *own]
+        staged = r.make.op("stage", args, value.dtype, whole.sizes, buffer=buffer, ordered=True)
     r.make.named(staged, f"{buffer.name.removesuffix('_smem')}_shared")
-    return _view(r, staged, buffer, form, turned), buffer, turned
+    return (
+        _view(r, staged, buffer, replace(form, split=False) if own_rows else form, turned),
+        buffer,
+        turned,
+    )
 
 
 def _own_copy(r: "Registers", buffer: Buffer) -> list[Value]:

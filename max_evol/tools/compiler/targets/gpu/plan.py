@@ -28,7 +28,6 @@ class Structure:
     warpgroups: int = 1  # with more than one, the last does the copying
     take_turns: bool = False
     overlap_products: bool = False
-    operand_in_registers: bool = False
     skip_masks: bool = False
     fold_scales: bool = False
     drop_fill: bool = False
@@ -95,7 +94,7 @@ class Plan:
         self.barriers: dict[str, tuple[Expr, Expr]] = {}  # arrivals, and how many there are
         self.lengths: dict[Poly, Expr] = {}  # of one-dimensional tiles, in registers
         self.is_interpretable = True
-        self.fitted: set[Poly] = set()  # the lengths that were cut or padded to fit their row
+        self.fitted: dict[Poly, Expr] = {}  # the row that each of some lengths was cut to
         self._taken = {*self.indexing.bindings.names}
         self.ref_names = [self.name(ref_name(ref.parameters[0], ())) for ref in self.refs]
         self.has_matrices = any(len(self.indexing.axes(v)) > 1 for v in ir.values(self.body))

@@ -6,6 +6,7 @@ rows asks for all of them, so the split needs no other condition to be right.
 """
 
 from collections import defaultdict
+from contextlib import AbstractContextManager
 
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.analysis.axes import MIXING, REARRANGING
@@ -114,6 +115,10 @@ class Registers:
         shape = form.sizes if any(arg.shape for arg in args) else ()
         kind = "select" if op.kind == "padded" else op.kind
         return self.make.op(kind, args, op.result.dtype, shape, op.exprs, **op.attrs)
+
+    def beside(self, op: Op | None) -> AbstractContextManager[None]:
+        """Builds where `op` is, or else here."""
+        return self.make.inside(self._places[id(op)] if op else self.make.ops)
 
     def is_outer(self, value: Value, user: Op) -> bool:
         """Whether a loop holds `user` but not what makes `value`."""

@@ -24,8 +24,8 @@ def choose_lengths(plan: Plan) -> None:
             if length in plan.lengths:
                 continue
             if live := lanes.live_length(plan.body, indexing, length):
-                plan.fitted.add(length)
-                held = call("mul", call("cdiv", plan.make.expr(live), _ROUNDING), _ROUNDING)
+                plan.fitted[length] = plan.make.expr(live)
+                held = call("mul", call("cdiv", plan.fitted[length], _ROUNDING), _ROUNDING)
             else:
                 held = size if (length.constant or 0) >= _THREADS else call("max", size, _THREADS)
             plan.lengths[length] = plan.named_static("LANES", held)

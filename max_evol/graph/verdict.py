@@ -8,7 +8,6 @@ from max_evol.graph.context import Context
 from max_evol.graph.state import State
 from max_evol.tools.failure import Failure
 from max_evol.tools.report.result import Check, Repair, Result, Status
-from max_evol.tools.verify.ladder import NO_GRADIENTS
 
 _COMPILER = ("analyse", "plan", "translate")
 _DEPRECATED = "gpu-triton is Pallas's Triton back end, which JAX has deprecated since 0.11."
@@ -36,7 +35,6 @@ def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
         notes.append(_DEPRECATED)
     if module and state.proof and not failure:
         proof = state.proof
-        notes += [note for note in proof.notes if note == NO_GRADIENTS]
         checks = [Check(**dataclasses.asdict(each)) for each in proof.agreements]
         facts |= {"device": proof.device, "sizes": proof.sizes, "checks": checks}
         facts |= {"timing": state.timing, "not_timed": state.not_timed, "search": state.search}

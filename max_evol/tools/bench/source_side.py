@@ -11,6 +11,7 @@ from max_evol.tools.bench import rounds
 from max_evol.tools.bench.records import SourceFacts
 from max_evol.tools.bench.rounds import Arrays, Inputs, Subject
 from max_evol.tools.capture import data, replay
+from max_evol.tools.capture.launch import call_source
 from max_evol.tools.capture.load import load
 from max_evol.tools.capture.records import Case, Source
 
@@ -70,7 +71,7 @@ def _subject(source: Source, case: Case) -> Subject:
     def call(arrays: Arrays) -> object:
         parameters = {name: data.build(tree, arrays) for name, tree in case.kwargs.items()}
         with replay.with_parameters(loaded, parameters), torch.no_grad():
-            return loaded.call(*(data.build(tree, arrays) for tree in case.args))
+            return call_source(loaded.call, tuple(data.build(tree, arrays) for tree in case.args))
 
     # A kernel's stores leave no mark on a tensor, so the way to find them is to compare.
     used = _copy(inputs.original)

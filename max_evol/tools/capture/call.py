@@ -21,6 +21,7 @@ class Inputs:
     args: tuple[Any, ...]
     parameters: dict[str, torch.Tensor]
     result_keys: tuple[str, ...] = ()  # given, they ask for the backward pass too
+    unit_cotangents: bool = False  # ones, as `loss.backward()` gives, in place of random numbers
 
     def tensors(self) -> list[torch.Tensor]:
         return tensors.within((self.args, self.parameters))
@@ -64,7 +65,9 @@ def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
         if inputs.result_keys:
             run = functools.partial(call_source, loaded.call)
             learned = loaded.parameters
-            returned, cotangents = gradients.differentiate(run, args, learned, inputs.result_keys)
+            returned, cotangents = gradients.differentiate(
+                run, args, learned, inputs.result_keys, inputs.unit_cotangents
+            )
         else:
             returned = call_source(loaded.call, args)
         if launches.compiled:

@@ -28,7 +28,6 @@ from max_evol.tools.failure import FailureError
 
 _HEAVY_WORK = admit.MAX_VARIATION_WORK // 8
 _OTHER_SIZES = 2
-_GRADIENT_CASES = 3
 
 
 def outline(name: str, purpose: Any, seed: int, inputs: Inputs) -> tuple[Case, dict[str, Any]]:
@@ -104,22 +103,28 @@ class Collector:
 
     def _gradients(self) -> None:
         """The backward pass at the example's sizes and at others, the user's own first."""
-        given = sum(case.purpose == "given" for case, _ in self._sized)
-        kept: list[Reference] = []
-        for case, inputs in self._sized:
-            name = f"gradient_{case.name}"
-            assert case.outputs
-            inputs = replace(inputs, result_keys=tuple(a.key for a in data.leaves(case.outputs)))
-            with self._dropping(name):
-                if kept:
-                    reference = admit.admitted(kept[0], inputs, admit.OTHER_GRADIENT)
-                else:
-                    reference = required(self.example.loaded, inputs)
-                stored = store(self.folder, name, "gradient", case.seed, reference)
-                self.cases.append(replace(stored, gradient=_gradient(case, stored)))
-                kept.append(reference)
-            if not kept or len(kept) >= max(_GRADIENT_CASES, given + 1):
-                return
+        (example, inputs), *others = self._sized
+        with self._dropping("gradient_example"):
+            first = self._keep_gradient("gradient_example", example, inputs)
+            if {"eq", "ne", "equal"} & first.first.host_operations:  # it may look for a 1
+                self._keep_gradient("gradient_ones", example, replace(inputs, unit_cotangents=True))
+        wanted = len(self.cases) + max(_OTHER_SIZES, sum(c.purpose == "given" for c, _ in others))
+        for case, inputs in () if "gradient_example" in self.dropped else others:
+            if len(self.cases) < wanted:
+                with self._dropping(f"gradient_{case.name}"):
+                    self._keep_gradient(f"gradient_{case.name}", case, inputs, first)
+
+    def _keep_gradient(
+        self, name: str, case: Case, inputs: Inputs, first: Reference | None = None
+    ) -> Reference:
+        inputs = replace(inputs, result_keys=tuple(a.key for a in data.leaves(case.outputs)))
+        if first:
+            reference = admit.admitted(first, inputs, admit.OTHER_GRADIENT)
+        else:
+            reference = required(self.example.loaded, inputs)
+        stored = store(self.folder, name, "gradient", case.seed, reference)
+        self.cases.append(replace(stored, gradient=_gradient(case, stored)))
+        return reference
 
     def _given(self) -> None:
         lists = self._build(self.examples.given) if self.examples.given else ()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from max_evol.tools.capture import tensors
+from max_evol.tools.capture import sparse, tensors
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import has_gpu, on_device
 from max_evol.tools.capture.host import Limited, ShapesOnly
@@ -95,11 +95,11 @@ def build(builder: Builder, seed: int, file: str, *watchers: Any) -> Args:
 
 def as_arguments(values: Any, file: str) -> Args:
     if isinstance(values, torch.Tensor):
-        return (values,)
+        values = (values,)
     if not isinstance(values, list | tuple):
         message = f"the inputs must be a list of arguments, not {type(values).__name__}"
         raise refusal("source", message, file)
-    return tuple(values)
+    return sparse.split(tuple(values))
 
 
 def shapes_only(builder: Builder, seed: int, file: str) -> Args:

@@ -1,4 +1,4 @@
-"""Runs the source's backward pass, from random cotangents."""
+"""Runs the source's backward pass, from cotangents that are random or all 1."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,11 @@ type Tensors = dict[str, torch.Tensor]
 
 
 def differentiate(
-    run: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...], parameters: Tensors, keys: Any
+    run: Callable[[tuple[Any, ...]], Any],
+    args: tuple[Any, ...],
+    parameters: Tensors,
+    keys: tuple[str, ...],
+    ones: bool,
 ) -> tuple[Tensors, Tensors]:
     """The results and the gradients by name, and the cotangents by the key of their result.
 
@@ -31,7 +35,10 @@ def differentiate(
         raise refusal("source", "no result depends on an argument through autograd")
     with tensors.unobserved():
         cotangents = {
-            key: _drawn(result, seed) for seed, (key, result) in enumerate(results.items())
+            key: torch.ones_like(result, memory_format=torch.contiguous_format)
+            if ones
+            else _drawn(result, seed)
+            for seed, (key, result) in enumerate(results.items())
         }
         # A backward pass may reuse the memory of either.
         values = {key: result.detach().clone() for key, result in results.items()}

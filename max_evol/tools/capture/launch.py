@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from max_evol.tools.capture import tensors
+from max_evol.tools.capture import sparse, tensors
 from max_evol.tools.capture.blame import is_users
 from max_evol.tools.capture.ttir.build import Bound, bind
 from max_evol.tools.capture.ttir.facts import Kernel
@@ -205,4 +205,4 @@ def _in_autograd_function() -> bool:
 
 def call_source(function: Any, args: tuple[Any, ...]) -> object:
     """Marks where, on the stack, the user's code begins."""
-    return function(*args)
+    return sparse.split(function(*sparse.joined(args)))

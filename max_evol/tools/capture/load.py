@@ -11,7 +11,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,6 +44,7 @@ class Loaded:
     digest: str
     calls: tuple[tuple[Any, ...], ...] = ()  # a script's own arguments to `call`
     left_out: dict[str, str] = field(default_factory=dict)  # parts of a script, and why
+    others: dict[str, "Loaded"] = field(default_factory=dict)  # a script's further launchers
 
 
 def load(source: Source) -> Loaded:
@@ -137,11 +138,18 @@ def _script(path: Path, text: str) -> Loaded:
             message = "the script has no launcher: put its launch in a function that takes tensors"
             raise refusal("source", message, file)
         raise _not_a_case_file(module, ["Model", "get_inputs"][hasattr(module, "Model") :], file)
-    first, *others = launchers
-    left_out |= {name: f"another launcher: port it as {path.name}:{name}" for name in others}
-    call, calls = launchers[first][0].function, tuple(found.args for found in launchers[first])
-    name = _identifier(path.stem)
-    return Loaded(module, call, _parameters(call), name, file, _digest(text), calls, left_out)
+    loaded = {}
+    for name, found in launchers.items():
+        call, calls = found[0].function, tuple(each.args for each in found)
+        loaded[name] = Loaded(
+            module, call, _parameters(call), _identifier(path.stem), file, _digest(text), calls
+        )
+    first = loaded.pop(next(iter(loaded)))
+    others = {name: other for name, other in loaded.items() if inspect.isfunction(other.call)}
+    others = {name: other for name, other in others.items() if name.isidentifier()}
+    for name in loaded.keys() - others.keys():
+        left_out[name] = f"another launcher: port it as {path.name}:{name}"
+    return replace(first, left_out=left_out, others=others)
 
 
 def _model(module: ModuleType, file: str) -> Callable[..., Any]:

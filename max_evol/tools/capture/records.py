@@ -70,6 +70,7 @@ class Case:
     # The narrowest float format that the source's arithmetic passes through, "tf32" included.
     precision: str = "float32"
     gradient: Gradient | None = None
+    entry: str | None = None  # a script's further launcher, which is called in place of `forward`
 
 
 @dataclass(frozen=True)

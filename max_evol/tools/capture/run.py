@@ -13,7 +13,7 @@ from max_evol.tools.capture.call import Inputs
 from max_evol.tools.capture.cases import Collector, outline, store
 from max_evol.tools.capture.cuda_shim import has_gpu
 from max_evol.tools.capture.examples import Args, Builder, build, examples_of, shapes_only
-from max_evol.tools.capture.load import load
+from max_evol.tools.capture.load import Loaded, load
 from max_evol.tools.capture.records import Capture, Case, Source
 from max_evol.tools.capture.reference import Reference, required
 from max_evol.tools.capture.spec import refusal
@@ -26,13 +26,30 @@ def capture(source: Source, folder: str, seed: int) -> Capture:
     # Examples are small, and threads that wait for a busy core cost more than they give.
     torch.set_num_threads(max(1, threads // 4))
     try:
-        return _capture(source, Path(folder).resolve(), seed)
+        loaded, root = load(source), Path(folder).resolve()
+        found = _capture(source, loaded, root, seed)
+        for name, other in loaded.others.items():
+            found = _with_launcher(found, name, other, root / f"launcher_{name}", seed)
+        return found
     finally:
         torch.set_num_threads(threads)
 
 
-def _capture(source: Source, root: Path, seed: int) -> Capture:
-    loaded = load(source)
+def _with_launcher(found: Capture, name: str, loaded: Loaded, root: Path, seed: int) -> Capture:
+    try:
+        other = _capture(found.source, loaded, root, seed)
+    except FailureError as error:
+        return replace(found, dropped=found.dropped | {name: f"another launcher: {error}"})
+    cases = (replace(case, name=f"{case.name}_of_{name}", entry=name) for case in other.cases)
+    return replace(
+        found,
+        cases=(*found.cases, *cases),
+        kernels=tuple(dict.fromkeys((*found.kernels, *other.kernels))),
+        dropped=found.dropped | {f"{key}_of_{name}": why for key, why in other.dropped.items()},
+    )
+
+
+def _capture(source: Source, loaded: Loaded, root: Path, seed: int) -> Capture:
     examples = examples_of(source, loaded)
     parameters = {name: tensor.detach().clone() for name, tensor in loaded.parameters.items()}
     inputs = Inputs(build(examples.example, seed, loaded.file), parameters)

@@ -22,7 +22,8 @@ def unobserved() -> Iterator[None]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    dense = tensor if tensor.layout == torch.strided else tensor.values()
+    return int(dense.untyped_storage()._cdata)
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -110,10 +111,10 @@ def tree_of(value: Any, key: str, found: dict[str, torch.Tensor], layout: bool =
         if named:
             return Group("dict", items, tuple(value))
         return Group("list" if isinstance(value, list) else "tuple", items)
-    kind = "sparse tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+    kind = f"{value.layout} tensor" if isinstance(value, torch.Tensor) else type(value).__name__
     message = (
-        f"a port cannot take or return a {kind}: wrap the call in a function of dense tensors, "
-        "numbers, strings and None, or lists and dicts of them"
+        f"a port cannot take or return a {kind}: wrap the call in a function of dense, CSR or "
+        "BSR tensors, numbers, strings and None, or lists and dicts of them"
     )
     raise refusal("unsupported", message)
 

@@ -9,6 +9,7 @@ BITS = {
     "bfloat16": 16,
     "float32": 32,
     "float64": 64,
+    "complex64": 64,  # on the host alone
 }
 
 

@@ -38,14 +38,13 @@ def recorded() -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 @functools.cache
-def port() -> tuple[Callable[..., Any], bool]:
+def port() -> Any:
     name = HERE.stem.removeprefix("test_")
     spec = importlib.util.spec_from_file_location(name, HERE.with_name(f"{name}.py"))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    forward = next(getattr(module, n) for n in recorded()[0]["names"] if hasattr(module, n))
-    return forward, getattr(module, "REQUIRES_X64", False)
+    return module
 
 
 def build(tree: dict[str, Any], arrays: dict[str, Any]) -> Any:
@@ -71,7 +70,9 @@ def run_port(case: Case, jit: bool) -> dict[str, np.ndarray]:
     os.environ.update(tpu_guard(os.environ))
     import jax
 
-    forward, x64 = port()
+    module, names = port(), [case["entry"]] if case["entry"] else recorded()[0]["names"]
+    forward = next(getattr(module, name) for name in names if hasattr(module, name))
+    x64 = getattr(module, "REQUIRES_X64", False)
 
     def apply(arrays: dict[str, Any]) -> Any:
         keywords = {name: build(tree, arrays) for name, tree in case["kwargs"].items()}

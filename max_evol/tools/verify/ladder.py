@@ -30,9 +30,7 @@ from max_evol.tools.verify.records import (
 )
 from max_evol.tools.verify.tpu.chips import DEFAULT_CHIP
 
-NO_GRADIENTS = (
-    "Gradients were not checked: the source has a backward pass, and the port no jax.custom_vjp."
-)
+_GPU_ALONE = "inline assembly runs on a GPU alone"
 _PACKAGE = "max_evol.tools.verify"
 _MEMORY_WITHOUT_A_GPU = 3 << 30  # bytes: only the small cases are run
 
@@ -77,7 +75,7 @@ class Ladder:
         judge = (self._secret or [workdir])[0] / f"judge-{uuid.uuid4().hex}"
         self._judge = Worker("plain", judge)
         self._cases = {case.name: case for case in outputs.checked_cases(capture)}
-        self._claimed = capture  # without its gradients, for a candidate that has none
+        self._claimed = capture  # less the cases that the candidate makes no claim on
         self._division = Division(capture.operations, capture.host_operations)
         self._hiding = False
 
@@ -144,8 +142,7 @@ class Ladder:
     def numerics(self, candidate: Candidate) -> Numerics:
         with self._trying(candidate, "numerics") as job:
             notes = self._on_judge("prepare", list[str], step="numerics")
-            if len(self._claimed.cases) < len(self._capture.cases):
-                notes.insert(0, NO_GRADIENTS)
+            notes = outputs.unclaimed(self._capture, self._claimed) + notes
             agreements = []
             if self.on_hardware:
                 arguments = job, _blind(self._cases.values()), "numerics"
@@ -200,7 +197,7 @@ class Ladder:
         """A tuned tile may hold a whole small input, which leaves the edges of blocks untried."""
         by_size: dict[str, Case] = {}
         for case in self._cases.values():
-            by_size.setdefault(outputs.sizes(case), case)
+            by_size.setdefault(f"{case.entry}({outputs.sizes(case)})", case)
         cases = list(by_size.values())
         arguments = job, _blind(cases), self._division, self._patience.simulating
         runs = self._run("in_simulator", Simulation, *arguments).runs
@@ -222,6 +219,9 @@ class Ladder:
         try:
             agreements = run(cases, [])
         except FailureError as error:
+            if self.on_hardware and _GPU_ALONE in error.failure.message:
+                notes.append(f"The port cannot run on a CPU: its {_GPU_ALONE}.")
+                return []
             doubtful = not self._delivering and error.failure.kind in ("mismatch", "exception")
             if not (doubtful and self._run("excused", bool, job, _blind(cases))):
                 raise

@@ -45,7 +45,7 @@ def import_module(job: Job) -> None:
 
 
 def signature(case: Case) -> str:
-    return wire.dumps([case.args, case.kwargs, case.outputs])
+    return wire.dumps([case.args, case.kwargs, case.outputs, case.entry])
 
 
 def distinct(cases: list[Case]) -> list[Case]:
@@ -67,7 +67,8 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
             with port.blamed(job, "compile", lambda text: classify(text, "exception")):
                 traced = _trace(candidate, case)
             launches = structure.needs_launch(case)
-            found = structure.check(traced.jaxpr, division, path) if launches else []
+            own = Division((), ()) if case.entry else division
+            found = structure.check(traced.jaxpr, own, path) if launches else []
             if case.gradient:  # the division of work was seen in the forward pass alone
                 found = structure.launches(traced.jaxpr)
             for message, eqn in (fault for kernel in found for fault in backend.illegal(kernel)):

@@ -11,6 +11,7 @@ from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Array, Capture, Case, Group, Scalar, Tree
 from max_evol.tools.failure import FailureError
 
+NOT_CHECKED = "Not checked:"
 _SCALAR_DTYPES = {bool: "bool", int: "int64", float: "float32"}
 
 
@@ -19,10 +20,27 @@ def checked_cases(capture: Capture) -> list[Case]:
 
 
 def claimed_by(capture: Capture, code: bytes) -> Capture:
-    """A port with no gradient of its own is held to the forward pass alone."""
-    if re.search(rb"custom_(vjp|jvp|gradient)", code):
-        return capture
-    return replace(capture, cases=tuple(case for case in capture.cases if not case.gradient))
+    """A port is held to the gradients, and to a script's further launchers, if it has them."""
+    words = set(re.findall(r"\w+", code.decode(errors="replace")))
+    differentiable = not words.isdisjoint(("custom_vjp", "custom_jvp", "custom_gradient"))
+
+    def is_claimed(case: Case) -> bool:
+        defined = not case.entry or re.search(f"(?m)^(def )?{case.entry} ?[(=]".encode(), code)
+        return bool(defined) and (differentiable or not case.gradient)
+
+    return replace(capture, cases=tuple(filter(is_claimed, capture.cases)))
+
+
+def unclaimed(capture: Capture, claimed: Capture) -> list[str]:
+    """What was not checked, as sentences."""
+    left = [case for case in capture.cases if case not in claimed.cases]
+    entries = dict.fromkeys(case.entry for case in left if not case.gradient)
+    notes = [
+        f"{NOT_CHECKED} the script's launcher {name}, which the port lacks." for name in entries
+    ]
+    if any(case.gradient and case.entry not in entries for case in left):
+        notes.append(f"{NOT_CHECKED} gradients. The source has them, and the port no custom_vjp.")
+    return notes
 
 
 def eager_cases(capture: Capture) -> list[Case]:
@@ -52,7 +70,9 @@ def references(case: Case) -> dict[str, np.ndarray]:
 
 def labelled(case: Case) -> dict[str, Array]:
     """Such as {"output[0]": ..., "output[1]": ...}."""
-    return dict(_walk(for_candidate(case).outputs, "output"))
+    return dict(
+        _walk(for_candidate(case).outputs, f"{case.entry}'s output" if case.entry else "output")
+    )
 
 
 def sizes(case: Case) -> str:

@@ -34,6 +34,7 @@ class Port:
     x64: bool
     pretend: str | None = None  # where it is told it runs: "cpu", "gpu" or a TPU chip
     small_tiles: Any = None  # a Config under which small inputs span several blocks
+    named: Callable[[str], Any] | None = None  # finds a script's further launcher
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -43,7 +44,8 @@ class Port:
 
     def call(self, case: Case, arrays: dict[str, Any]) -> Any:
         keywords = {name: data.build(tree, arrays) for name, tree in case.kwargs.items()}
-        return self.forward(*(data.build(tree, arrays) for tree in case.args), **keywords)
+        function = self.named(case.entry) if case.entry and self.named else self.forward
+        return function(*(data.build(tree, arrays) for tree in case.args), **keywords)
 
     def outputs(self, case: Case, arrays: dict[str, Any]) -> dict[str, Any]:
         """The result's arrays by output key. Its form must be the source's."""
@@ -101,12 +103,15 @@ def _load(job: Job, pretend: str | None) -> Port:
         x64 = bool(getattr(module, "REQUIRES_X64", False) or jax.config.jax_enable_x64)
     finally:
         jax.config.update("jax_enable_x64", False)  # the next candidate shares this process
+    small = getattr(module, "SMALL_TILES", None)
+
+    def named(name: str) -> Any:
+        function = getattr(module, name)
+        return functools.partial(function, config=small) if job.small_tiles else function
+
     for name in job.names:
-        if callable(forward := getattr(module, name, None)):
-            small = getattr(module, "SMALL_TILES", None)
-            if job.small_tiles:
-                forward = functools.partial(forward, config=small)
-            return Port(forward, x64, pretend, small)
+        if callable(getattr(module, name, None)):
+            return Port(named(name), x64, pretend, small, named)
     message = f"the module must define {' or '.join(f'`{name}`' for name in job.names)}"
     raise FailureError(Failure("compile", "structure", message, path))
 

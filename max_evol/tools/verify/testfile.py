@@ -80,6 +80,7 @@ def _case(case: Case, expected: Sequence[Expected], store: _Store) -> dict[str, 
     assert case.inputs_file
     return {
         "name": case.name,
+        "entry": case.entry,
         "seed": case.seed,
         "args": wire.encode(case.args),
         "kwargs": wire.encode(case.kwargs),

@@ -213,7 +213,7 @@ class _Shaper:
         prover = self._atoms.prover
         if prover.holds(goal, facts):
             return True
-        loaded = [atom for atom in index.atoms if self._atoms[atom].loaded]
+        loaded = [atom for atom in index.atoms if self._is_from_memory(atom)]
         if loaded:
             # A term that is scaled by a size may be a whole row's offset.
             plain = all(self._is_plain(term) for term in index.split(loaded.__contains__)[0].each())
@@ -225,6 +225,13 @@ class _Shaper:
                 left, right = map(self._atoms.to_expr, (condition - needed, ZERO - needed))
                 return static.call("ge", left, right)
         return None
+
+    def _is_from_memory(self, number: int) -> bool:
+        """A choice between computed offsets is no table's entry: either may span dimensions."""
+        atom = self._atoms[number]
+        if atom.kind == "opaque" and atom.cases:
+            return any(self._is_from_memory(inner) for case in atom.cases for inner in case.atoms)
+        return atom.loaded
 
     def _is_plain(self, term: Poly) -> bool:
         fixed = [self._atoms[atom].expr for atom in term.atoms if self._atoms.is_static(atom)]

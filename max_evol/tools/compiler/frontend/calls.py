@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.runtime.jit import ConstexprFunction
 
 from max_evol.tools.compiler import static
-from max_evol.tools.compiler.frontend import arithmetic, elementwise
+from max_evol.tools.compiler.frontend import arithmetic, assembly, elementwise  # noqa: F401
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.objects import attribute, imported
 from max_evol.tools.compiler.frontend.registry import RULES, Rule, rule
@@ -26,7 +26,7 @@ from max_evol.tools.compiler.ir import Value
 
 _ADVICE = {
     "dot_scaled": "dequantise the operands and use `tl.dot`",
-    "inline_asm_elementwise": "write the operation with `triton.language` or libdevice",
+    "map_elementwise": "write the function over tiles, with `tl.where` for its branches",
 }
 _STATIC_FUNCTIONS = {
     triton.cdiv: "cdiv",

@@ -7,7 +7,7 @@ from typing import Any
 import triton.language as tl
 
 from max_evol.tools.compiler import dtypes, static
-from max_evol.tools.compiler.frontend import arithmetic
+from max_evol.tools.compiler.frontend import arithmetic, pointers
 from max_evol.tools.compiler.frontend.arithmetic import binary, cast, select, typed, unify
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.registry import RULES, Rule, dtype_name, rule
@@ -113,9 +113,7 @@ def cdiv(b: Builder, x: Operand, div: Operand) -> Operand:
 @rule("where")
 def _where(b: Builder, condition: Operand, x: Any, y: Any) -> Any:
     if isinstance(x, Pointer) and isinstance(y, Pointer):
-        if x.parameter != y.parameter:
-            raise UnsupportedError("choosing between pointers into different tensors at run time")
-        return Pointer(x.parameter, x.dtype, select(b, condition, x.offset, y.offset))
+        return pointers.chosen(b, condition, x, y)
     return select(b, condition, x, y)
 
 
@@ -128,10 +126,12 @@ def _cast(
     bitcast: bool = False,
 ) -> Any:
     if isinstance(input, Pointer) or isinstance(dtype, tl.pointer_type):
-        same = isinstance(input, Pointer) and isinstance(dtype, tl.pointer_type)
-        if same and dtype_name(dtype.element_ty) == input.dtype:
-            return input
-        raise UnsupportedError("a cast to or from a pointer: Pallas refs have no addresses")
+        if isinstance(input, Pointer) and isinstance(dtype, tl.pointer_type):
+            return pointers.retyped(b, input, dtype_name(dtype.element_ty))
+        raise UnsupportedError(
+            "a cast between a pointer and an integer: Pallas refs have no addresses."
+            " Pass each tensor as an argument"
+        )
     name = dtype_name(dtype)
     if fp_downcast_rounding == "rtz":
         raise UnsupportedError('fp_downcast_rounding="rtz": Pallas rounds to nearest only')

@@ -9,12 +9,12 @@ from typing import Any
 from triton.runtime.jit import JITFunction
 
 from max_evol.tools.compiler import static
-from max_evol.tools.compiler.frontend import arithmetic, calls, control, objects
+from max_evol.tools.compiler.frontend import arithmetic, calls, control, objects, pointers
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.control import Scope, Undefined
 from max_evol.tools.compiler.frontend.objects import Method, imported
-from max_evol.tools.compiler.frontend.values import Static, UnsupportedError, is_operand
-from max_evol.tools.compiler.ir import Value
+from max_evol.tools.compiler.frontend.values import Pointer, Static, UnsupportedError, is_operand
+from max_evol.tools.compiler.ir import MEMORY, Value
 
 _UNARY = {ast.USub: "neg", ast.Invert: "invert", ast.Not: "not"}
 
@@ -141,10 +141,16 @@ class Expressions(ast.NodeVisitor):
         def side(part: ast.expr) -> Callable[[], Scope]:
             return lambda: {"": self.visit(part)}
 
+        mark = self.b.mark()
         merged, _ = control.branch(self.b, test, side(node.body), side(node.orelse))
-        if "" not in merged:
-            raise UnsupportedError("a run-time choice between different tensors or types")
-        return merged[""]
+        if "" in merged:
+            return merged[""]
+        self.b.undo(mark)
+        x, y = self.visit(node.body), self.visit(node.orelse)
+        pure = not any(op.kind in MEMORY or op.blocks for op in self.b.block.ops[mark[0] :])
+        if pure and isinstance(test, Value) and isinstance(x, Pointer) and isinstance(y, Pointer):
+            return pointers.chosen(self.b, test, x, y)
+        raise UnsupportedError("a run-time choice between different tensors or types")
 
     def visit_Call(self, node: ast.Call) -> Any:
         function = self.visit(node.func)

@@ -11,7 +11,7 @@ from max_evol.tools.compiler.frontend.builder import Builder, TooLargeError
 from max_evol.tools.compiler.frontend.objects import imported
 from max_evol.tools.compiler.frontend.registry import RULES
 from max_evol.tools.compiler.frontend.statements import Evaluation, Place, RetryError
-from max_evol.tools.compiler.frontend.values import Pointer, Static
+from max_evol.tools.compiler.frontend.values import BlockPointer, Pointer, Static
 from max_evol.tools.compiler.program import ScalarArg, TensorArg
 from max_evol.tools.compiler.static import Expr, Number, Sym
 from max_evol.tools.compiler.transforms.cleanup import remove_dead_code
@@ -71,8 +71,21 @@ def _evaluate(
     bindings: dict[str, Expr] = {n: a.value for n, a in args.items() if isinstance(a, ScalarArg)}
     b = Builder(bindings, hints, [*sizes, *(ir.grid_size(axis).name for axis in range(3))])
     evaluation = Evaluation(b, get_jit_fn_file_line(function)[0], literal)
-    evaluation.inline(function, **{name: _argument(b, name, arg) for name, arg in args.items()})
+    given = {name: _argument(b, name, arg) for name, arg in args.items()}
+    evaluation.inline(function, **{name: _whole(name, given) for name in function.arg_names})
     return evaluation
+
+
+def _whole(name: str, given: Mapping[str, Any]) -> Any:
+    """A descriptor made on the host arrives in parts: NAME, NAME_size0, NAME_stride0 and so on."""
+    if f"{name}.descriptor" not in given:
+        return given[name]
+    rank, padding = given[f"{name}.descriptor"]
+    sizes, strides, block = (
+        tuple(given[f"{name}_{part}{axis}"] for axis in range(rank))
+        for part in ("size", "stride", "block")
+    )
+    return BlockPointer(given[name], sizes, strides, (), tuple(n.expr for n in block), padding)
 
 
 def _argument(b: Builder, name: str, arg: Any) -> Any:

@@ -4,7 +4,9 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from max_evol.tools.compiler.frontend.arithmetic import binary, broadcast, cast, expand
+from max_evol.tools.compiler import dtypes
+from max_evol.tools.compiler.frontend import pointers
+from max_evol.tools.compiler.frontend.arithmetic import binary, broadcast, cast, expand, select
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.registry import RULES, rule, shape_from, unpacked
 from max_evol.tools.compiler.frontend.tiles import arange
@@ -25,6 +27,8 @@ def advance_pointer(b: Builder, pointer: Pointer, op: str, distance: Operand) ->
         distance = cast(
             b, distance, "int64" if b.dtype(distance).endswith(("32", "64")) else "int32"
         )
+    if pointer.held:
+        distance = binary(b, "mul", distance, dtypes.size(pointer.dtype) // pointers.unit(pointer))
     return replace(pointer, offset=binary(b, op, pointer.offset, distance))
 
 
@@ -66,11 +70,20 @@ def _load(
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
-) -> Value:
+) -> Operand:
     if isinstance(pointer, BlockPointer):
         pointer, mask = _lanes(b, pointer, boundary_check)
         other = float("nan") if padding_option == "nan" else 0
     other = 0 if other is None else other  # what the hardware gives, though Triton promises nothing
+    if isinstance(pointer, Pointer) and pointer.others:
+        result = cast(b, other, pointer.dtype)
+        for plain, live in pointers.choices(b, pointer, mask):
+            result = select(b, live, _load(b, plain, live, volatile=volatile), result)
+        return result
+    if isinstance(pointer, Pointer) and pointer.held:
+        words = [_load(b, word, mask, volatile=volatile) for word in pointers.words(b, pointer)]
+        whole = pointers.assembled(b, pointer, words)
+        return whole if mask is None else select(b, mask, whole, cast(b, other, pointer.dtype))
     args = _address(b, pointer, mask, other)
     if len(args) == 2:
         args.append(b.value(cast(b, other, pointer.dtype)))
@@ -94,9 +107,16 @@ def _store(
 ) -> None:
     if isinstance(pointer, BlockPointer):
         pointer, mask = _lanes(b, pointer, boundary_check)
-    b.append(
-        Op("store", _written(b, pointer, value, mask), [], attrs={"parameter": pointer.parameter})
-    )
+    if isinstance(pointer, Pointer) and pointer.others:
+        for plain, live in pointers.choices(b, pointer, mask):
+            _store(b, plain, value, live)
+    elif isinstance(pointer, Pointer) and pointer.held:
+        parts = pointers.divided(b, pointer, RULES["cast"](b, value, pointer.dtype))
+        for word, part in zip(pointers.words(b, pointer), parts, strict=True):
+            _store(b, word, part, mask)
+    else:
+        args = _written(b, pointer, value, mask)
+        b.append(Op("store", args, [], attrs={"parameter": pointer.parameter}))
 
 
 def _written(b: Builder, pointer: Any, value: Operand, mask: Operand | None) -> list[Value]:
@@ -110,11 +130,31 @@ def _written(b: Builder, pointer: Any, value: Operand, mask: Operand | None) -> 
 def _atomic(
     op: str, b: Builder, pointer: Any, val: Operand, mask: Operand | None = None, *_: Any, **__: Any
 ) -> Value:
+    if isinstance(pointer, Pointer) and (pointer.held or pointer.others):
+        raise UnsupportedError("an atomic through a pointer that is cast, or chosen at run time")
     args = _written(b, pointer, val, mask)
     return b.op("atomic", args, pointer.dtype, args[0].shape, parameter=pointer.parameter, op=op)
 
 
-RULES.update({f"atomic_{op}": functools.partial(_atomic, op) for op in ("add", "max", "min")})
+_ATOMICS = ("add", "max", "min", "and", "or", "xor", "xchg")
+RULES.update({f"atomic_{op}": functools.partial(_atomic, op) for op in _ATOMICS})
+
+
+@rule("atomic_cas")
+def _atomic_cas(b: Builder, pointer: Any, cmp: Any, val: Any, *_: Any, **__: Any) -> Value:
+    """Pallas's own reaches only the first element of a ref. Locks and flags can do without it."""
+    pair = [x if isinstance(x, Value) else b.resolve(b.static(x).expr) for x in (cmp, val)]
+    if pair[0] == pair[1]:
+        return _atomic("or" if "int" in pointer.dtype else "add", b, pointer, 0)
+    if pair != [0, 1] or "int" not in pointer.dtype:
+        raise UnsupportedError(
+            "`tl.atomic_cas` other than to take a lock (0 to 1) or to read a flag (n to n):"
+            " use another atomic"
+        )
+    old = _atomic("max", b, pointer, 1)
+    if dtypes.is_signed(pointer.dtype):  # the one value that the maximum must not have replaced
+        _atomic("xchg", b, pointer, old, binary(b, "lt", old, 0))
+    return old
 
 
 @rule("debug_barrier")
@@ -149,7 +189,7 @@ def _make_descriptor(
 
 
 @rule("load_tensor_descriptor")
-def _load_descriptor(b: Builder, desc: BlockPointer, offsets: Any) -> Value:
+def _load_descriptor(b: Builder, desc: BlockPointer, offsets: Any) -> Operand:
     every_axis = tuple(range(len(offsets)))
     return _load(b, replace(desc, offsets=offsets), None, None, every_axis, desc.padding)
 
@@ -157,3 +197,8 @@ def _load_descriptor(b: Builder, desc: BlockPointer, offsets: Any) -> Value:
 @rule("store_tensor_descriptor")
 def _store_descriptor(b: Builder, desc: BlockPointer, offsets: Any, value: Operand) -> None:
     _store(b, replace(desc, offsets=offsets), value, None, tuple(range(len(offsets))))
+
+
+def update_descriptor(name: str, b: Builder, desc: BlockPointer, offsets: Any, value: Any) -> None:
+    pointer, mask = _lanes(b, replace(desc, offsets=offsets), tuple(range(len(offsets))))
+    RULES[name](b, pointer, value, mask)

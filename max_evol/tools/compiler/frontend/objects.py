@@ -3,14 +3,14 @@
 import ast
 import functools
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import triton.language as tl
 
 from max_evol.tools.compiler import static
-from max_evol.tools.compiler.frontend import arithmetic, memory, tiles
+from max_evol.tools.compiler.frontend import arithmetic, memory, pointers, tiles
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.registry import TRITON_DTYPES
 from max_evol.tools.compiler.frontend.values import (
@@ -79,13 +79,17 @@ def apply(b: Builder, node: ast.AST, x: Any, y: Any) -> Any:
         x, y = y, x
     if isinstance(x, Pointer) and is_operand(y) and op in ("add", "sub"):
         return memory.advance_pointer(b, x, op, y)
-    if isinstance(x, Pointer) and isinstance(y, Pointer) and x.parameter == y.parameter:
+    if isinstance(x, Pointer) and isinstance(y, Pointer) and _comparable(x, y):
         return arithmetic.binary(b, op, x.offset, y.offset)
     if None in (x, y) and op in ("eq", "ne"):
         return plain(x, y)
     if any(isinstance(v, Value | Pointer | BlockPointer) for v in (x, y)):
         raise UnsupportedError("arithmetic on an address: Pallas refs have none")
     return plain(*(v if isinstance(v, tuple) and op == "add" else b.specialise(v) for v in (x, y)))
+
+
+def _comparable(x: Pointer, y: Pointer) -> bool:
+    return x.parameter == y.parameter and not (x.held or y.held or x.others or y.others)
 
 
 def attribute(b: Builder, owner: Any, name: str) -> Any:
@@ -115,6 +119,8 @@ def attribute(b: Builder, owner: Any, name: str) -> Any:
     }
     if name in properties:
         return properties[name]()
+    if descriptor and name.startswith("atomic_"):
+        return functools.partial(memory.update_descriptor, name, b, owner)
     if descriptor and name in ("load", "store"):
         name += "_tensor_descriptor"
     if name in ("logical_and", "logical_or"):
@@ -128,7 +134,7 @@ def logical(b: Builder, op: str, x: Any, y: Any) -> Any:
 
 def subscript(b: Builder, owner: Any, index: Any) -> Any:
     if isinstance(owner, Pointer):
-        return replace(owner, offset=subscript(b, owner.offset, index))
+        return pointers.moved(b, owner, lambda offset: subscript(b, offset, index))
     if is_operand(owner):
         items = index if isinstance(index, tuple) else (index,)
         if any(item is not None and item != slice(None) for item in items):

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import triton.language as tl
 
 from max_evol.tools.compiler import dtypes, static
-from max_evol.tools.compiler.frontend import arithmetic
+from max_evol.tools.compiler.frontend import arithmetic, pointers
 from max_evol.tools.compiler.frontend.arithmetic import binary, broadcast, cast
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.registry import (
@@ -61,7 +60,7 @@ def _layout_rule(*names: str) -> Callable[[Callable[..., Operand]], Callable[...
     def register(function: Callable[..., Operand]) -> Callable[..., Any]:
         def build(b: Builder, input: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(input, Pointer):
-                return replace(input, offset=function(b, input.offset, *args, **kwargs))
+                return pointers.moved(b, input, lambda x: function(b, x, *args, **kwargs))
             return function(b, input, *args, **kwargs)
 
         return rule(*names)(build)
@@ -192,6 +191,18 @@ def _extreme(
 
 
 RULES.update(max=functools.partial(_extreme, "max"), min=functools.partial(_extreme, "min"))
+
+
+@rule("histogram")
+def _histogram(b: Builder, input: Operand, num_bins: Any, mask: Operand | None = None) -> Operand:
+    """Compares each value with each bin, so that a value outside them all counts nowhere."""
+    bins = arithmetic.expand(b, arange(b, 0, num_bins), [0])
+    hits = binary(b, "eq", arithmetic.expand(b, cast(b, input, "int32"), [1]), bins)
+    if mask is not None:
+        hits = binary(
+            b, "and", hits, arithmetic.expand(b, broadcast(b, mask, shape_of(input)), [1])
+        )
+    return _sum(b, cast(b, hits, "int32"), 0)
 
 
 @rule("cumsum")

@@ -29,6 +29,9 @@ class Pointer:
     parameter: str
     dtype: str
     offset: Operand
+    held: str | None = None  # the tensor's own type, where the pointer is cast to another
+    others: tuple[str, ...] = ()  # further tensors that it may point into
+    which: Operand = 0  # at run time: 0 for `parameter`, and from 1 for `others`
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ def map_leaves(function: Callable[[Operand], Any], value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map_leaves(function, item) for item in value)
     if isinstance(value, Pointer):
-        return replace(value, offset=function(value.offset))
+        which = function(value.which) if value.others else 0
+        return replace(value, offset=function(value.offset), which=which)
     if isinstance(value, BlockPointer):
         base, shape, strides, offsets = map_leaves(
             function, (value.base, value.shape, value.strides, value.offsets)

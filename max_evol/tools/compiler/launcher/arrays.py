@@ -29,6 +29,7 @@ class Storage:
     relaid_by: object = None
     densified: bool = False  # the user's code has called `contiguous` on it
     launched: bool = False
+    is_cotangent: bool = False
     # Storages copied to or from this one, which at some sizes PyTorch would have made the same
     # memory, each with the condition that rules those sizes out.
     twins: list[tuple["Storage", Expr]] = field(default_factory=list)
@@ -49,6 +50,7 @@ class View:
     retyped: bool = False  # it is its parent's bytes as another type: strides count from here
     item: bool = False  # the user has it as a Python number
     requires_grad: bool = False
+    unless_one: bool | None = None  # it compares a cotangent with 1: the answer where they differ
     line: int | None = field(default_factory=lambda: frames.position()[1])
     copies: list[Var] = field(default_factory=list)  # the variables that have held it
     copied_at: int = -1  # the storage's version when the last of them was taken

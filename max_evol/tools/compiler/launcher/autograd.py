@@ -160,6 +160,7 @@ def _backward(session: Session, cls: Any, grads: Any, args: Any, kwargs: dict[st
         if not _is_float(result):
             return torch.zeros_like(result) if isinstance(result, torch.Tensor) else None
         given = next(cotangents).reshape(result.shape)
+        tensors.view_of(given).storage.is_cotangent = True
         return (
             torch.zeros_like(given) if any(result is t for t in ctx.non_differentiable) else given
         )

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from max_evol.tools.capture import data
+from max_evol.tools.capture import data, sparse
 from max_evol.tools.capture.load import Loaded
 from max_evol.tools.capture.records import Array, Case
 from max_evol.tools.compiler.launcher import arguments, autograd
 from max_evol.tools.compiler.launcher.arguments import ArrayHint
+from max_evol.tools.compiler.launcher.ops.sparse import Sparse
 from max_evol.tools.compiler.launcher.runs import Host, Run
 from max_evol.tools.failure import Failure, FailureError
 
@@ -30,7 +31,8 @@ def forward(loaded: Loaded) -> Host:
     def call(*args: Any, **kwargs: Any) -> Any:
         given = {id(tensor): kwargs.pop(name) for name, tensor in loaded.parameters.items()}
         with _holding(loaded.call, given):
-            return loaded.call(*args, **kwargs)
+            args, kwargs = sparse.joined((args, kwargs), Sparse)
+            return sparse.split(loaded.call(*args, **kwargs))
 
     is_method = function is not loaded.call
     docstring = inspect.cleandoc(function.__doc__) if is_method and function.__doc__ else None

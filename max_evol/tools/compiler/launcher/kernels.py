@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelParam, TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from max_evol.tools.capture.launch import StandIn
 from max_evol.tools.compiler.launcher import algebra, arrays, frames, scalars, tensors
@@ -92,7 +93,11 @@ def _record(
     function: JITFunction, given: dict[str, Any], grid: tuple[Expr, ...], options: dict[str, Expr]
 ) -> None:
     recorder, session = current(), current().session
-    values = {p.name: _argument(p, given[p.name]) for p in function.params}
+    values: dict[str, Any] = {}
+    for p in function.params:
+        value = given[p.name]
+        is_descriptor = isinstance(value, TensorDescriptor)
+        values |= _descriptor(p.name, value) if is_descriptor else {p.name: _argument(p, value)}
     pointers = {name: value for name, value in values.items() if isinstance(value, View)}
     site = (function.fn.__code__, frames.position(), *map(_specialisation, values.values()))
     # What a kernel writes is known only once it is lowered. A wrong guess costs one more trace.
@@ -132,6 +137,23 @@ def _argument(parameter: KernelParam, value: Any) -> Any:
     )
 
 
+def _descriptor(name: str, descriptor: TensorDescriptor) -> dict[str, Any]:
+    parts = {
+        name: tensors.view_of(descriptor.base),
+        f"{name}.descriptor": (len(descriptor.shape), descriptor.padding),
+    }
+    fields = {
+        "size": descriptor.shape,
+        "stride": descriptor.strides,
+        "block": descriptor.block_shape,
+    }
+    for field, numbers in fields.items():
+        for axis, expr in enumerate(map(scalars.unwrap, numbers)):
+            dtype = "int64" if field == "stride" else "int32"
+            parts[f"{name}_{field}{axis}"] = ScalarArg(expr, dtype, field == "block")
+    return parts
+
+
 def _by_value(view: View) -> View:
     if not view.item:
         return view
@@ -154,11 +176,9 @@ def _constant(name: str, value: Any) -> Any:
         return operator.index(value)  # which refuses
     if isinstance(value, tuple):
         return tuple(_constant(name, item) for item in value)
-    if isinstance(value, torch.Tensor) or type(value).__name__ == "TensorDescriptor":
-        what = (
-            "a tuple of tensors" if isinstance(value, torch.Tensor) else "a host TensorDescriptor"
-        )
-        raise frames.refuse(f"{name} is {what}, which is not supported: pass each tensor itself")
+    if isinstance(value, torch.Tensor | TensorDescriptor):
+        message = f"{name} is a tuple of tensors, which is not supported: pass each one itself"
+        raise frames.refuse(message)
     return scalars.pinned(value) if scalars.is_numeric(value) else scalars.unwrap(value)
 
 

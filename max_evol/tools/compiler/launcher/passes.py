@@ -107,11 +107,14 @@ class Tracer:
         session.config_index = 0
         while True:
             for case in self.cases:
+                # A further launcher is called from a `forward` of its own, which is not kept.
+                loaded = self.loaded.others[case.entry] if case.entry else self.loaded
+                caller = entry.forward(loaded) if case.entry else root
                 try:
-                    run = root.run(session, entry.run_of(root, self.loaded, case, self.layouts))
+                    run = caller.run(session, entry.run_of(caller, loaded, case, self.layouts))
                 except NotPortable:
                     raise frames.refuse("the source returns an object that JAX cannot") from None
-                root.keep(run)
+                caller.keep(run)
             session.config_index += 1
             configs = max((len(tuned.kept) for tuned in session.tunings.values()), default=0)
             if session.config_index >= configs or not any(map(_branches_on_config, hosts)):

@@ -19,6 +19,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from max_evol.tools.compiler.launcher import frames, kernels, numbers, tensors
+from max_evol.tools.compiler.launcher.ops import sparse
 from max_evol.tools.compiler.launcher.ops.registry import FACTORIES, OPS
 from max_evol.tools.compiler.launcher.recorder import RUNNING, Named
 
@@ -119,6 +120,8 @@ def tracing() -> Iterator[Patches]:
             for name in OPS:
                 if inspect.isroutine(vars(module).get(name)):
                     patches.replace_function(module, name, _traced(name, getattr(module, name)))
+        for name in sparse.FACTORIES:
+            patches.replace_function(torch, name, sparse.Sparse)
         for owner in (JITFunction, Autotuner, Heuristics):
             patches.replace(owner, "run", kernels.run)
         patches.replace(KernelInterface, "__getitem__", _subscript)

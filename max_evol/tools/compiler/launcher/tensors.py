@@ -170,7 +170,21 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             raise frames.refuse(f"this form of `{name}` is not supported: {error}") from None
         result = row(*positional, **named)
         known.remember(result, name, positional, named)
+        if name in ("eq", "ne", "equal") and _is_cotangent_and_one(positional):
+            result.unless_one = name == "ne"
         return outward(result if target is None else _store(name, target, result))
+
+
+def _is_cotangent_and_one(pair: tuple[Any, ...]) -> bool:
+    def is_one(value: Any) -> bool:
+        if not isinstance(value, View):
+            return bool(value == 1)
+        scalar = not value.rank and known.is_known(value)
+        return value.storage.fill == 1 or (scalar and known.number(value) == 1)
+
+    return any(isinstance(a, View) and a.storage.is_cotangent for a in pair) and any(
+        map(is_one, pair)
+    )
 
 
 def _store(name: str, target: Any, result: Any) -> Any:

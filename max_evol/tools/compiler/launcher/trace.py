@@ -7,7 +7,6 @@ from pathlib import Path
 
 from max_evol.tools.capture.load import Loaded, load
 from max_evol.tools.capture.records import Capture, Case
-from max_evol.tools.compiler import dtypes
 from max_evol.tools.compiler.launcher import checks, render, results
 from max_evol.tools.compiler.launcher.lowering import Lowering
 from max_evol.tools.compiler.launcher.passes import Tracer
@@ -44,6 +43,17 @@ _DIFFERENTIATING = (_Method(gradients=True), _Method(gradients=True, flat=True, 
 def trace(capture: Capture) -> Program:
     loaded = load(capture.source)
     cases = [*capture.cases, replace(capture.bench, name="bench")]
+    try:
+        return _differentiable(loaded, cases, capture)
+    except FailureError as error:
+        if not any(case.entry for case in cases):
+            raise
+        note = f"Only the script's first launcher is ported: {_described(error.failure)}."
+    program = _differentiable(loaded, [case for case in cases if not case.entry], capture)
+    return replace(program, notes=(note, *program.notes))
+
+
+def _differentiable(loaded: Loaded, cases: list[Case], capture: Capture) -> Program:
     if not any(case.gradient for case in cases):
         why = capture.dropped.get("gradient_example")
         return _noting(_first(loaded, cases, _METHODS), why and f"PyTorch gives none ({why})")
@@ -124,7 +134,7 @@ def _functions(tracer: Tracer, blend: bool) -> tuple[list[Host], list[Function]]
 
 def _returns_64_bits(root: Host) -> bool:
     views = (view for runs in root.variants.values() for view in results.views_in(runs[0].returned))
-    return any(dtypes.BITS[view.dtype] == 64 for view in views)
+    return any(view.dtype.endswith(("int64", "float64")) for view in views)
 
 
 def _inlined_note(name: str) -> str:

@@ -13,7 +13,7 @@ type Width = Literal[
 ]
 
 _WIDE = ("int64", "uint64")
-_GROWING = ("mul", "shl", "shr", "bitcast", "dot", "popc", "clz", "fold", "scan")
+_GROWING = ("mul", "shl", "shr", "bitcast", "dot", "popc", "clz", "fold", "scan", "inline_asm")
 
 
 def needed_width(body: Block) -> Width:
@@ -22,10 +22,12 @@ def needed_width(body: Block) -> Width:
     if any(value.dtype in ("float64", "uint64") for op in ops for value in _computed(op)):
         return "wide"
     large: set[Value] = set()
+    starts = _tile_starts(ops)
     while True:
         known = len(large)
         for op in ops:
-            if _is_source(op) or (op.kind not in ir.MEMORY and large.intersection(_inputs(op))):
+            grows = _is_source(op) and op.results[0] not in starts
+            if grows or (op.kind not in ir.MEMORY and large.intersection(_inputs(op))):
                 inner = [param for block in op.blocks for param in block.params]
                 large.update(value for value in (*op.results, *inner) if value.dtype != "bool")
             if op.kind in ("write", "update") and op.args[ir.index_count(op)] in large:
@@ -38,6 +40,24 @@ def needed_width(body: Block) -> Width:
         op.args[ir.index_count(op)] if op.kind == "write" else op.result for op in _memory(ops)
     )
     return "either" if any(value.dtype in _WIDE for value in touched) else "narrow"
+
+
+def _tile_starts(ops: list[Op]) -> set[Value]:
+    """A program's id or a loop's count, times the length of a tile: an index along one axis."""
+    lengths = {op.result.shape[0] for op in ops if op.kind == "arange"}
+    counts = {op.blocks[0].params[0] for op in ops if op.kind == "loop"}
+    tiles: set[Value] = set()
+    starts: set[Value] = set()
+    for op in ops:
+        if op.kind == "static" and op.exprs[0] in lengths:
+            tiles.add(op.result)
+        elif op.kind == "program_id" or (
+            op.kind in ("cast", "idiv", "rem") and op.args[0] in counts
+        ):
+            counts.add(op.result)
+        elif op.kind == "mul" and counts.intersection(op.args) and tiles.intersection(op.args):
+            starts.add(op.result)
+    return starts
 
 
 def _memory(ops: list[Op]) -> list[Op]:

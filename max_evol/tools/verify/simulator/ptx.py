@@ -9,7 +9,7 @@ import numpy as np
 from max_evol.tools.verify.simulator.evaluate import HazardError
 from max_evol.tools.verify.simulator.values import convert, widen
 
-_INSTRUCTION = re.compile(r"\s*([a-z0-9]+)((?:\.\w+)*)\s+\$0((?:\s*,\s*\$\d+)+)\s*;?\s*")
+_INSTRUCTION = re.compile(r"[\s{]*([a-z0-9]+)((?:\.\w+)*)\s+\$0((?:\s*,\s*\$\d+)+)\s*;?[\s}]*")
 _NO_EFFECT = {"approx", "ftz", "full", "rn"}
 _TYPE = re.compile(r"b?f(16|32|64)|[sub](16|32|64)")
 
@@ -26,6 +26,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "sqrt": np.sqrt,
+    "abs": np.abs,
+    "neg": np.negative,
     "rcp": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / np.sqrt(x.astype(np.float64)),
     "fma": lambda x, y, z: x.astype(np.float64) * y + z,

@@ -39,6 +39,46 @@ def _atomic(op: str, ref: Any, index: tuple, value: jax.Array, mask: Any = None)
     return old[index]
 
 
+def _atomic_bits(op: str, ref: Any, index: tuple, value: jax.Array, mask: Any = None) -> jax.Array:
+    """An exchange, or a bitwise atomic."""
+    if jax.default_backend() == "cpu":
+        return _atomic_lanes(op, ref, index, value, mask)
+    return getattr(plgpu, f"atomic_{op}")(ref, index, value, mask=mask)
+
+
+def _atomic_lanes(op: str, ref: Any, index: tuple, value: jax.Array, mask: Any = None) -> jax.Array:
+    """One lane at a time: Pallas has arithmetic atomics on integers for scalars alone."""
+    lanes = jnp.arange(value.size, dtype=jnp.int32).reshape(value.shape)
+    live = jnp.broadcast_to(True if mask is None else mask, value.shape).astype(jnp.int32)
+
+    def step(lane: jax.Array, old: jax.Array) -> jax.Array:
+        def pick(tile: jax.Array) -> jax.Array:
+            return jnp.sum(jnp.where(lanes == lane, tile, 0), dtype=jnp.result_type(tile))
+
+        at, new, on = tuple(map(pick, index)), pick(value), pick(live) != 0
+        if jax.default_backend() != "cpu":
+            seen = getattr(plgpu, f"atomic_{op}")(ref, at, new, mask=on)
+        else:
+            seen = ref[at]
+            name = {"max": "maximum", "min": "minimum", "add": "add"}.get(op, f"bitwise_{op}")
+            ref[at] = jnp.where(on, new if op == "xchg" else getattr(jnp, name)(seen, new), seen)
+        return jnp.where(lanes == lane, seen, old)
+
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(value.size), step, jnp.zeros_like(value))
+
+
+def _ptx(
+    asm: str, constraints: str, pack: int, args: tuple, types: tuple, on_cpu: Any = None
+) -> Any:
+    if jax.default_backend() != "cpu":
+        return plgpu.elementwise_inline_asm(
+            asm, args=args, constraints=constraints, pack=pack, result_shape_dtypes=types
+        )
+    if on_cpu is None:
+        raise NotImplementedError("this inline assembly runs on a GPU alone")
+    return [on_cpu()]
+
+
 def _accumulate(ref: Any, index: tuple, value: jax.Array, mask: Any = None) -> None:
     """An atomic sum, for the types that `plgpu.atomic_add` lacks. Masked lanes add nothing."""
     if jax.default_backend() == "cpu":

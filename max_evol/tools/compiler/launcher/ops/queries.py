@@ -41,7 +41,7 @@ OPS.update(
     storage_offset=lambda x: x.offset,
     get_device=lambda x: 0,
     is_floating_point=lambda x: dtypes.is_float(x.dtype),
-    is_complex=lambda x: False,
+    is_complex=lambda x: x.dtype == "complex64",
     is_conj=lambda x: False,
 )
 
@@ -66,6 +66,29 @@ PROPERTIES["data"] = detach
 @op("cuda", "cpu", "requires_grad_", "record_stream", "resolve_conj", "retain_grad")
 def unchanged(input: View, *args: object, **kwargs: object) -> View:
     return input
+
+
+@op("view_as_real")
+def view_as_real(input: View) -> View:
+    pair = node("jnp.stack(({0}.real, {0}.imag), axis=-1)", arrays.read(input))
+    result = arrays.new(pair, [*input.shape, 2], "float32")
+    result.storage.frozen = "a write through `view_as_real` is not supported: clone it first"
+    return result
+
+
+@op("dropout")
+def dropout(input: View, p: Expr = 0.5, training: bool = True, inplace: bool = False) -> View:
+    if training and current().pin(p):
+        raise frames.refuse("PyTorch's random numbers cannot be reproduced in JAX: pass them in")
+    return input
+
+
+@op("equal")
+def equal(input: View, other: View) -> View:
+    same = node("jnp.array_equal({}, {})", arrays.read(input), arrays.read(other))
+    result = arrays.new(same, [], "bool")
+    result.item = True
+    return result
 
 
 @op("size")
@@ -124,6 +147,13 @@ def tolist(input: View) -> Any:
 
 @op("__bool__")
 def truth(input: View) -> bool:
+    if input.unless_one is not None:
+        note = (
+            f"The shortcut at {frames.place()} for a cotangent of 1 is left out: jax.jit cannot"
+            " take it. The checks include that cotangent."
+        )
+        current().session.notes[note] = None
+        return input.unless_one
     outcome = frames.passing_outcome()
     if outcome is None and known.is_known(input):
         return bool(known.number(input))

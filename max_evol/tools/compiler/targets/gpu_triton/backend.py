@@ -10,7 +10,7 @@ from max_evol.tools.compiler.emit.module import Module
 from max_evol.tools.compiler.program import Launch, Program, launches
 from max_evol.tools.compiler.schedule import Knob, Schedule
 from max_evol.tools.compiler.static import Number
-from max_evol.tools.compiler.targets.gpu_triton.launch import write_launch
+from max_evol.tools.compiler.targets.gpu_triton.launch import needs_x64, write_launch
 from max_evol.tools.compiler.transforms.fills import drop_fills
 
 _WARPS = (1, 2, 4, 8, 16, 32)
@@ -23,6 +23,7 @@ def emit(program: Program, schedule: Schedule) -> str:
         "Pallas's Triton back end",
         {"plgpu": "from jax.experimental.pallas import triton as plgpu"},
         ("gpu_triton", "arithmetic", "host"),
+        needs_x64=program.needs_x64 or any(needs_x64(schedule, one) for one in launches(program)),
     )
     return module.text(schedule.values, functools.partial(write_launch, module, schedule))
 

@@ -8,16 +8,27 @@ from max_evol.tools.compiler.emit.kernel import KernelText, finish, ref_name, sp
 from max_evol.tools.compiler.emit.names import Names, free_name
 from max_evol.tools.compiler.emit.operations import ROWS, Row, call
 from max_evol.tools.compiler.emit.printer import Printer, RefusedError
-from max_evol.tools.compiler.ir import Kernel, Op
+from max_evol.tools.compiler.ir import Kernel, Op, Value
 from max_evol.tools.compiler.syntax import Code, tuple_of
 from max_evol.tools.compiler.transforms.addressing import Addressed
 from max_evol.tools.compiler.transforms.widths import Width
 
 
+def _index(p: Any, op: Op, index: Value) -> Code:
+    """The interpreter takes no Python number beside an array, and with x64 no 32-bit start."""
+    kinds = op.attrs["index"]
+    if "array" in kinds and op.kind == "read" and p.is_python(index):
+        return call("jnp.full", tuple_of([1] * len(op.result.shape)), p.text(index), "jnp.int32")
+    mixed = len(kinds) > 1 and "array" not in kinds and index.dtype == "int32"
+    if p.x64 and mixed and not p.is_python(index):
+        return p.text(index).then(".astype(int)")
+    return p.text(index)
+
+
 def _indices(p: Printer, op: Op) -> list[str]:
     args, texts = iter(op.args), []
     for d, kind in enumerate(op.attrs["index"]):
-        text = ":" if kind == "all" else str(p.text(next(args)))
+        text = ":" if kind == "all" else str(_index(p, op, next(args)))
         texts.append(f"pl.ds({text}, {p.static(op.exprs[d])})" if kind == "slice" else text)
     return texts
 
@@ -62,13 +73,28 @@ def _update(p: Any, op: Op) -> Code:
     rest = map(p.strong, op.args[ir.index_count(op) :])
     args = (p.refs[op.attrs["ref"]], tuple_of(_indices(p, op)), *rest)
     dtype, name = op.result.dtype, op.attrs["op"]
-    # Pallas takes any tile for floats, and has no bfloat16.
-    if dtype != "bfloat16" and (dtypes.is_float(dtype) or not op.result.shape):
-        return call("_atomic", repr(name), *args)
+    arithmetic, tile = name in ("add", "max", "min"), bool(op.result.shape)
+    # Pallas takes a tile of integers for one of floats, unless the operation is bitwise.
+    native = dtypes.is_float(dtype) or not tile or not arithmetic
+    if dtypes.BITS[dtype] >= 32 or (dtype, name) == ("float16", "add"):
+        if native and arithmetic:
+            return call("_atomic", repr(name), *args)
+        if native or name != "add" or p.names.is_used(op.result):
+            return call("_atomic_bits" if native else "_atomic_lanes", repr(name), *args)
     if name == "add" and not p.names.is_used(op.result):
         return call("_accumulate", *args)
     what = f"`tl.atomic_{name}`" if name != "add" else "the result of `tl.atomic_add`"
-    raise RefusedError(f"Pallas's Triton back end lacks {what} on a tile of {dtype}", op.line)
+    raise RefusedError(f"Pallas's Triton back end lacks {what} on {dtype}: use 32 bits", op.line)
+
+
+def _assembly(p: Printer, op: Op) -> Code:
+    """The source's own PTX on a GPU. On a CPU, what it means, where that is known."""
+    ptx, args = op.attrs["ptx"], op.args[len(op.args) - op.attrs["operands"] :]
+    types = (call("jax.ShapeDtypeStruct", p.shape(r), p.dtype(r.dtype)) for r in op.results)
+    meaning = f"lambda: {ROWS[op.kind](p, op)}" if op.kind in ROWS else None
+    given = repr(ptx["asm"]), repr(ptx["constraints"]), ptx["pack"], tuple_of(map(p.strong, args))
+    code = call("_ptx", *given, tuple_of(types), on_cpu=meaning)
+    return code.then("[0]") if len(op.results) == 1 else code
 
 
 def _dot(p: Printer, op: Op) -> Code:
@@ -90,17 +116,33 @@ class _Printer(Printer):
         "barrier": lambda p, op: call("_barrier"),
     }
     refs: list[str]
+    x64: bool
+
+    def expression(self, op: Op) -> Code:
+        return _assembly(self, op) if "ptx" in op.attrs else super().expression(op)
+
+    def bounds(self, op: Op) -> list[Code]:
+        """Python's integers give a weakly typed index. Pallas selects among those as booleans."""
+        weak = {op.blocks[0].params[0]}
+        for inner in ir.walk(op.blocks[0]):
+            if weak.intersection(inner.args) and not inner.blocks and len(inner.results) == 1:
+                chosen = inner.args[1:] if inner.kind == "select" else inner.args
+                if inner.kind != "cast" and all(a in weak or self.is_python(a) for a in chosen):
+                    if inner.kind in ("select", "idiv", "rem"):
+                        return [self.strong(bound) for bound in op.args[:2]]
+                    weak.add(inner.result)
+        return super().bounds(op)
 
 
-def write_kernel(kernel: Kernel, addressed: Addressed, width: Width) -> KernelText:
+def write_kernel(kernel: Kernel, addressed: Addressed, width: Width, x64: bool) -> KernelText:
     """Its refs are the inputs, then the old values of arrays updated in place, then the outputs."""
     spelling = spell(kernel, addressed.parameters)
     refs: list[str] = []
     for ref in addressed.refs:
         refs.append(ref_name(ref.parameters[0], (*refs, *spelling.values())))
     names = Names(addressed.body, addressed.names, (*refs, *spelling.values()))
-    printer = _Printer(names, spelling, width)
-    printer.refs = refs
+    printer = _Printer(names, spelling, "either" if x64 and width == "narrow" else width)
+    printer.refs, printer.x64 = refs, x64
     pairs = list(zip(refs, addressed.refs, strict=True))
     signature = [
         *(name for name, ref in pairs if not ref.written),

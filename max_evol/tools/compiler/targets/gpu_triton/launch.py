@@ -35,19 +35,26 @@ def _prepared(launch: Launch, addressing: Addressing, wide: bool) -> tuple[Addre
     return addressed, width
 
 
-def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str]:
+def _scheduled(schedule: Schedule, launch: Launch) -> tuple[Launch, Addressed, Width]:
     if schedule.values.get(f"{launch.prefix}drop_fill"):
         launch = drop_fills(launch)
     addressing: Addressing = "flat" if schedule.addressing == "flat" else "trusting"
-    addressed, width = _prepared(launch, addressing, schedule.wide_integers)
-    module.needs_x64 |= width == "wide"
+    return launch, *_prepared(launch, addressing, schedule.wide_integers)
+
+
+def needs_x64(schedule: Schedule, launch: Launch) -> bool:
+    return _scheduled(schedule, launch)[2] == "wide"
+
+
+def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str]:
+    launch, addressed, width = _scheduled(schedule, launch)
     host = Host(launch, addressed.indexing, "wide" if module.program.needs_x64 else width)
     refs = addressed.refs
     written = [ref for ref in refs if ref.written]
     lines = host.untouched(written)
     if not written:
         return lines
-    text = write_kernel(launch.kernel, addressed, width)
+    text = write_kernel(launch.kernel, addressed, width, module.needs_x64)
     name = module.add_kernel(launch.kernel.name, text)
     inputs = [ref for ref in refs if not ref.written] + [
         ref for ref in written if not ref.arg.fresh

@@ -1,0 +1,46 @@
+"""Sparse tensors, which a port takes and returns as a dict of their component arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+COMPONENTS = ("crow_indices", "col_indices", "values")
+SIZE = "sparse_size"
+LAYOUTS = (torch.sparse_csr, torch.sparse_bsr)
+
+
+def layout_of(crow_indices: Any, values: Any) -> Any:
+    return LAYOUTS[values.ndim - crow_indices.ndim == 2]
+
+
+def split(value: Any) -> Any:
+    """`value` with a dict in the place of each row-compressed tensor."""
+    if getattr(value, "layout", None) in LAYOUTS and hasattr(value, "crow_indices"):
+        return {name: getattr(value, name)() for name in COMPONENTS} | {SIZE: tuple(value.shape)}
+    return _within(split, value)
+
+
+def joined(value: Any, make: Callable[..., Any] | None = None) -> Any:
+    """The inverse of `split`. The tensors share memory with their components."""
+    if isinstance(value, dict) and value.keys() == {*COMPONENTS, SIZE}:
+        return (make or _tensor)(*(value[name] for name in (*COMPONENTS, SIZE)))
+    return _within(lambda item: joined(item, make), value)
+
+
+def _tensor(crow_indices: Any, col_indices: Any, values: Any, size: Any) -> torch.Tensor:
+    layout = layout_of(crow_indices, values)
+    return torch.sparse_compressed_tensor(
+        crow_indices, col_indices, values, size, layout=layout, check_invariants=True
+    )
+
+
+def _within(function: Callable[[Any], Any], value: Any) -> Any:
+    """A container with nothing to change stays the same object: the source may edit it."""
+    if type(value) not in (dict, list, tuple):
+        return value
+    before = list(value.values() if isinstance(value, dict) else value)
+    after = [function(item) for item in before]
+    if all(a is b for a, b in zip(before, after, strict=True)):
+        return value
+    return type(value)(zip(value, after, strict=True) if isinstance(value, dict) else after)

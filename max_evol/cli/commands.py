@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, which keeps `--help` instant."""
 
+import os
 from typing import Annotated, Any
 
 import typer
@@ -35,12 +36,17 @@ def _root(
 def _run(command: str, as_json: bool, *arguments: object, **flags: Any) -> None:
     from max_evol.cli import terminal
 
+    sources = [str(argument) for argument in arguments]
+    if command == "port" and (len(sources) > 1 or os.path.isdir(os.path.expanduser(sources[0]))):
+        from max_evol.cli import batch
+
+        raise typer.Exit(batch.run(sources, as_json, flags))
     raise typer.Exit(terminal.run(command, as_json, arguments, flags))
 
 
 @app.command()
 def port(
-    source: options.Source,
+    sources: options.Sources,
     inputs: options.Inputs = None,
     bench_inputs: options.BenchInputs = None,
     target: options.Target = None,
@@ -61,7 +67,7 @@ def port(
 ) -> None:
     """Port a Triton kernel and its launcher to Pallas."""
     _run(
-        "port", as_json, source, inputs=inputs or (), bench_inputs=bench_inputs or (),
+        "port", as_json, *sources, inputs=inputs or (), bench_inputs=bench_inputs or (),
         target=target, effort=effort, budget=budget, out=out, seed=seed, force=force, chip=chip,
         model=model, translator=translator, token_budget=token_budget, cost_budget=cost_budget,
         record=record, executor=executor, source_executor=source_executor,

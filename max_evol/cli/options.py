@@ -14,6 +14,13 @@ Source = Annotated[
     str,
     typer.Argument(metavar="SOURCE", help="A case file, or FILE.py:FUNCTION with --input."),
 ]
+Sources = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="SOURCE...",
+        help="Case files, scripts, a folder of them, or FILE.py:FUNCTION with --input.",
+    ),
+]
 Candidate = Annotated[
     Path,
     typer.Argument(metavar="CANDIDATE", help="A Pallas module with `forward` or the launcher."),

@@ -19,7 +19,7 @@ from max_evol.tools.failure import Failure
 from max_evol.tools.report.result import FORMAT_VERSION
 from max_evol.tools.report.wording import printable
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 _LINE = 200  # a failure is told in full at the end, if it still matters then
 _MARKS = {"passed": ("ok", "green"), "failed": ("no", "red"), "note": ("", "")}
 
@@ -56,7 +56,7 @@ def run(command: str, as_json: bool, arguments: Sequence[object], flags: Mapping
                     {"format_version": FORMAT_VERSION, "status": "error", "failure": failure}
                 )
             )
-        return _INTERRUPTED
+        return INTERRUPTED
     stream = errors if as_json or result.status == "error" else console()
     for line in summary.lines(result):
         stream.print(line, soft_wrap=True)

@@ -1,0 +1,12 @@
+import torch
+from _draws import normal, uniform, unit_vectors
+from fla.ops.delta_rule import fused_recurrent_delta_rule
+
+
+class Model(torch.nn.Module):
+    def forward(self, q, k, v, beta):
+        return fused_recurrent_delta_rule(q, k, v, beta)
+
+
+def get_inputs():
+    return [normal(1, 64, 2, 16), unit_vectors(1, 64, 2, 16), normal(1, 64, 2, 16), uniform(1, 64, 2)]

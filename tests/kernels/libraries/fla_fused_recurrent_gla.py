@@ -1,0 +1,12 @@
+import torch
+from _draws import log_gates, normal
+from fla.ops.gla import fused_recurrent_gla
+
+
+class Model(torch.nn.Module):
+    def forward(self, q, k, v, gk):
+        return fused_recurrent_gla(q, k, v, gk)
+
+
+def get_inputs():
+    return [normal(1, 64, 2, 16), normal(1, 64, 2, 16), normal(1, 64, 2, 16), log_gates(1, 64, 2, 16)]

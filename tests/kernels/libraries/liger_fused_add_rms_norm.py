@@ -1,0 +1,12 @@
+import torch
+from _draws import normal
+from liger_kernel.transformers.functional import liger_fused_add_rms_norm
+
+
+class Model(torch.nn.Module):
+    def forward(self, x, r, w, eps):
+        return liger_fused_add_rms_norm(x, r, w, eps)
+
+
+def get_inputs():
+    return [normal(2, 8, 64), normal(2, 8, 64), normal(64), 1e-06]

@@ -28,6 +28,7 @@ test-llama: $(READY)
 
 # The offline suites: whole where they are quick, and a sample where each case starts workers.
 eval: $(READY)
+	@rm -rf build/parts build/agents
 	$(EVAL) doom-loops retrieval --out build/parts --baseline tests/evals/parts.json
 	$(EVAL) verifier debugging traps --model scripted --model none --jobs 2 \
 		--only softmax-good-masked --only softmax-bad-edge-overrun --only mask-without-other \

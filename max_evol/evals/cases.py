@@ -60,6 +60,7 @@ class TuningCase(PortCase):
 class EditedCase(KernelCase):
     port: _Place | None = None
     edits: tuple[tuple[str, str], ...] = ()  # each replaces its first text with its second
+    forward: str | None = None  # the launcher to call `forward`, if the port has none
 
     @model_validator(mode="after")
     def _edits_apply(self) -> Self:
@@ -77,6 +78,7 @@ class EditedCase(KernelCase):
             if old not in text:
                 raise ValueError(f"{old!r} is not in {self.port}")
             text = text.replace(old, new)
+        text += f"\n\nforward = {self.forward}\n" if self.forward else ""
         return _DOCSTRING.sub("", text)  # not by `ast`: a broken port need not parse
 
 

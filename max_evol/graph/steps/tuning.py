@@ -97,15 +97,15 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     with rigs.opened(context, first.target, _work(given, context), start.device) as rig:
         progress = functools.partial(_tell, context)
         outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)
-        best, module, proof = outcome.best, first, given.proof
-        if best.key != start.key:
-            origin = {"schedule": best.schedule, "mutation": best.mutation, "parent": best.parent}
-            rewritten = best.mutation.startswith(REWRITE)
-            origin["author"] = best.mutation.removeprefix(REWRITE) if rewritten else first.author
-            module = modules.write(
-                context, str(db.code(best)).encode(), target=first.target, **origin
-            )
-            proof = rig.report(best.sha256) or _check_again(module, context)
+        report = rig.report(outcome.best.sha256) if outcome.best.key != start.key else None
+    # The rig has let go of its devices, so a lost host can have one again for the check below.
+    best, module, proof = outcome.best, first, given.proof
+    if best.key != start.key:
+        origin = {"schedule": best.schedule, "mutation": best.mutation, "parent": best.parent}
+        rewritten = best.mutation.startswith(REWRITE)
+        origin["author"] = best.mutation.removeprefix(REWRITE) if rewritten else first.author
+        module = modules.write(context, str(db.code(best)).encode(), target=first.target, **origin)
+        proof = report or _check_again(module, context)
     summary = SearchSummary(
         tried=outcome.tried,
         stopped=outcome.stopped,

@@ -1,18 +1,16 @@
-"""Real Ray: a head, and two nodes that each claim a GPU. Run inside a network namespace."""
+"""Real Ray: two nodes that each claim a GPU. Run inside a network namespace."""
 
 import contextlib
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
 
-from max_evol.tools.executors.machines import ray_cluster
 from max_evol.tools.executors.registry import open_executor
 from tests.tools.executors.contract import RemoteContract, site_in
 from tests.tools.executors.placed import Probe
@@ -22,11 +20,19 @@ assert os.environ.get("ISOLATED"), "this file is run by test_networked.py"
 
 
 RAY = Path(sys.executable).with_name("ray")
+# Ray's own limits are too short for a busy machine.
+os.environ |= {
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_health_check_timeout_ms": "300000",
+}
 
 
 def start(*flags):
     command = [RAY, "start", "--block", "--disable-usage-stats"]
-    command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000", *flags]
+    command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+    command += ["--num-cpus=1", "--num-gpus=1", "--dashboard-agent-listen-port=0", *flags]
     variables = os.environ | {"PYTHONUNBUFFERED": "1"}
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables)
     assert any("Ray runtime started" in line for line in process.stdout)
@@ -45,11 +51,10 @@ def nodes():
     subprocess.run([RAY, "get-auth-token", "--generate"], check=True, capture_output=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         head = ("--head", "--port=6379", "--ray-client-server-port=10001", f"--temp-dir={folder}")
-        started = [start(*head, "--num-cpus=0", "--num-gpus=0", "--include-dashboard=false")]
+        started = [start(*head, "--include-dashboard=false")]
         try:
-            for _ in range(2):
-                started.append(start("--address=127.0.0.1:6379", "--num-cpus=1", "--num-gpus=1"))
-            yield started[1:]
+            started.append(start("--address=127.0.0.1:6379"))
+            yield started
         finally:
             ray.shutdown()
             for node in started[::-1]:
@@ -62,20 +67,24 @@ class TestCluster(RemoteContract):
         return "ray://127.0.0.1:10001"
 
     def test_a_whole_port_outlives_its_node(self, address, nodes, monkeypatch, tmp_path, home):
-        monkeypatch.setattr(ray_cluster, "_SPARE_SECONDS", 20.0)
+        # The head's GPU is taken until the search, so that the run's own host is on the other node.
+        ray.is_initialized() or ray.init(address)
+        on_the_head = ray.remote(num_gpus=1, resources={"node:__internal_head__": 0.01})
+        squatter = on_the_head(type("Squatter", (), {})).remote()
+        ray.get(squatter.__ray_ready__.remote())
 
-        def kill_the_first():
-            hosts = {
-                node: child.create_time()
-                for node in nodes
-                for child in node.children(recursive=True)
-                if "stdin.buffer.read" in " ".join(child.cmdline())
-            }
-            assert len(hosts) == 2, "the search has spread to both nodes"
-            kill(min(hosts, key=hosts.get))
+        def progress(event):
+            if (event.step, event.kind) == ("numerics", "started"):
+                ray.kill(squatter)
 
-        time.sleep(2)  # Ray learns late that the last test's devices are free
-        result = port_and_kill(monkeypatch, tmp_path, home, kill_the_first, executor=address)
+        def kill_the_second():
+            for node in nodes:
+                lines = (" ".join(child.cmdline()) for child in node.children(recursive=True))
+                assert any("stdin.buffer.read" in line for line in lines), "the search has spread"
+            kill(nodes[1])
+
+        options = {"executor": address, "progress": progress}
+        result = port_and_kill(monkeypatch, tmp_path, home, kill_the_second, **options)
         assert any("was lost" in note for note in result.notes)
 
 

@@ -1,4 +1,4 @@
-"""What the tests place on an executor. Every time in here is SIMULATED, and comes from a formula."""
+"""What the tests place on an executor. Every time in here is SIMULATED."""
 
 import os
 import signal

@@ -135,7 +135,8 @@ def test_colab_takes_a_batch_of_jobs_in_one_trip(cloud, opened, home):
 )
 def test_a_run_that_is_killed_stops_its_vm(cloud, home, address, number, moment):
     code = (
-        "import pathlib, signal, sys, time; from max_evol.tools.executors import executor, registry\n"
+        "import pathlib, signal, sys, time\n"
+        "from max_evol.tools.executors import executor, registry\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "site = executor.Site(*[pathlib.Path(sys.argv[2])] * 3)\n"
         "(kept := registry.open_executor(sys.argv[1], site)).facts()\n"

@@ -35,7 +35,7 @@ def port_and_kill(monkeypatch, folder, home, kill, **options):
     monkeypatch.setattr(tuning, "_tell", tell)
     result = api.port(SOURCE, target="gpu-triton", budget="10m", out=folder / "out", **options)
     assert result.status == "checked" and result.module.is_file()
-    assert len(timed) == len(set(timed)) > 4
+    assert len(timed) == len(set(timed)) > 4, (result.not_timed, result.notes)
     with KernelDB(home / "kernel_db.sqlite") as db:
         rows = db.candidates(result.run_id)
     assert {row.key for row in rows if row.measurement} >= set(timed)

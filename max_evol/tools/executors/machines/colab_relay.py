@@ -39,7 +39,7 @@ def trip(stem: str, ticket: str, arguments: list[str] | None, sent: int, wait: f
         with open(stem + ".log", "rb") as file:
             answer = bytearray(file.read()[-2000:])
     with open(stem + ".out", "wb") as file:
-        file.write(b"%b %b %d\n%b" % (ticket.encode(), state, len(answer), answer))
+        file.write(b"%b %b %d\n" % (ticket.encode(), state, len(answer)) + answer)
 
 
 def _start(stem: str, arguments: list[str]) -> tuple[Any, "queue.Queue[bytes]"]:

@@ -1,5 +1,6 @@
 """Faults planted in the compiler's own ports. Whatever passes must not have changed the result."""
 
+import importlib.util
 import random
 from collections import Counter
 
@@ -54,6 +55,8 @@ def test_a_sample(rig):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", build.TARGETS)
 def test_every_fault_that_changes_the_result_is_caught(rig, target):
+    if target == "tpu" and importlib.util.find_spec("libtpu") is None:
+        pytest.skip("needs pip install 'max-evol[tpu]'")
     endings = Counter()
     for source in SOURCES:
         try:

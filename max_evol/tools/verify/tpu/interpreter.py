@@ -59,7 +59,8 @@ def _compiled(eqn: Any) -> Callable[..., Any]:
     """Cases of one size trace to the same kernel, and the interpreter is slow to compile."""
     mapping = eqn.params["grid_mapping"]
     blocks = [(str(m.index_map_jaxpr), m.block_shape, m.array_aval) for m in mapping.block_mappings]
-    key = repr((str(eqn), blocks, mapping.grid, eqn.params["compiler_params"]))
+    origin = eqn.params["jaxpr"].debug_info.func_src_info  # no candidate gets another's kernel
+    key = repr((origin, str(eqn), blocks, mapping.grid, eqn.params["compiler_params"]))
     if key not in _kernels:
         if len(_kernels) >= _KEPT:
             del _kernels[next(iter(_kernels))]

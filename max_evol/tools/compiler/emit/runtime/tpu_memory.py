@@ -92,12 +92,17 @@ def _store(
     mask: Any = True,
     op: str = "",
     ordered: bool = False,
-    expected: Any = None,
 ) -> jax.Array:
     """A store, or with `op` an atomic. If it is `ordered`, it returns what each lane saw."""
     value = jnp.broadcast_to(value, jnp.shape(offsets) or (1, 128)).astype(ref.dtype)
-    atomics: dict[str, Callable] = {"add": jnp.add, "max": jnp.fmax, "min": jnp.fmin}
-    combine = atomics.get(op, lambda _, new: new)  # a store, or an exchange
+    combiners: dict[str, Callable] = {
+        **dict.fromkeys(("", "xchg"), lambda _, new: new),
+        **{name: getattr(jnp, f"bitwise_{name}") for name in ("and", "or", "xor")},
+        "add": jnp.add,
+        "max": jnp.fmax,
+        "min": jnp.fmin,
+    }
+    combine = combiners[op]
 
     def step(lanes: jax.Array, old: jax.Array, tile: jax.Array) -> tuple:
         if op == "add" and not ordered:
@@ -108,11 +113,6 @@ def _store(
             bits = jnp.sum(jnp.where(lanes, lax.bitcast_convert_type(value, jnp.int32), 0))
             new = lax.bitcast_convert_type(jnp.full((8, 128), bits), ref.dtype)
         seen = jnp.where(lanes, old, tile)
-
-        def changed(page: jax.Array, here: jax.Array) -> jax.Array:
-            here = here if expected is None else here & (page == expected)
-            return jnp.where(here, combine(page, new), page)
-
-        return lanes, seen, changed
+        return lanes, seen, lambda page, here: jnp.where(here, combine(page, new), page)
 
     return _visit(ref, offsets, mask, step, 0, writes=True)

@@ -100,9 +100,6 @@ class _Rewriter:
     def _updated(self, op: Op) -> Value:
         """Programs run one after another here, so a lock is always free when it is asked for."""
         make, old, value = self._make, op.result, op.args[1]
-        if "expected" in op.attrs:
-            matches = make.binary("eq", old, op.attrs["expected"])
-            return make.op("select", [matches, value, old], old.dtype, old.shape)
         return value if op.attrs["op"] == "xchg" else make.binary(op.attrs["op"], old, value)
 
     def _mask_load(self, op: Op, tile: Value) -> None:

@@ -61,7 +61,6 @@ def _write(p: Any, op: Op) -> Code:
 def _update(p: Any, op: Op) -> Code:
     ref, _, have = p.refs[op.attrs["ref"]]
     options = {"op": repr(op.attrs["op"]), "ordered": op.attrs["ordered"] or None}
-    options["expected"] = op.attrs.get("expected")
     code = call("_store", ref, *map(p.strong, op.args), **options)
     return _as(p, code, have, op.result.dtype) if op.attrs["ordered"] else code
 

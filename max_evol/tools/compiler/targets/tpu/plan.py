@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.analysis.bindings import Bindings
 from max_evol.tools.compiler.emit.names import free_name
-from max_evol.tools.compiler.program import Launch, Program
+from max_evol.tools.compiler.program import Launch, Program, TensorArg
 from max_evol.tools.compiler.schedule import Knob, Schedule
 from max_evol.tools.compiler.static import Expr, Number, Sym
 from max_evol.tools.compiler.targets.tpu import tiles, views
@@ -24,6 +24,7 @@ from max_evol.tools.compiler.transforms.wraps import unwrap
 VMEM = "vmem_mib"
 _BLOCK_ELEMENTS = 1 << 18  # a megabyte of float32: long enough to hide a grid step's overhead
 _PAGED_ELEMENTS = 1 << 10  # the element-wise path scans its whole tile for each element
+_UNROLLED = 1 << 21  # elements times operations
 _LARGE = 1 << 20  # elements, from which a copy outside the kernel matters
 
 
@@ -163,6 +164,14 @@ def _sized(current: Plan, knob: Knob) -> Knob:
         )
 
     fitting = [choice for choice in knob.choices if volume(choice) <= budget]
+    if knob.choices[0] == views.FLAT:  # a block far longer than its array only wastes work
+        arrays = (arg for arg in current.launch.args.values() if isinstance(arg, TensorArg))
+        totals = [static.product(arg.buffer_shape) for arg in arrays]
+        sizes = (static.substitute(n, known) for n in totals for known in bindings.examples)
+        longest = max((n for n in sizes if isinstance(n, int)), default=0)
+        # Mosaic unrolls each operation over its block, so a long kernel compiles slowly.
+        unrolled = _UNROLLED // len(list(ir.walk(current.launch.kernel.body)))
+        fitting = [n for n in fitting if n <= min(max(longest, 4 * views.FLAT), unrolled)]
     return replace(knob, default=max(fitting, default=knob.choices[0]))
 
 

@@ -36,7 +36,8 @@ def live_length(body: Block, indexing: Indexing, length: Poly) -> Poly | None:
     accesses = [op for op in ir.walk(body) if op.kind in ir.MEMORY and spans(op.args[0])]
     masks = [indexing.conditions[mask] if (mask := ir.mask_of(op)) else () for op in accesses]
     for bound in masks[0] if masks else ():
-        if bound is None or not all(bound in mask for mask in masks):
+        # A bound that always holds is dropped from the stores, and so would not limit them.
+        if bound is None or atoms.prover.holds(bound) or not all(bound in mask for mask in masks):
             continue
         live = bound + lane + 1
         if all(map(atoms.is_static, live.atoms)) and atoms.prover.holds(length - live):

@@ -66,9 +66,12 @@ class Host:
             for line in check(c, self.names, reason)
         ]
 
-    def index_check(self, refs: Iterable[Ref]) -> list[str]:
+    def index_check(self, refs: Iterable[Ref], *, follows_x64: bool = True) -> list[str]:
         """Pallas widens addresses as needed, but each dimension has an index of JAX's own width."""
-        shapes = dict.fromkeys(str(self.shape(self.sizes(ref))) for ref in refs if ref.is_wide)
+        sizes = (self.sizes(ref) for ref in refs if ref.is_wide)
+        # Only a flat array may have a 64-bit index.
+        ranked = (each if follows_x64 or len(each) > 1 else [1, *each] for each in sizes)
+        shapes = dict.fromkeys(str(self.shape(each)) for each in ranked)
         return [str(call("_expect_indexable", *shapes))] if shapes else []
 
     def restore(self, ref: Ref, result: Code) -> list[str]:

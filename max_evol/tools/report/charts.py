@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from max_evol.tools.bench.records import Measurement, Roofline
+from max_evol.tools.bench.roofline import MARGIN
 from max_evol.tools.report.axes import Axis, Chart, Dot, Line
 from max_evol.tools.report.result import Result
 from max_evol.tools.search import archive
@@ -26,7 +27,7 @@ class Cell:
     ms: float
     heat: float  # 1 for the fastest, 0 for the slowest
     tip: str
-    winner: bool
+    kind: str
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def roofline(timing: Measurement, candidates: Sequence[Candidate]) -> Chart | No
         times.append((kind, f"{_KINDS[kind]}: {side.median_ms:.4g} ms", side.median_ms))
     legend = {"roof": "measured ceiling"} | {kind: _KINDS[kind] for kind, _, _ in times}
     about = "" if roof.exact else " The work depends on data, so it is an estimate."
+    if roof.floor_ms > MARGIN * timing.source.median_ms:
+        about += " Triton itself is far above it, so the ceiling or the count of work is wrong."
     if not (roof.flops and roof.memory_ms and roof.compute_ms):
         return _one_ceiling(roof, times, legend, about)
     intensity, peak = roof.flops / roof.bytes, roof.flops / roof.compute_ms / 1e9
@@ -101,7 +104,11 @@ def progress(result: Result, candidates: Sequence[Candidate]) -> Chart | None:
 
 
 def heat_map(candidates: Sequence[Candidate], winner: str | None) -> HeatMap | None:
-    elites = archive.elites(each for each in _timed(candidates) if each.cell)
+    placed = [each for each in _timed(candidates) if each.cell]
+    # A search checks only what may win, so a cell with no checked candidate shows a timed one.
+    cells = {each.cell: each for each in (*archive.best_by_cell(placed), *archive.elites(placed))}
+    cells |= {each.cell: each for each in placed if each.key == winner}
+    elites = sorted(cells.values(), key=archive.latency)
     if not elites:
         return None
     # A model's rewrite has no schedule, so no known volume: its cell is just its name.
@@ -113,7 +120,8 @@ def heat_map(candidates: Sequence[Candidate], winner: str | None) -> HeatMap | N
         ms = archive.latency(elite)
         heat = math.log(slowest / ms) / math.log(slowest / fastest) if slowest > fastest else 1.0
         label = " ".join(part for part in structure if part not in shared) or "any"
-        rows.setdefault(label, {})[volume] = Cell(ms, heat, _tip(elite), elite.key == winner)
+        kind = "chosen" if elite.key == winner else "right" if elite.verdict in RANKED else "unsure"
+        rows.setdefault(label, {})[volume] = Cell(ms, heat, _tip(elite), kind)
     shown = dict(itertools.islice(rows.items(), _MOST_ROWS))
     columns = sorted({volume for row in shown.values() for volume in row}, key=_number)
     return HeatMap(columns, shown, len(rows) - len(shown))

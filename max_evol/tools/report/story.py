@@ -42,6 +42,14 @@ _ACTORS = {"plan": "planner", "translate": "translator", "debug": "debugger", "e
 
 
 def ancestry(candidates: Sequence[Candidate], key: str | None) -> list[Candidate]:
+    """A search's seeds have no parent, so the first port is put before them."""
+    line, first = _parents(candidates, key), _first_right(candidates)
+    if line and first and first not in line:
+        return _parents(candidates, first.key) + line
+    return line
+
+
+def _parents(candidates: Sequence[Candidate], key: str | None) -> list[Candidate]:
     rows: dict[str | None, Candidate] = {each.key: each for each in candidates}
     line = []
     while row := rows.pop(key, None):  # a model may hand a module back as its own repair
@@ -80,7 +88,9 @@ def timeline(result: Result, story: Story) -> Iterator[Moment]:
 
 
 def _passing(result: Result, story: Story) -> str:
-    first = next(
-        (each for each in story.candidates if each.verdict in ("passed", "verified")), None
-    )
+    first = _first_right(story.candidates)
     return f"{result.target}: {first.mutation}" if first else ""
+
+
+def _first_right(candidates: Sequence[Candidate]) -> Candidate | None:
+    return next((each for each in candidates if each.verdict in ("passed", "verified")), None)

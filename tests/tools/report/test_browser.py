@@ -52,7 +52,7 @@ def test_a_timed_run(browser, world):
     result = world.port(target="gpu-triton", seed=0)
     page = opened(browser, result)
     assert sections(page) == [
-        *("verdict", "speed", "errors", "lineage", "timeline", "code", "reproduce")
+        *("verdict", "speed", "errors", "lineage", "timeline", "reproduce", "code")
     ]
     assert page.inner_text("#speed h2") == "Speed: 1.50 times Triton's"
     assert page.locator("figure h3").all_inner_texts() == ["Roofline", "Best latency over time"]
@@ -68,7 +68,7 @@ def test_a_timed_run(browser, world):
 
 def test_a_run_without_an_accelerator_shows_no_speed(browser, world):
     page = opened(browser, world.port())
-    assert sections(page) == ["verdict", "errors", "timeline", "code", "reproduce"]
+    assert sections(page) == ["verdict", "errors", "timeline", "reproduce", "code"]
     open_points = page.locator(".card", has_text="Not checked").inner_text()
     assert "not run on an accelerator" in open_points and "nothing was timed" in open_points
 
@@ -80,7 +80,7 @@ def test_a_failed_run_shows_the_line_the_repairs_and_the_loop(browser, world):
     world.hooks["compile"] = overflow
     result = world.port(target="gpu-triton")
     page = opened(browser, result)
-    assert sections(page) == ["verdict", "timeline", "code", "reproduce"]
+    assert sections(page) == ["verdict", "timeline", "reproduce", "code"]
     assert "needs 300 KiB" in page.inner_text(".failure")
     assert page.inner_text(".fault").startswith("SETTINGS")
     assert "Never reached: its outputs' shapes" in page.inner_text("#verdict")

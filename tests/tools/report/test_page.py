@@ -83,6 +83,13 @@ def test_a_module_that_is_its_own_parent_has_a_lineage_of_one():
     assert ancestry([row], row.key) == [row]
 
 
+def test_a_seed_is_shown_against_the_first_port():
+    first = Candidate("run", "a", None, "translation", verdict="verified")
+    seed = Candidate("run", "b", None, "seed", verdict="verified")
+    assert ancestry([first, seed], seed.key) == [first, seed]
+    assert ancestry([first, seed], first.key) == [first]
+
+
 def test_the_command_repeats_the_run(world, home):
     from typer.testing import CliRunner
 

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from max_evol.graph.workers import Workers
 from max_evol.tools.executors import tpu_guard
 from max_evol.tools.executors.worker import Worker
 from max_evol.tools.failure import FailureError
@@ -45,9 +44,8 @@ def test_pytest_itself_is_guarded():
 
 def test_every_worker_is_guarded(unguarded):
     """`doctor` asks the same workers as a run."""
-    workers = Workers(unguarded / "work")
-    for worker in (workers.source, workers.candidate, Worker("plain", unguarded / "plain")):
-        with worker:
+    for role in ("source", "candidate", "plain"):
+        with Worker(role, unguarded / role) as worker:
             target = "tests.tools.executors.jobs:environment"
             assert is_guarded(worker.call(target, dict[str, str], step="compile")), worker.role
 

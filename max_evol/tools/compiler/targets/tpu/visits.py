@@ -1,7 +1,7 @@
 """Tries an output's block indices on the traced calls, where the prover cannot follow them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from max_evol.tools.compiler.analysis.poly import Poly
 from max_evol.tools.compiler.targets.tpu.views import Side
 
 _MOST_PROGRAMS = 1 << 20
-_DERIVED = {
+_DERIVED: dict[str, Callable[..., Any]] = {
     "idiv": lambda a, b: np.trunc(a / np.where(b == 0, 1, b)).astype(np.int64),
     "rem": lambda a, b: np.fmod(a, np.where(b == 0, 1, b)),
     "min": np.minimum,

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -67,6 +68,18 @@ class ExecutorContract:
             given.write_bytes(content)
             assert probe.double(str(given), site.work / "out") == [str(site.work / "out/doubled")]
             assert (site.work / "out/doubled").read_bytes() == 2 * content
+
+    def test_ctrl_c_frees_the_worker_and_keeps_the_executor(self, executor, site):
+        with executor.place(Worker, "plain", site.work / "w") as worker:
+            assert call(worker, "count", int) == 1
+            process, main = psutil.Process(worker.pid), threading.get_ident()
+            before = signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(1, signal.pthread_kill, (main, signal.SIGINT)).start()
+                call(worker, "misbehave", None, "hang")
+            signal.signal(signal.SIGINT, before)
+            assert ended([process])
+            assert call(worker, "count", int) == 1
 
     def test_jobs_run_side_by_side(self, executor, site):
         probe = executor.place(Probe)

@@ -86,3 +86,10 @@ def test_a_whole_port_outlives_its_connection(server, monkeypatch, tmp_path, hom
 def test_the_source_is_captured_there_and_the_port_checked_here(server, tmp_path):
     options = {"target": "gpu-triton", "effort": "none", "out": tmp_path}
     assert api.port(SOURCE, source_executor=server("box"), **options).status == "checked"
+
+
+def test_the_source_is_captured_here_and_a_tpu_port_rated_there(server, tmp_path):
+    pytest.importorskip("libtpu")
+    options = {"target": "tpu", "effort": "none", "out": tmp_path, "source_executor": "local"}
+    result = api.port(SOURCE, executor=server("box"), **options)
+    assert result.status == "checked" and result.tpu

@@ -3,11 +3,13 @@
 import dataclasses
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from max_evol import api
+from max_evol.tools.bench import lock
 from max_evol.tools.executors.registry import GROUP
 from max_evol.tools.executors.remote import frames, needs
 from max_evol.tools.executors.remote.command import CommandPipe
@@ -15,6 +17,7 @@ from max_evol.tools.executors.remote.executor import RemoteExecutor
 from max_evol.tools.executors.remote.machine import Facts, Machine
 from max_evol.tools.failure import FailureError
 from tests.tools.executors.contract import ExecutorContract, RemoteContract, site_in
+from tests.tools.executors.placed import CARD
 
 ROOT = Path(__file__).parents[3]
 LIBRARIES = {"ml-dtypes": "0.5", "numpy": "2.3", "psutil": "7", "torch": "2.11+cu130"}
@@ -98,6 +101,17 @@ def test_a_machine_that_comes_back_with_another_device_is_refused(tmp_path):
             executor._connected()
     finally:
         executor.close()
+
+
+def test_each_card_has_a_timing_slot_of_its_own(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def time_on_another():
+        with lock.exclusive(dataclasses.replace(CARD, uuid="1")):
+            return True
+
+    with ThreadPoolExecutor() as pool, lock.exclusive(CARD):
+        assert pool.submit(time_on_another).result(timeout=30)
 
 
 def test_silence_ends_a_connection():

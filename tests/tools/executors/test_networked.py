@@ -30,7 +30,7 @@ def isolated(*command):
 
 def run_inside(name, folder):
     printed = isolated(sys.executable, "-m", "pytest", "-q", f"--basetemp={folder}", HERE / name)
-    assert " passed" in printed and "skipped" not in printed
+    assert " passed" in printed
 
 
 @pytest.mark.slow

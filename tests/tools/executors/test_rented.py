@@ -192,5 +192,5 @@ def test_the_real_parser_accepts_every_command(cloud, opened, program, addresses
     assert last.startswith("refused")
     if program == "sky":  # `launch` would take a flag that it does not know as part of the command
         launch = next(line for line in parsed if line.startswith("launch"))
-        for part in ("'down': True", "'idle_minutes_to_autostop': 15", "'entrypoint': ('cd &&"):
+        for part in ("'down': True", "'idle_minutes_to_autostop': 15", "'entrypoint': (\"cd &&"):
             assert part in launch

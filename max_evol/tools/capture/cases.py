@@ -62,6 +62,10 @@ def store(folder: Path, name: str, purpose: Any, seed: int, reference: Reference
     )
 
 
+def _operations(reference: Reference) -> tuple[tuple[str, ...], ...]:
+    return tuple(sorted(reference.operations)), tuple(sorted(reference.first.host_operations))
+
+
 def _gradient(forward: Case, backward: Case) -> Gradient:
     assert forward.outputs and isinstance(backward.outputs, Group)
     names = backward.outputs.keys
@@ -183,7 +187,11 @@ class Collector:
 
     def _keep(self, name: str, purpose: str, reference: Reference, seed: int | None = None) -> None:
         seed = self._next_seed() if seed is None else seed
-        self.cases.append(store(self.folder, name, purpose, seed, reference))
+        case = store(self.folder, name, purpose, seed, reference)
+        own = _operations(reference)  # a launcher may divide the work otherwise at another size
+        self.cases.append(
+            case if own == _operations(self.example) else replace(case, operations=own)
+        )
         if purpose in ("example", "given", "size"):
             self._sized.append((self.cases[-1], reference.inputs))
 

@@ -69,6 +69,8 @@ class Case:
     reference_file: str | None
     # The narrowest float format that the source's arithmetic passes through, "tf32" included.
     precision: str = "float32"
+    # The capture's `operations` and `host_operations`, where this call's are others.
+    operations: tuple[tuple[str, ...], ...] = ()
     gradient: Gradient | None = None
     entry: str | None = None  # a script's further launcher, which is called in place of `forward`
 

@@ -40,7 +40,11 @@ def _with_launcher(found: Capture, name: str, loaded: Loaded, root: Path, seed: 
         other = _capture(found.source, loaded, root, seed)
     except FailureError as error:
         return replace(found, dropped=found.dropped | {name: f"another launcher: {error}"})
-    cases = (replace(case, name=f"{case.name}_of_{name}", entry=name) for case in other.cases)
+    usual = other.operations, other.host_operations
+    cases = (
+        replace(c, name=f"{c.name}_of_{name}", entry=name, operations=c.operations or usual)
+        for c in other.cases
+    )
     return replace(
         found,
         cases=(*found.cases, *cases),

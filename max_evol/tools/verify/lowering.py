@@ -67,7 +67,7 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
             with port.blamed(job, "compile", lambda text: classify(text, "exception")):
                 traced = _trace(candidate, case)
             launches = structure.needs_launch(case)
-            own = Division((), ()) if case.entry else division
+            own = Division(*case.operations) if case.operations else division
             found = structure.check(traced.jaxpr, own, path) if launches else []
             if case.gradient:  # the division of work was seen in the forward pass alone
                 found = structure.launches(traced.jaxpr)

@@ -13,12 +13,14 @@ from max_evol.tools.compiler.launcher.recorder import Session
 from max_evol.tools.compiler.launcher.steps import Start, Visit, inputs, mentions, with_inputs
 from max_evol.tools.compiler.program import Branch, Launch, ScalarArg, Statement, TensorArg
 from max_evol.tools.compiler.static import Expr, Number
+from max_evol.tools.failure import Failure, FailureError
 
 
 @dataclass
 class Lowering:
     session: Session
     stale: bool = False  # a kernel writes more than its trace assumed
+    refusals: list[Failure] = field(default_factory=list)
     _kernels: dict[str, Kernel] = field(default_factory=dict)
 
     def prefix(self, identity: object) -> str:
@@ -39,7 +41,20 @@ class Lowering:
 
     def statements(self, start: Start, scope: Scope, facts: Sequence[Expr]) -> list[Statement]:
         visits = [visit for visit in start.visits if visit.case]
-        return self._split(start, visits, scope, list(facts))
+        try:
+            return self._split(start, visits, scope, list(facts))
+        except FailureError as error:  # the other kernels may have more to say
+            self.refusals.append(error.failure)
+            return []
+
+    def refuse(self) -> None:
+        """Raises with every construct that any kernel was refused for."""
+        if self.refusals:
+            first, *others = self.refusals
+            lines = (line for f in others for line in f"{f.file}:{f.line}: {f.message}".split("\n"))
+            known = f"{first.file}:{first.line}: {first.message}".split("\n")
+            more = [line for line in dict.fromkeys(lines) if line not in known]
+            raise FailureError(replace(first, message="\n".join([first.message, *more])))
 
     def _split(
         self, start: Start, visits: list[Visit], scope: Scope, facts: list[Expr]

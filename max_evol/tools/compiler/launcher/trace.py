@@ -127,6 +127,7 @@ def _functions(tracer: Tracer, blend: bool) -> tuple[list[Host], list[Function]]
         notes, lowering.stale = dict(session.notes), False
         taken = [*(host.name for host in hosts), *(t.name for t in session.tunings.values())]
         written = [render.function(host, lowering, taken, blend) for host in hosts]
+        lowering.refuse()
         if not lowering.stale:
             return hosts, written
         session.notes = notes

@@ -60,6 +60,10 @@ def linear(input: View, weight: View, bias: View | None = None) -> View:
     return addmm(bias, input, columns) if bias else matmul(input, columns)
 
 
+def _per_axis(count: int, *options: Any) -> list[list[Any]]:
+    return [(spread([given]) * count)[:count] for given in options]
+
+
 @op("conv1d", "conv2d", "conv3d")
 def convolution(
     input: View,
@@ -73,7 +77,7 @@ def convolution(
     if isinstance(padding, str) or input.rank != weight.rank:
         raise frames.refuse("a convolution needs a batch dimension, and its padding as numbers")
     count = input.rank - 2
-    steps, pads, gaps = ((spread([given]) * count)[:count] for given in (stride, padding, dilation))
+    steps, pads, gaps = _per_axis(count, stride, padding, dilation)
     shape = [input.shape[0], weight.shape[0]]
     for size, taps, step, pad, gap in zip(
         input.shape[2:], weight.shape[2:], steps, pads, gaps, strict=True
@@ -94,6 +98,42 @@ def convolution(
     )
     result = arrays.new(value, shape, input.dtype)
     return OPS["add"](result, views.reshape(bias, [-1, *[1] * count])) if bias else result
+
+
+@op("convolution_backward")
+def convolution_backward(
+    grad: View,
+    input: View,
+    weight: View,
+    bias_sizes: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: Expr,
+    output_mask: Sequence[bool],
+) -> tuple[View | None, ...]:
+    """What `torch.nn.grad.conv2d_input` and its like call."""
+    if transposed:
+        raise frames.refuse("the gradient of a transposed convolution is not supported")
+    steps, pads, gaps = _per_axis(input.rank - 2, stride, padding, dilation)
+    function = apply(
+        "functools.partial",
+        node("lax.conv_general_dilated"),
+        window_strides=sequence(steps),
+        padding=sequence(sequence([pad, pad]) for pad in pads),
+        rhs_dilation=sequence(gaps),
+        feature_group_count=groups,
+        precision=_precision(input.dtype),
+    )
+    pulled = node("jax.vjp({}, {}, {})[1]({})", function, read(input), read(weight), read(grad))
+    both = current().assign(pulled)
+    found = (
+        arrays.new(node(f"{{}}[{at}]", both), like.shape, like.dtype) if output_mask[at] else None
+        for at, like in enumerate((input, weight))
+    )
+    return *found, OPS["sum"](grad, [0, *range(2, grad.rank)]) if output_mask[2] else None
 
 
 @op("outer")

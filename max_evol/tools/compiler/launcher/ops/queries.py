@@ -150,7 +150,7 @@ def truth(input: View) -> bool:
     if input.unless_one is not None:
         note = (
             f"The shortcut at {frames.place()} for a cotangent of 1 is left out: jax.jit cannot"
-            " take it. The checks include that cotangent."
+            " take it."
         )
         current().session.notes[note] = None
         return input.unless_one

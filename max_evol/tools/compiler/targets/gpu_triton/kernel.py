@@ -14,11 +14,12 @@ from max_evol.tools.compiler.transforms.addressing import Addressed
 from max_evol.tools.compiler.transforms.widths import Width
 
 
-def _index(p: Any, op: Op, index: Value) -> Code:
-    """The interpreter takes no Python number beside an array, and with x64 no 32-bit start."""
+def _index(p: Any, op: Op, kind: str, index: Value) -> Code:
+    """Under a mask, the interpreter takes no Python number, and with x64 no 32-bit start."""
     kinds = op.attrs["index"]
-    if "array" in kinds and op.kind == "read" and p.is_python(index):
-        return call("jnp.full", tuple_of([1] * len(op.result.shape)), p.text(index), "jnp.int32")
+    masked = len(op.args) > ir.index_count(op) + (op.kind != "read") or op.attrs.get("hints")
+    if masked and kind == "point" and p.is_python(index):
+        return call("np.asarray", p.text(index))
     mixed = len(kinds) > 1 and "array" not in kinds and index.dtype == "int32"
     if p.x64 and mixed and not p.is_python(index):
         return p.text(index).then(".astype(int)")
@@ -28,7 +29,7 @@ def _index(p: Any, op: Op, index: Value) -> Code:
 def _indices(p: Printer, op: Op) -> list[str]:
     args, texts = iter(op.args), []
     for d, kind in enumerate(op.attrs["index"]):
-        text = ":" if kind == "all" else str(_index(p, op, next(args)))
+        text = ":" if kind == "all" else str(_index(p, op, kind, next(args)))
         texts.append(f"pl.ds({text}, {p.static(op.exprs[d])})" if kind == "slice" else text)
     return texts
 

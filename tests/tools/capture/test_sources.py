@@ -38,7 +38,7 @@ cpu_only = pytest.mark.skipif(has_gpu(), reason="a GPU takes over")
 
 def assert_doubles(captured):
     assert len(captured.cases) > 3
-    for case in captured.cases:
+    for case in (case for case in captured.cases if not case.entry and not case.gradient):
         expected = 2 * data.load(case.inputs_file)["arg0"]
         np.testing.assert_array_equal(data.load(case.reference_file)["out"], expected)
 
@@ -154,11 +154,12 @@ def test_a_scripts_calls_are_the_examples(capture, write):
     """
     captured = capture(write(KERNEL, LAUNCHER, script, name="tutorial.py"))
     assert (captured.name, captured.launchers) == ("tutorial", ("double",))
-    assert [c.args[0].shape for c in captured.cases if c.purpose in ("example", "given")] == [
-        (20,),
-        (33,),
+    calls = [c for c in captured.cases if c.purpose in ("example", "given")]
+    assert [(c.entry, c.args[0].shape) for c in calls] == [
+        (None, (20,)),
+        (None, (33,)),
+        ("triple", (4,)),
     ]
-    assert "tutorial.py:triple" in captured.dropped["triple"]
     assert "a_plotting_library" in captured.dropped["script"]
     assert_doubles(captured)
 

@@ -113,6 +113,8 @@ def joins(x, i):
         *(x.flip(0, 2), x.roll(1, 1), x.diff(dim=1), i.diff(prepend=i[:1])),
         *torch.broadcast_tensors(x[:, :1], x[0]),
         F.conv1d(x, x[:2, :, :3], x[0, 0, :2], stride=2, padding=1),
+        torch.nn.grad.conv1d_input(x.shape, x[:2, :, :3], x[:, :2], padding=1),
+        torch.nn.grad.conv1d_weight(x, x[:2, :, :3].shape, x[:, :2], padding=1),
     ]
 
 

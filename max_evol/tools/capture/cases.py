@@ -85,7 +85,8 @@ class Collector:
     seed: int
     cases: list[Case] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
-    _sized: list[tuple[Case, Inputs]] = field(default_factory=list)  # one case of each size
+    # One case of each size, with the kernels that it launches.
+    _sized: list[tuple[Case, Inputs, list[str]]] = field(default_factory=list)
 
     def collect(self, bench: Args | None) -> None:
         self._keep("example", "example", self.example)
@@ -106,17 +107,20 @@ class Collector:
             self._gradients()
 
     def _gradients(self) -> None:
-        """The backward pass at the example's sizes and at others, the user's own first."""
-        (example, inputs), *others = self._sized
+        """The backward pass at the example's sizes and at others: all that take another path."""
+        (example, inputs, path), *others = self._sized
         with self._dropping("gradient_example"):
             first = self._keep_gradient("gradient_example", example, inputs)
             if {"eq", "ne", "equal"} & first.first.host_operations:  # it may look for a 1
                 self._keep_gradient("gradient_ones", example, replace(inputs, unit_cotangents=True))
-        wanted = len(self.cases) + max(_OTHER_SIZES, sum(c.purpose == "given" for c, _ in others))
-        for case, inputs in () if "gradient_example" in self.dropped else others:
-            if len(self.cases) < wanted:
+        if "gradient_example" in self.dropped:
+            return
+        paths = [path]
+        for case, inputs, path in others:
+            if len(paths) <= _OTHER_SIZES or case.purpose == "given" or path not in paths:
                 with self._dropping(f"gradient_{case.name}"):
                     self._keep_gradient(f"gradient_{case.name}", case, inputs, first)
+                    paths.append(path)
 
     def _keep_gradient(
         self, name: str, case: Case, inputs: Inputs, first: Reference | None = None
@@ -193,7 +197,8 @@ class Collector:
             case if own == _operations(self.example) else replace(case, operations=own)
         )
         if purpose in ("example", "given", "size"):
-            self._sized.append((self.cases[-1], reference.inputs))
+            launched = [kernel.name for kernel in reference.first.launches.kernels]
+            self._sized.append((self.cases[-1], reference.inputs, launched))
 
     def _build(self, builder: Any) -> Args:
         return build(builder, self._next_seed(), self.example.loaded.file)

@@ -1,5 +1,6 @@
 """Runs the source's backward pass, from cotangents that are random or all 1."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,9 @@ def differentiate(
         tensors.tree_of(arg, f"arg{number}", given)
     leaves = {key: t.requires_grad_() for key, t in given.items() if t.is_floating_point()}
     leaves |= {f"parameter_{name}": t for name, t in parameters.items() if t.requires_grad}
+    # From the data, so that it follows the run's seed and never repeats an input's numbers.
+    with tensors.unobserved():
+        first = zlib.crc32(b"".join(tensors.to_numpy(t).tobytes()[:256] for t in given.values()))
     with torch.enable_grad():
         returned = tensors.within(run(tensors.mapped(_writable, args)))
     results = {key: t for key, t in zip(keys, returned, strict=False) if t.requires_grad}
@@ -38,7 +42,7 @@ def differentiate(
             key: torch.ones_like(result, memory_format=torch.contiguous_format)
             if ones
             else _drawn(result, seed)
-            for seed, (key, result) in enumerate(results.items())
+            for seed, (key, result) in enumerate(results.items(), first)
         }
         # A backward pass may reuse the memory of either.
         values = {key: result.detach().clone() for key, result in results.items()}

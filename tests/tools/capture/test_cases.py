@@ -205,7 +205,7 @@ def test_a_function_takes_its_inputs_from_texts(capture, write):
     assert captured.operations == ("mul",) and {"index", "exp"} <= set(captured.host_operations)
     assert captured.bench.args[0].shape == (500, 64)
     assert by_name(captured)["scalars"].args[2].value == 0.375
-    assert len({table[0] for table, _ in sizes(captured)}) == 3
+    assert len({table[0] for table, _ in sizes(captured)}) == 4
 
 
 def test_a_precise_run_is_withheld_where_the_gpu_disagrees_with_the_evaluator(write):

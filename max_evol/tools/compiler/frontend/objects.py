@@ -119,7 +119,7 @@ def attribute(b: Builder, owner: Any, name: str) -> Any:
     }
     if name in properties:
         return properties[name]()
-    if descriptor and name.startswith("atomic_"):
+    if isinstance(owner, BlockPointer) and name.startswith("atomic_"):
         return functools.partial(memory.update_descriptor, name, b, owner)
     if descriptor and name in ("load", "store"):
         name += "_tensor_descriptor"

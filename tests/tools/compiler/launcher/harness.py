@@ -18,7 +18,7 @@ from max_evol.tools.compiler.launcher.trace import trace
 from max_evol.tools.compiler.syntax import indented
 
 HEAD = """from __future__ import annotations
-import math, jax, numpy as np, jax.numpy as jnp
+import functools, math, jax, numpy as np, jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 REQUIRES_X64 = True

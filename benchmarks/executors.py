@@ -53,7 +53,7 @@ def overhead_ms(executor: Executor, folder: Path, code: str, count: int) -> list
 
 def worker_use(
     space: ScheduleSpace, first: Candidate, code: str, site: Site, options: argparse.Namespace
-) -> tuple[float, int]:
+) -> tuple[float, int, float]:
     """The share of the devices' time at work, from the search's start until it stops proposing."""
     with contextlib.ExitStack() as stack:
         devices = []
@@ -64,12 +64,13 @@ def worker_use(
         db.save_run(Run(first.run_id, "matmul"))
         db.record(first, code)
         fleet = stack.enter_context(Fleet(devices, CARD.name))
-        began = time.time()
+        began, spent = time.time(), time.process_time()
         search(space, fleet, db, first, Options(1e6, candidates=options.candidates, patience=None))
+        spent = time.process_time() - spent
         spans = sorted(span for device in devices for span in device.spans())
     ended = spans[options.candidates - 1][0]
     busy = sum(min(end, ended) - start for start, end in spans if start < ended)
-    return busy / (options.devices * (ended - began)), len(spans)
+    return busy / (options.devices * (ended - began)), len(spans), 1000 * spent / len(spans)
 
 
 def _matmul(folder: Path) -> tuple[Program, Capture]:
@@ -110,9 +111,10 @@ def main() -> None:
             "run", sha256(code), schedule, "default", verdict="verified",
             measurement=measured(code), device=CARD.name,
         )  # fmt: skip
-        use, jobs = worker_use(space, first, code, site, options)
+        use, jobs, cpu_ms = worker_use(space, first, code, site, options)
     what = f"{options.devices} simulated devices, {jobs} jobs of {options.seconds:g} s"
     figures[f"Worker use, {what}: %"] = round(100 * use, 1)
+    figures["The search's CPU time for each job: ms"] = round(cpu_ms, 1)
     print(tables.markdown(["Figure", "Value"], figures.items()), tables.host(), sep="\n\n")
     tables.save(options.json, figures)
 

@@ -22,7 +22,7 @@ assert os.environ.get("ISOLATED"), "this file is run by test_networked.py"
 RAY = Path(sys.executable).with_name("ray")
 # Ray's own limits are too short for a busy machine.
 os.environ |= {
-    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_raylet_start_wait_time_s": "60",
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_health_check_timeout_ms": "300000",
@@ -35,8 +35,13 @@ def start(*flags):
     command += ["--num-cpus=1", "--num-gpus=1", "--dashboard-agent-listen-port=0", *flags]
     variables = os.environ | {"PYTHONUNBUFFERED": "1"}
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables)
-    assert any("Ray runtime started" in line for line in process.stdout)
-    return psutil.Process(process.pid)
+    node = psutil.Process(process.pid)
+    try:
+        assert any("Ray runtime started" in line for line in process.stdout)
+    except BaseException:
+        kill(node)
+        raise
+    return node
 
 
 def kill(node):

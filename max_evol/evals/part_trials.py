@@ -22,9 +22,11 @@ def doom_loops(case: LoopCase, sitting: Sitting) -> Finding:
     # The kind tells failures apart, so the guard needs no true step.
     attempts = [
         Attempt(
-            module=_MODULE, fingerprint=code_fingerprint(code), failure=Failure("compile", *why)
+            module=_MODULE,
+            fingerprint=code_fingerprint(code),
+            failure=Failure("compile", kind, text),
         )
-        for code, *why in case.attempts
+        for code, kind, text in case.attempts
     ]
     alarms = (intervene(attempts[:count], []) for count in range(1, len(attempts) + 1))
     alarm, start = next(filter(None, alarms), None), case.loops_from

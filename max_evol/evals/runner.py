@@ -102,6 +102,8 @@ def _attempt(task: Task, place: Path, out: Path) -> Trial:
         finding = error.finding
     with contextlib.suppress(OSError):
         folder.rmdir()  # if nothing was left in it
+    found = finding.model_dump()
+    found["detail"] = finding.detail.encode(errors="replace").decode()
     trial = Trial(
         suite=task.suite.name,
         case=task.case.name,
@@ -110,7 +112,7 @@ def _attempt(task: Task, place: Path, out: Path) -> Trial:
         origin=task.variant.origin,
         repeat=task.repeat,
         seconds=round(time.monotonic() - began, 3),
-        **finding.model_dump() | {"detail": finding.detail.encode(errors="replace").decode()},
+        **found,
     )
     files.write(place, trial.model_dump_json().encode())
     return trial

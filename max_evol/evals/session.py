@@ -47,7 +47,7 @@ def evaluate(order: Order, tell: Callable[[Trial, int, int], object] | None = No
     results = Results(
         versions={each.name: each.version for each in found},
         scores=scoring.score(trials, order.fast or (0.5, 0.9, 1.0)),
-        comparison=earlier and baseline.compare(earlier.trials, trials),
+        comparison=baseline.compare(earlier.trials, trials) if earlier else None,
         trials=trials,
     )
     writers.write(results, out)

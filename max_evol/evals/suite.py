@@ -67,7 +67,7 @@ def load(name: str) -> Suite:
 
 
 def refusal(message: str, path: Path | None = None) -> FailureError:
-    return FailureError(Failure("capture", "usage", message, path and str(path)))
+    return FailureError(Failure("capture", "usage", message, str(path) if path else None))
 
 
 def _rows(file: _File, folder: Path) -> list[dict[str, Any]]:

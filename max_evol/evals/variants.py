@@ -59,7 +59,7 @@ def combine(
     models: Sequence[str], ablations: Sequence[str], settings: Sequence[str]
 ) -> list[Variant]:
     """Every combination. Whatever would stop each of a variant's trials stops it here."""
-    found = {}
+    found: dict[str, Variant] = {}
     for model, ablation, text in itertools.product(
         models or ["none"], ablations or [""], settings or [""]
     ):

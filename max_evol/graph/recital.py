@@ -15,7 +15,8 @@ from max_evol.tools.failure import FailureError
 from max_evol.tools.report.story import Ancestor, Story, ancestry
 
 # The settings that shape a result, by the commands that take them as flags.
-_FLAGS = {"verify": ("target", "seed", "chip", "executor", "source_executor")}
+_FLAGS: dict[str, tuple[str, ...]] = {}
+_FLAGS["verify"] = ("target", "seed", "chip", "executor", "source_executor")
 _FLAGS["optimize"] = (*_FLAGS["verify"], "effort", "budget", "token_budget", "cost_budget")
 _FLAGS["port"] = (*_FLAGS["optimize"], "translator")
 _UNSAID = (None, "auto", "local")

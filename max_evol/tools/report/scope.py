@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from max_evol.tools.report.result import Result
 from max_evol.tools.report.wording import agreement
+from max_evol.tools.verify.outputs import NOT_CHECKED
 
 _RUNGS = {
     "syntax": "that it parses",
@@ -45,9 +46,19 @@ def not_checked(result: Result) -> Iterator[str]:
         yield "The port has not run on an accelerator"
     if not (result.timing or (result.tpu and result.tpu.measured_ms)):
         yield f"Speed: {result.not_timed or 'nothing was timed'}"
+    for note in result.verifier_notes:
+        if note.startswith(NOT_CHECKED):
+            gap = note.removeprefix(NOT_CHECKED).strip()
+            yield gap[:1].upper() + gap[1:]
     yield "Sizes, dtypes and values other than those listed under Errors"
     for case, reason in result.dropped.items():
         yield f"The input {case}, which was left out: {reason}"
+
+
+def notes(result: Result) -> list[str]:
+    """Those that are not among the open points."""
+    others = (note for note in result.verifier_notes if not note.startswith(NOT_CHECKED))
+    return [*others, *result.notes]
 
 
 def _around_the_failure(result: Result) -> tuple[list[str], list[str]]:

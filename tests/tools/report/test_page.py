@@ -11,7 +11,7 @@ from max_evol.graph.folder import RunFolder
 from max_evol.tools.bench import roofline
 from max_evol.tools.bench.records import Measurement, Timing
 from max_evol.tools.failure import Failure
-from max_evol.tools.report import charts, page
+from max_evol.tools.report import charts, page, scope
 from max_evol.tools.report.result import Check, DoomLoop, Repair, Result, StepTime
 from max_evol.tools.report.story import Ancestor, Story, ancestry
 from max_evol.tools.search.records import Candidate
@@ -81,6 +81,14 @@ def test_a_module_that_is_its_own_parent_has_a_lineage_of_one():
     row = Candidate("run", "a", None, "repair")
     row = dataclasses.replace(row, parent=row.key)
     assert ancestry([row], row.key) == [row]
+
+
+def test_what_the_verifier_left_out_is_an_open_point():
+    check = Check(case="a", output="b", run="device", error=0, tolerance=1, used=0)
+    told = {"checks": (check,), "verifier_notes": ("Not checked: the gradients.", "Else.")}
+    result = Result(status="verified", command="port", source="a.py", **told)
+    assert "The gradients." in scope.not_checked(result)
+    assert scope.notes(result) == ["Else."]
 
 
 def test_a_seed_is_shown_against_the_first_port():

@@ -16,6 +16,7 @@ from max_evol.tools.failure import FailureError
 from max_evol.tools.verify import outputs
 from tests.tools.compiler.launcher.harness import imported, ported, traced
 from tests.tools.compiler.simulated import assert_matches, on_this_backend, simulate
+from tests.tools.verify.rig import Rig
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 NORM = KERNELS / "gradients/scaled_norm.py"
@@ -96,12 +97,14 @@ def edited_norm(folder, line):
     return made(path, folder)
 
 
+@pytest.mark.slow
 def test_a_backward_pass_that_cannot_be_ported_leaves_the_forward_one(tmp_path):
     found, program = edited_norm(tmp_path, "dy = dy * 2 if dy.sum() > 0 else dy")
     assert "Gradients are not ported" in program.notes[0] and ".py:47" in program.notes[0]
     assert_matches(simulate, ported(program), found.cases[0])
 
 
+@pytest.mark.slow
 def test_a_shortcut_for_a_cotangent_of_one_is_checked_too(tmp_path):
     found, program = edited_norm(tmp_path, "dy = 2 * dy if dy.equal(torch.ones_like(dy)) else dy")
     module, cases = ported(program), {case.name: case for case in found.cases}
@@ -110,20 +113,18 @@ def test_a_shortcut_for_a_cotangent_of_one_is_checked_too(tmp_path):
         assert_matches(simulate, module, cases["gradient_ones"])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "torch_bsr_softmax",
-        pytest.param("liger_cross_entropy", marks=pytest.mark.slow),
-        pytest.param("fla_chunk_linear_attn", marks=pytest.mark.slow),
-    ],
-)
+def test_a_sparse_call_into_pytorch_ports(tmp_path):
+    found, program = made(KERNELS / "libraries/torch_bsr_softmax.py", tmp_path)
+    assert found.cases[0].outputs.keys == ("crow_indices", "col_indices", "values", "sparse_size")
+    assert_matches(simulate, ported(program), found.cases[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["liger_cross_entropy", "fla_chunk_linear_attn"])
 def test_a_call_into_a_library_ports(name, tmp_path):
     library = {"liger": "liger_kernel"}.get(name.split("_")[0], name.split("_")[0])
     if not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")
-    from tests.tools.verify.rig import Rig  # PyTorch defines its kernels once, at import
-
     rig = Rig(tmp_path)
     try:
         path = f"tests/kernels/libraries/{name}.py"

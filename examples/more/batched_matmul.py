@@ -21,7 +21,7 @@ def bmm_kernel(a, b, c, m, n, k, TM: tl.constexpr, TN: tl.constexpr, TK: tl.cons
     a += item * k * m + (i % m)[:, None] + depth[None, :] * m
     b += item * n * k + (j % n)[None, :] * k + depth[:, None]
     total = tl.zeros((TM, TN), dtype=tl.float32)
-    for done in range(0, tl.cdiv(k, TK)):
+    for done in range(tl.cdiv(k, TK)):
         left = k - done * TK
         total += tl.dot(
             tl.load(a, mask=depth[None, :] < left, other=0.0),

@@ -130,7 +130,7 @@ def _ruff(candidate: Candidate) -> list[tuple[int, str]]:
 
 def _find_ruff() -> str:
     try:
-        from ruff.__main__ import find_ruff_bin  # type: ignore[import-untyped]
+        from ruff.__main__ import find_ruff_bin
 
         return find_ruff_bin()
     except (ImportError, FileNotFoundError):

@@ -5,6 +5,7 @@ import copy
 import logging
 import os
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,6 +69,8 @@ class RayCluster(Machine):
 
     def _join(self) -> tuple[Any, str]:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        # Its advice is to share large arguments, and each of ours is sent once.
+        warnings.filterwarnings("ignore", "More than 10MB of messages")
         try:
             import ray
         except ImportError:

@@ -118,6 +118,12 @@ def compare(folder, text, dtypes):
         np.testing.assert_allclose(mine, tensors.to_numpy(theirs), rtol=1e-6, err_msg=module.text)
 
 
+def test_literals_under_unary_operators_and_a_counter_after_its_loop(tmp_path):
+    step = "tl.abs(s.to(tl.bfloat16)) + -n.to(tl.bfloat16) + ~n.to(tl.int8)"
+    text = PROGRAM.format(first="a", step=step, mask="(j > k)", bounds="3", fill=0)
+    compare(tmp_path, text, ("int8", "int32", "float16", "float32"))
+
+
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
 def test_a_port_computes_what_triton_does(count, tmp_path):
     @seed(count)

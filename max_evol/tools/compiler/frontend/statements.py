@@ -235,9 +235,12 @@ class _Function:
             self._b.name(name, index)
             return self._no_return(self._block(node.body, scope | {name: index}))
 
-        outer = {key: value for key, value in self._read.scope.items() if key != name}
+        earlier = self._read.scope
+        outer = {key: value for key, value in earlier.items() if key != name}
         after = control.for_loop(self._b, outer, bounds, body)
-        self._read.scope = dict.fromkeys(_assigned(node), undefined) | after
+        # After a `range`, Triton gives the counter's name back the value that it had before.
+        kept = {name: earlier[name]} if name in earlier and not undefined.error else {}
+        self._read.scope = dict.fromkeys(_assigned(node), undefined) | after | kept
 
     def _while(self, node: ast.While) -> None:
         outer = self._read.scope

@@ -13,6 +13,9 @@ from max_evol.tools.compiler.syntax import Code, tuple_of
 from max_evol.tools.compiler.transforms.addressing import Addressed
 from max_evol.tools.compiler.transforms.widths import Width
 
+# Pallas fails to lower these on a literal, so they get the result of an operation.
+_NO_LITERALS = {"neg": "jnp.negative", "not": "jnp.invert", "abs": "jnp.abs"}
+
 
 def _index(p: Any, op: Op, kind: str, index: Value) -> Code:
     """Under a mask, the interpreter takes no Python number, and with x64 no 32-bit start."""
@@ -120,7 +123,18 @@ class _Printer(Printer):
     x64: bool
 
     def expression(self, op: Op) -> Code:
-        return _assembly(self, op) if "ptx" in op.attrs else super().expression(op)
+        if "ptx" in op.attrs:
+            return _assembly(self, op)
+        if op.kind in _NO_LITERALS and self._is_literal(op.args[0]):
+            x = self.strong(op.args[0])
+            return call(_NO_LITERALS[op.kind], call("jnp.maximum", x, x))
+        return super().expression(op)
+
+    def _is_literal(self, value: Value) -> bool:
+        maker = self.names.makers.get(value)
+        return self.is_python(value) or bool(
+            maker and maker.kind == "cast" and self._is_literal(maker.args[0])
+        )
 
     def bounds(self, op: Op) -> list[Code]:
         """Python's integers give a weakly typed index. Pallas selects among those as booleans."""

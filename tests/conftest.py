@@ -6,7 +6,15 @@ from max_evol.tools.executors.tpu_guard import tpu_guard
 
 os.environ.update(tpu_guard(os.environ))  # before any test imports JAX
 
-_THEIRS = ("MAX_EVOL_", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "OPENROUTER_")
+_THEIRS = (
+    "MAX_EVOL_",
+    "OPENAI_",
+    "AZURE_OPENAI_",
+    "ANTHROPIC_",
+    "GEMINI_",
+    "GOOGLE_",
+    "OPENROUTER_",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""A server on 127.0.0.1 that speaks the OpenAI and Anthropic protocols, from a script."""
+"""A server on 127.0.0.1 that speaks the protocols of OpenAI, Anthropic and Gemini from a script."""
 
 import contextlib
 import json
@@ -70,8 +70,10 @@ class _Handler(BaseHTTPRequestHandler):
         step = Say(step) if isinstance(step, str) else step
         if isinstance(step, Say):
             loopback.closed.wait(step.pause)
-            speak = _anthropic if self.path.endswith("/messages") else _openai
-            step = speak(step, request)
+            if "/v1beta/" in self.path:
+                step = _gemini(step, self.path)
+            else:
+                step = (_anthropic if self.path.endswith("/messages") else _openai)(step, request)
         with contextlib.suppress(OSError):  # the client may have given up
             self._send(step)
 
@@ -99,25 +101,57 @@ def _openai(say, request):
         message = {"role": "assistant", "content": say.text}
         choice = {"index": 0, "message": message, "finish_reason": say.finish}
         return Raw(200, head | {"object": "chat.completion", "choices": [choice], "usage": usage})
-    pieces = [say.text[n : n + 8] for n in range(0, len(say.text), 8)]
+    pieces = _pieces(say)
     choices = [{"index": 0, "delta": {"role": "assistant", "content": each}} for each in pieces]
     choices.append({"index": 0, "delta": {}, "finish_reason": say.finish})
     chunks = [{"choices": [choice]} for choice in choices] + [{"choices": [], "usage": usage}]
     events = [json.dumps(head | {"object": "chat.completion.chunk"} | each) for each in chunks]
-    body = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
-    return Raw(200, body.encode(), {"Content-Type": "text/event-stream"})
+    return _stream(f"data: {event}" for event in [*events, "[DONE]"])
 
 
 def _anthropic(say, request):
-    return Raw(
-        200,
-        {
-            "id": "1",
-            "type": "message",
-            "role": "assistant",
-            "model": request["model"],
-            "content": [{"type": "text", "text": say.text}],
-            "stop_reason": {"stop": "end_turn", "length": "max_tokens"}[say.finish],
-            "usage": {"input_tokens": say.usage[0], "output_tokens": say.usage[1]},
-        },
+    ending = {"stop": "end_turn", "length": "max_tokens", "content_filter": "refusal"}.get(
+        say.finish
     )
+    usage = {"input_tokens": say.usage[0], "output_tokens": say.usage[1]}
+    message = {"id": "1", "type": "message", "role": "assistant", "model": request["model"]}
+    message |= {"content": [], "usage": usage}
+    if not request.get("stream"):
+        content = [{"type": "text", "text": say.text}]
+        return Raw(200, message | {"content": content, "stop_reason": ending})
+    deltas = [{"type": "text_delta", "text": each} for each in _pieces(say)]
+    events = [
+        {"type": "message_start", "message": message},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        *({"type": "content_block_delta", "index": 0, "delta": each} for each in deltas),
+    ]
+    if ending:
+        events.append({"type": "message_delta", "delta": {"stop_reason": ending}, "usage": usage})
+    return _stream(f"event: {each['type']}\ndata: {json.dumps(each)}" for each in events)
+
+
+def _gemini(say, path):
+    ending = {"stop": "STOP", "length": "MAX_TOKENS", "content_filter": "RECITATION"}.get(
+        say.finish
+    )
+    streamed = ":streamGenerateContent" in path
+    chunks = [
+        {"candidates": [{"content": {"role": "model", "parts": [{"text": each}]}}]}
+        for each in (_pieces(say) if streamed else [say.text])
+    ]
+    if ending:
+        chunks[-1]["candidates"][0]["finishReason"] = ending
+    counts = ("promptTokenCount", "candidatesTokenCount", "totalTokenCount")
+    chunks[-1]["usageMetadata"] = dict(zip(counts, (*say.usage, sum(say.usage)), strict=True))
+    if "alt=sse" in path:
+        return _stream(f"data: {json.dumps(each)}" for each in chunks)
+    return Raw(200, chunks if streamed else chunks[0])
+
+
+def _pieces(say):
+    return [say.text[n : n + 8] for n in range(0, len(say.text), 8)]
+
+
+def _stream(events):
+    body = "".join(f"{event}\n\n" for event in events)
+    return Raw(200, body.encode(), {"Content-Type": "text/event-stream"})

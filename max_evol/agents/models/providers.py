@@ -12,12 +12,16 @@ from max_evol.settings import FILE_NAME, Endpoint, Settings
 from max_evol.tools.failure import Failure, FailureError, Kind
 
 _DAY = 86_400.0
-_INSTALL = {"langchain_openai": "langchain-openai", "langchain_anthropic": "'max-evol[anthropic]'"}
+_INSTALL = {
+    "langchain_openai": "langchain-openai",
+    "langchain_anthropic": "'max-evol[anthropic]'",
+    "langchain_google_genai": "'max-evol[gemini]'",
+}
 
 
 @dataclass(frozen=True)
 class Service:
-    protocol: Literal["openai", "azure", "anthropic", "relay", "replay"] = "openai"
+    protocol: Literal["openai", "azure", "anthropic", "gemini", "relay", "replay"] = "openai"
     url: str | None = None
     url_variable: str | None = None
     key_variables: tuple[str, ...] = ()  # at `url` one of them is needed; elsewhere it may not be
@@ -42,8 +46,11 @@ SERVICES = {
         library="langchain_anthropic",
     ),
     "gemini": Service(
-        url="https://generativelanguage.googleapis.com/v1beta/openai",
+        "gemini",
+        url="https://generativelanguage.googleapis.com",
+        url_variable="GOOGLE_GEMINI_BASE_URL",
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        library="langchain_google_genai",
     ),
     "openrouter": Service(
         url="https://openrouter.ai/api/v1", key_variables=("OPENROUTER_API_KEY",)

@@ -26,7 +26,7 @@ import triton.language as tl
 
 @triton.jit
 def locked_add(x_ptr, total_ptr, lock_ptr):
-    while tl.atomic_cas(lock_ptr, 0, 1) == 1:
+    while tl.atomic_cas(lock_ptr, 0, 2) == 2:
         pass
     tl.store(total_ptr, tl.load(total_ptr) + tl.load(x_ptr + tl.program_id(0)))
     tl.atomic_xchg(lock_ptr, 0)
@@ -119,7 +119,7 @@ def test_the_delivered_test_passes_alone_and_fails_for_a_broken_port():
         (None, 2, "error", "kernel.py: no such file"),
         ("def run(x:\n", 2, "error", "kernel.py:1: syntax error"),
         ("def run(x):\n    return x + 1\n", 2, "error", "no Triton kernel"),
-        (UNSUPPORTED, 1, "unsupported", "kernel.py:8: `atomic_cas`"),
+        (UNSUPPORTED, 1, "unsupported", "kernel.py:8: `tl.atomic_cas`"),
     ],
     ids=["missing", "syntax", "no kernel", "unsupported"],
 )

@@ -17,7 +17,7 @@ _MAX_KNOBS = 16
 _MAX_ELEMENTS = 1 << 22
 _LIGHT_ELEMENTS = 1 << 19
 _LONGEST = 8192
-_LONG = (1357, 1408)  # ragged, or else whole tiles
+_LONG = (1357, 1408, 1536)  # ragged, or else whole tiles of up to 128 or 512
 _LONG_ELEMENTS = 5 << 18
 
 type Shapes = tuple[tuple[int, ...], ...]

@@ -58,7 +58,6 @@ class Process:
     def __init__(self, role: Role, scratch: Path, limits: Limits) -> None:
         self.ready = False
         self.tail = b""
-        self.resident = 0  # bytes, when last measured
         self.limits = limits
         self._printed = 0
         self._breach: LostError | None = None
@@ -163,6 +162,19 @@ class Process:
             return LostError("crash", f"was ended by signal {number} ({signal.strsignal(number)})")
         return LostError("crash", f"exited with status {code} before it had finished")
 
+    @property
+    def resident(self) -> int:
+        """Bytes in memory now, children included."""
+        self._rescan()
+        return self._used()
+
+    def _used(self) -> int:
+        used = 0
+        for member in self._family:
+            with contextlib.suppress(psutil.Error):
+                used += member.memory_info().rss
+        return used
+
     def _watch(self) -> None:
         assert self._popen.stdout
         poller = select.poll()
@@ -198,11 +210,6 @@ class Process:
     def _over_limit(self) -> LostError | None:
         if self._printed > self.limits.output:
             return LostError("limit", f"printed more than {self.limits.output:,} bytes")
-        used = 0
-        for member in self._family:
-            with contextlib.suppress(psutil.Error):
-                used += member.memory_info().rss
-        self.resident = used
-        if used > self.limits.memory:
+        if self._used() > self.limits.memory:
             return LostError("memory", f"used over {self.limits.memory / _GIB:.1f} GiB of memory")
         return None

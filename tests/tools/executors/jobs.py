@@ -23,7 +23,6 @@ def count() -> int:
 
 def keep(megabytes: int) -> None:
     kept.append(b"x" * (megabytes << 20))
-    time.sleep(0.3)  # long enough to be measured
 
 
 def echo(failure: Failure) -> Failure:

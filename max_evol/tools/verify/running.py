@@ -12,7 +12,7 @@ import numpy as np
 from max_evol.tools.capture import data
 from max_evol.tools.capture.records import Array, Case
 from max_evol.tools.failure import Failure, FailureError, Step
-from max_evol.tools.verify import lowering, outputs, port, structure, targets, walk
+from max_evol.tools.verify import callbacks, lowering, outputs, port, structure, targets, walk
 from max_evol.tools.verify.families import host_is_idle
 from max_evol.tools.verify.records import Division, Job, Recorded, Simulation
 from max_evol.tools.verify.simulator import host
@@ -22,6 +22,7 @@ from max_evol.tools.verify.simulator.memory import poison
 _INCIDENTAL = re.compile(r"interpret=\w+(\([^)]*\))?|0x[0-9a-f]+|\s+")
 
 
+@callbacks.reusing_indices()
 def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float) -> Simulation:
     """With a GPU at hand, a limit of the simulator is only a gap: the device decides."""
     candidate, path = lowering.as_on_target(job), job.candidate.path
@@ -57,6 +58,7 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
     return Simulation(tuple(runs), tuple(sabotaged), gap, unreached)
 
 
+@callbacks.reusing_indices()
 def in_interpreter(job: Job, cases: list[Case], eager: list[Case]) -> list[Recorded]:
     """The module as it runs on a CPU."""
     with port.blamed(job, "numerics"):

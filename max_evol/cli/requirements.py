@@ -17,9 +17,11 @@ class Need:
 
 def needs() -> Iterator[Need]:
     """Without the extras, and without what this platform has no wheel for."""
-    for wanted in map(Requirement, importlib.metadata.requires("max-evol") or ()):
-        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
-            continue
+    ranges: dict[str, Requirement] = {}
+    for line in map(Requirement, importlib.metadata.requires("max-evol") or ()):
+        if not line.marker or line.marker.evaluate({"extra": ""}):
+            ranges.setdefault(line.name, line).specifier &= line.specifier
+    for wanted in ranges.values():
         remedy = f"pip install {shlex.quote(f'{wanted.name}{wanted.specifier}')}"
         try:
             version = importlib.metadata.version(wanted.name)

@@ -21,9 +21,10 @@ from max_evol.tools.executors.remote.command import CommandPipe
 from max_evol.tools.executors.remote.executor import RemoteExecutor
 from max_evol.tools.executors.remote.machine import Machine, Pipe
 from max_evol.tools.executors.worker import Worker
+from max_evol.tools.search.backlog import Backlog
 from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.fleet import Fleet
-from max_evol.tools.search.loop import search
+from max_evol.tools.search.islands import search
 from max_evol.tools.search.records import Candidate, Options, Run, sha256
 from max_evol.tools.search.space import ScheduleSpace
 
@@ -56,18 +57,19 @@ def worker_use(
 ) -> tuple[float, int, float]:
     """The share of the devices' time at work, from the search's start until it stops proposing."""
     with contextlib.ExitStack() as stack:
-        devices = []
+        devices, backlogs = [], []
         for _ in range(options.devices):
             executor = stack.enter_context(contextlib.closing(RemoteExecutor(_Subprocess(), site)))
             devices.append(executor.place(SimulatedDevice, options.seconds))
+            backlogs.append(executor.place(Backlog, devices[-1]))
         db = stack.enter_context(KernelDB(site.home / "kernel_db.sqlite"))
         db.save_run(Run(first.run_id, "matmul"))
         db.record(first, code)
-        fleet = stack.enter_context(Fleet(devices, CARD.name))
+        fleet = stack.enter_context(Fleet(backlogs, CARD.name, code))
         began, spent = time.time(), time.process_time()
         search(space, fleet, db, first, Options(1e6, candidates=options.candidates, patience=None))
         spent = time.process_time() - spent
-        spans = sorted(span for device in devices for span in device.spans())
+        spans = sorted(span for device in devices for span in device.spans() if span[0] >= began)
     ended = spans[options.candidates - 1][0]
     busy = sum(min(end, ended) - start for start, end in spans if start < ended)
     return busy / (options.devices * (ended - began)), len(spans), 1000 * spent / len(spans)

@@ -1,18 +1,24 @@
-"""Several sources, or a folder of them, ported one after another and summed up in a table."""
+"""Several sources, or a folder of them, ported and summed up in a table."""
 
 import collections
+import dataclasses
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from max_evol import api
 from max_evol.cli.terminal import INTERRUPTED, ProgressLines, console, refuse
-from max_evol.tools.failure import Failure
+from max_evol.graph.events import Event, Progress
+from max_evol.settings import load_settings
+from max_evol.tools.executors.registry import capacity
+from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report.result import FORMAT_VERSION, Result
 from max_evol.tools.report.wording import printable
 
@@ -36,18 +42,12 @@ def run(given: Sequence[str], as_json: bool, flags: Mapping[str, Any]) -> int:
         return refuse(Failure("capture", "usage", "there is no source in this folder", given[0]))
     results: dict[str, Result] = {}
     interrupted = False
-    for number, (source, name) in enumerate(zip(sources, _names(sources), strict=True), 1):
-        errors.print(Text(f"[{number}/{len(sources)}] {printable(source)}", "bold"))
-        options: dict[str, Any] = {**flags, "out": Path(flags.get("out") or "ports") / name}
-        try:
-            with errors.status(Text("starting")) as status:
-                options["progress"] = ProgressLines(errors, status)
-                results[source] = api.port(source, **options)
-        except api.RunError as error:
-            results[source] = error.result
-        except KeyboardInterrupt:
-            interrupted = True
-            break
+    try:
+        for source, result in _ported(sources, flags, errors):
+            results[source] = result
+    except KeyboardInterrupt:
+        interrupted = True
+    results = {source: results[source] for source in sources if source in results}
     stream = errors if as_json else console()
     stream.print(_table(results))
     passed = sum(result.exit_code == 0 for result in results.values())
@@ -57,6 +57,46 @@ def run(given: Sequence[str], as_json: bool, flags: Mapping[str, Any]) -> int:
         json.dump({"format_version": FORMAT_VERSION, "results": listed}, sys.stdout, indent=2)
         print()
     return INTERRUPTED if interrupted else int(passed < len(sources))
+
+
+def _ported(
+    sources: Sequence[str], flags: Mapping[str, Any], errors: Console
+) -> Iterator[tuple[str, Result]]:
+    names = dict(zip(sources, _names(sources), strict=True))
+
+    def port(source: str, progress: Progress) -> tuple[str, Result]:
+        number = sources.index(source) + 1
+        errors.print(Text(f"[{number}/{len(sources)}] {printable(source)}", "bold"))
+        out = Path(flags.get("out") or "ports") / names[source]
+        options: dict[str, Any] = {**flags, "out": out, "progress": progress}
+        try:
+            return source, api.port(source, **options)
+        except api.RunError as error:
+            return source, error.result
+
+    with errors.status(Text("starting")) as status:
+        lines = ProgressLines(errors, status)
+
+        def named(source: str) -> Progress:
+            def tell(event: Event) -> None:
+                lines(dataclasses.replace(event, text=f"{names[source]}: {event.text}"))
+
+            return tell
+
+        if (width := min(len(sources), _at_once(flags))) == 1:
+            yield from (port(source, lines) for source in sources)  # here, where Ctrl-C arrives
+            return
+        # Each run waits in the cluster's own queue for its device.
+        with ThreadPool(width) as pool:
+            yield from pool.imap_unordered(lambda source: port(source, named(source)), sources)
+
+
+def _at_once(flags: Mapping[str, Any]) -> int:
+    try:
+        settings = load_settings(executor=flags.get("executor"), record=flags.get("record"))
+    except FailureError:
+        return 1  # each run says what is wrong
+    return 1 if settings.record else capacity(settings.executor)  # they would share the recording
 
 
 def _is_skipped(file: Path) -> bool:

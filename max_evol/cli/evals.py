@@ -45,7 +45,7 @@ def evaluate(
     sample: Annotated[int | None, _option("--sample", "N", "Cases from each suite.", min=1)] = None,
     repeats: Annotated[int, _option("--repeats", "N", "Trials of each case.", min=1)] = 1,
     seed: Annotated[int, _option("--seed", "N", "For the inputs and the sample.", min=0)] = 0,
-    jobs: Annotated[int, _option("--jobs", "N", "Trials at a time.", min=1, max=256)] = 1,
+    jobs: Annotated[int | None, _option("--jobs", "N", "Trials at a time.", min=1, max=256)] = None,
     fast: Annotated[
         list[float] | None, _option("--fast", "P", "Score ports P times as fast as the source.")
     ] = None,

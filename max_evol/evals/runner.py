@@ -17,6 +17,8 @@ from max_evol.evals.cases import Case
 from max_evol.evals.records import Finding, Trial
 from max_evol.evals.suite import Suite
 from max_evol.evals.variants import TOOLS, Variant
+from max_evol.settings import load_settings
+from max_evol.tools.executors.registry import capacity
 from max_evol.tools.report import files
 
 _PACKAGE = Path(__file__).parents[1]
@@ -69,17 +71,23 @@ def plan(
     ]
 
 
-def run(tasks: Sequence[Task], out: Path, jobs: int) -> Iterator[Trial]:
+def run(tasks: Sequence[Task], out: Path, jobs: int | None = None) -> Iterator[Trial]:
     """In the order of the tasks. The work is in worker processes, so threads are enough."""
     places = [out / "trials" / f"{_slug(task.case.name)}-{task.key()}.json" for task in tasks]
+    kept = [_saved(place) for place in places]
+    waiting = [
+        (task, place) for task, place, old in zip(tasks, places, kept, strict=True) if not old
+    ]
     # Its threads are daemons that never see Ctrl-C, which a search would take for "deliver now".
-    with ThreadPool(jobs) as pool:
-        kept = [_saved(place) for place in places]
-        waiting = [
-            (task, place) for task, place, old in zip(tasks, places, kept, strict=True) if not old
-        ]
+    with ThreadPool(jobs or _at_once([task for task, _ in waiting])) as pool:
         fresh = pool.imap(lambda pair: _attempt(*pair, out), waiting)
         yield from (old or next(fresh) for old in kept)
+
+
+def _at_once(tasks: Sequence[Task]) -> int:
+    """As many as the smallest of their executors has devices for."""
+    named = {task.variant.settings.get("executor") for task in tasks}
+    return min((capacity(load_settings(executor=text).executor) for text in named), default=1)
 
 
 def _saved(place: Path) -> Trial | None:

@@ -23,7 +23,7 @@ class Order:
     sample: int | None = None  # cases from each suite
     repeats: int = 1
     seed: int = 0
-    jobs: int = 1
+    jobs: int | None = None  # one for each of the executor's devices
     fast: Sequence[float] = ()
     baseline: Path | None = None
 

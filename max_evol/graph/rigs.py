@@ -1,4 +1,4 @@
-"""The hardware of a search: the run's own device, and any others that its executor can spare."""
+"""The hardware of a search: the run's own device, and whatever else its executor can spare."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,14 +9,17 @@ from max_evol.tools.bench.session import Bench
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.executors.executor import Executor, LocalExecutor
 from max_evol.tools.executors.worker import Worker
+from max_evol.tools.search.backlog import Backlog
 from max_evol.tools.search.device_rig import DeviceRig
 from max_evol.tools.search.fleet import Fleet
+from max_evol.tools.search.lowerer import Lowerer, without_data
+from max_evol.tools.search.records import Candidate
 from max_evol.tools.verify.ladder import Ladder
 
 
 @contextlib.contextmanager
 def opened(
-    context: Context, target: Target, work: Work | None, device: str
+    context: Context, target: Target, work: Work | None, start: Candidate
 ) -> Iterator[DeviceRig | Fleet]:
     capture, request, folder = context.capture, context.request, context.folder.work / "search"
 
@@ -38,6 +41,10 @@ def opened(
         return
     with contextlib.ExitStack() as stack:
         others = [stack.enter_context(contextlib.closing(each)) for each in executor.others()]
-        fleet = Fleet([own, *(rig(each, bench(each)) for each in others)], device)
-        with fleet:
+        cpus = [stack.enter_context(contextlib.closing(each)) for each in executor.compilers()]
+        placed = [executor.place(Backlog, own)]
+        placed += [each.place(Backlog, rig(each, bench(each))) for each in others]
+        shapes = without_data(capture)
+        lowerers = [each.place(Lowerer, shapes, target, folder / "lowerer") for each in cpus]
+        with Fleet(placed, start.device, str(context.db.code(start)), lowerers) as fleet:
             yield fleet

@@ -1,5 +1,7 @@
 import json
+import threading
 
+from max_evol.cli import batch
 from tests.cli.test_commands import run
 
 
@@ -25,3 +27,14 @@ def test_sources_of_one_name_get_a_folder_each(world, tmp_path):
 def test_a_folder_without_sources_is_bad_usage(tmp_path):
     done = run("port", tmp_path)
     assert done.exit_code == 2 and "no source in this folder" in done.stderr
+
+
+def test_as_many_run_at_once_as_the_executor_has_devices(world, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch, "capacity", lambda _: 2)
+    both = threading.Barrier(2, timeout=60)
+    world.hooks["capture"] = both.wait
+    (other := tmp_path / "other.py").write_text("# another\n")
+    done = run("port", world.source, other, "--json")
+    results = json.loads(done.stdout)["results"]
+    assert done.exit_code == 0 and "other: " in done.stderr
+    assert [result["module"].split("/")[-2] for result in results] == ["scale", "other"]

@@ -1,6 +1,7 @@
 """`max-evol eval` over the real graph, with scripted tools and a scripted server."""
 
 import json
+import threading
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -8,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from max_evol.cli import app
+from max_evol.evals import runner
 from tests.agents.loopback import Raw
 from tests.agents.scripted import agent_of, by_agent, code, only_right_passes, port
 from tests.graph.world import GPU, refuse
@@ -140,3 +142,10 @@ def test_precision_recall_and_wasted_steps():
 def test_bad_usage_is_refused_before_any_trial(word, exit_code, told):
     assert told in evaluate(word, exit_code=exit_code, suite="doom-loops")
     assert not Path("out").exists()
+
+
+def test_as_many_trials_run_at_once_as_the_executor_has_devices(world, monkeypatch):
+    monkeypatch.setattr(runner, "capacity", {"ray": 2}.get)
+    world.hooks["capture"] = threading.Barrier(2, timeout=60).wait
+    write_suite()
+    assert figures(evaluate("--repeats=2", "--setting=executor=ray"), "pass@2") == [1]

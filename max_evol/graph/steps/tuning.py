@@ -17,6 +17,7 @@ from max_evol.tools.compiler import build
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import wording
 from max_evol.tools.report.result import DoomLoop, SearchSummary
+from max_evol.tools.search import islands
 from max_evol.tools.search.fleet import Fleet
 from max_evol.tools.search.loop import search
 from max_evol.tools.search.records import Candidate, Options, Outcome
@@ -94,9 +95,14 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     usual = BUDGET_SECONDS[request.effort] * (_WITH_A_MODEL if context.desk.has("optimizer") else 1)
     recall = "memory" not in request.experiment.without
     options = Options(budget=request.budget or usual, seed=request.seed, recall=recall)
-    with rigs.opened(context, first.target, _work(given, context), start.device) as rig:
+    with rigs.opened(context, first.target, _work(given, context), start) as rig:
         progress = functools.partial(_tell, context)
-        outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)
+        on_rig = (
+            functools.partial(islands.search, space, rig)
+            if isinstance(rig, Fleet)
+            else functools.partial(search, space, rig)
+        )
+        outcome = on_rig(db, start, options, strategy=strategy, progress=progress)
         report = rig.report(outcome.best.sha256) if outcome.best.key != start.key else None
     # The rig has let go of its devices, so a lost host can have one again for the check below.
     best, module, proof = outcome.best, first, given.proof

@@ -32,6 +32,12 @@ class Executor(Protocol):
     def others(self) -> Sequence["Executor"]:
         """One more executor for each device that is free to help. The caller closes them."""
 
+    def compilers(self) -> Sequence["Executor"]:
+        """The same for each free CPU worker, which can lower a port and cannot run it."""
+
+    def capacity(self) -> int:
+        """How many runs it has devices for at once."""
+
     def versions(self) -> dict[str, str]:
         """Of the libraries that run ports."""
 
@@ -45,6 +51,12 @@ class LocalExecutor:
 
     def others(self) -> Sequence[Executor]:
         return ()
+
+    def compilers(self) -> Sequence[Executor]:
+        return ()
+
+    def capacity(self) -> int:
+        return 1
 
     def versions(self) -> dict[str, str]:
         found = (

@@ -1,9 +1,11 @@
 """Turns the text of `--executor` into an executor. Nothing is contacted until the first job."""
 
+import contextlib
 import difflib
 import importlib.metadata
 import pkgutil
 import re
+from pathlib import Path
 
 from max_evol.tools.executors.executor import Executor, LocalExecutor, Site
 from max_evol.tools.failure import Failure, FailureError
@@ -38,6 +40,15 @@ def open_executor(text: str, site: Site) -> Executor:
         message = f"the {scheme} executor cannot be loaded: {error}"
         raise FailureError(Failure("capture", "unavailable", message)) from None
     return RemoteExecutor(machine(address, site), site)
+
+
+def capacity(text: str) -> int:
+    """How many runs to keep going at once. A fault is left for the runs themselves to report."""
+    try:
+        with contextlib.closing(open_executor(text, Site(Path(), Path(), Path()))) as executor:
+            return executor.capacity()
+    except (FailureError, OSError):
+        return 1
 
 
 def kinds() -> list[str]:

@@ -118,7 +118,7 @@ class KernelDB:
         """The newest first."""
         return self._runs("ORDER BY started DESC LIMIT ?", limit)
 
-    def record(self, candidate: Candidate, code: str | None = None) -> None:
+    def record(self, candidate: Candidate, code: str | None = None, island: int = 0) -> None:
         """Adds the candidate to its saved run, or updates its result. Give `code` at least once."""
         if code is not None and sha256(code) != candidate.sha256:
             raise ValueError("the code is not the candidate's: its sha256 differs")
@@ -131,17 +131,32 @@ class KernelDB:
                 )
             # A step that runs again starts from "pending", which must not erase a result.
             changing = () if candidate.verdict == "pending" else _RESULT_COLUMNS
-            self._upsert("candidates", row, "run_id, key", list(changing))
+            if island:
+                row["island"] = island
+                self._upsert("island_candidates", row, "run_id, island, key", list(changing))
+            else:
+                self._upsert("candidates", row, "run_id, key", list(changing))
 
     def candidate(self, run_id: str, key: str) -> Candidate | None:
         return next(iter(self._candidates("WHERE run_id = ? AND key = ?", run_id, key)), None)
 
-    def candidates(self, run_id: str, limit: int = -1) -> list[Candidate]:
-        """In the order that they were tried."""
+    def candidates(self, run_id: str, limit: int = -1, island: int = 0) -> list[Candidate]:
+        """In the order that they were tried. Island 0 is the run's own device."""
+        if island:
+            clause = "WHERE run_id = ? AND island = ? ORDER BY id LIMIT ?"
+            return self._candidates(clause, run_id, island, limit, table="island_candidates")
         return self._candidates("WHERE run_id = ? ORDER BY id LIMIT ?", run_id, limit)
 
+    def islands(self, run_id: str) -> set[int]:
+        query = "SELECT DISTINCT island FROM island_candidates WHERE run_id = ?"
+        return {0, *(row[0] for row in self._rows(query, run_id))}
+
     def count(self, run_id: str) -> int:
-        return self._rows("SELECT count(*) FROM candidates WHERE run_id = ?", run_id)[0][0]
+        """A candidate that was on several islands counts once."""
+        query = """SELECT (SELECT count(*) FROM candidates WHERE run_id = ?), count(DISTINCT key)
+            FROM island_candidates AS other WHERE run_id = ? AND NOT EXISTS
+            (SELECT 1 FROM candidates WHERE run_id = other.run_id AND key = other.key)"""
+        return sum(self._rows(query, run_id, run_id)[0])
 
     def code(self, candidate: Candidate) -> str | None:
         rows = self._rows("SELECT code FROM modules WHERE sha256 = ?", candidate.sha256)
@@ -181,10 +196,12 @@ class KernelDB:
         rows = self._rows(f"SELECT {', '.join(_RUN_FIELDS)} FROM runs {clause}", *values)
         return [Run(*row) for row in rows]
 
-    def _candidates(self, clause: str, *values: object) -> list[Candidate]:
+    def _candidates(
+        self, clause: str, *values: object, table: str = "candidates"
+    ) -> list[Candidate]:
         columns = ", ".join(_CANDIDATE_FIELDS)
         found = []
-        for row in self._rows(f"SELECT {columns} FROM candidates {clause}", *values):
+        for row in self._rows(f"SELECT {columns} FROM {table} {clause}", *values):
             fields = dict(row)
             try:
                 for name, hint in _JSON_COLUMNS.items():

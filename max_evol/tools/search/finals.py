@@ -12,6 +12,7 @@ from max_evol.tools.search.rig import Rig
 
 FINALISTS = 4
 CLEAR_GAIN = 1.02
+RETIME_SECONDS = 1.5  # kept back from the budget
 
 _WITHIN_REACH = 1.03  # a first, short timing may be off by about this much
 _LATE_TRIES = 3

@@ -1,126 +1,71 @@
-"""Rigs on other machines, as one rig. A job goes to whichever has the most room."""
+"""The devices and CPU workers that a search has on other machines."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Self
 
-from max_evol.tools.bench.records import Card, Measurement
+from max_evol.tools.bench.records import Measurement
 from max_evol.tools.failure import Failure, FailureError
-from max_evol.tools.search.records import sha256
-from max_evol.tools.search.rig import Rig
+from max_evol.tools.search.remote_rig import RemoteRig
+from max_evol.tools.search.rig import Member
+from max_evol.tools.search.screen import Lowers, Screen
 from max_evol.tools.verify.records import Numerics
 
 
-class Member(Rig, Protocol):
-    def start(self) -> object: ...
-
-    def close(self) -> None: ...
-
-    def report(self, module_sha256: str) -> Numerics | None: ...
-
-
-@dataclass(eq=False)
-class _Seat:
-    rig: Member
-    card: Card  # both kept here, because asking a remote rig costs a round trip
-    lanes: int
-    busy: int = 0
-
-
 class Fleet:
-    def __init__(self, rigs: Sequence[Member], device: str) -> None:
-        """Only rigs with the kind of device that timed the first port take part."""
-        self._rigs = rigs
+    def __init__(
+        self, placed: Sequence[Member], device: str, first: str, lowerers: Sequence[Lowers] = ()
+    ) -> None:
+        """Each of `placed` is a Backlog. The first has timed `first`, on a `device`."""
+        self._placed = placed
         self._device = device
-        self._seats: list[_Seat] = []
-        self._room = threading.Condition()
-        self._verified_on: dict[str, _Seat] = {}
-        self.notes: list[str] = []  # on each device that was left out or lost
+        self._first = first
+        self._screen = Screen(lowerers)
+        self._left_out: list[Failure] = []
+        self.rigs: dict[int, RemoteRig] = {}  # by their places in `placed`
+        self.baselines: dict[int, Measurement] = {}  # of `first`, on each of the other devices
 
-    def __enter__(self) -> "Fleet":
-        pool = ThreadPoolExecutor(len(self._rigs))
+    def __enter__(self) -> Self:
+        self._screen.start(self._first)
+        pool = ThreadPoolExecutor(len(self._placed))
         try:
-            found = list(pool.map(self._seat, self._rigs))
+            found = list(pool.map(self._admit, range(len(self._placed))))
         finally:
             pool.shutdown(wait=False)
-        self._seats = [seat for seat in found if isinstance(seat, _Seat)]
-        failures = [failure for failure in found if isinstance(failure, Failure)]
-        if not self._seats:
-            raise FailureError(failures[0])
-        self.notes += [f"A device was left out of the search: {each}" for each in failures]
-        self.card = self._seats[0].card
+        self.rigs = {n: rig for n, rig in enumerate(found) if isinstance(rig, RemoteRig)}
+        self._left_out = [failure for failure in found if isinstance(failure, Failure)]
+        if not self.rigs:
+            raise FailureError(self._left_out[0])
         return self
 
     def __exit__(self, *_: object) -> None:
-        for rig in self._rigs:
-            rig.close()
+        self._screen.close()
+        with ThreadPoolExecutor(len(self._placed)) as pool:
+            list(pool.map(lambda rig: rig.close(), self._placed))
 
     @property
-    def lanes(self) -> int:
-        return sum(seat.lanes for seat in self._seats)
-
-    def time(self, code: str, cutoff_ms: float) -> Measurement:
-        return self._anywhere(lambda seat: seat.rig.time(code, cutoff_ms))
-
-    def check(self, code: str) -> None:
-        self._anywhere(lambda seat: seat.rig.check(code))
-
-    def verify(self, code: str) -> None:
-        def verify(seat: _Seat) -> None:
-            seat.rig.verify(code)
-            self._verified_on[sha256(code)] = seat
-
-        self._anywhere(verify)
-
-    def compare(self, codes: Sequence[str]) -> list[Measurement | Failure]:
-        """On one device, for two cards of one kind still differ."""
-        return self._anywhere(lambda seat: seat.rig.compare(codes))
+    def notes(self) -> list[str]:
+        lost = [rig.lost for rig in self.rigs.values() if rig.lost]
+        return [
+            *(f"A device was left out of the search: {each}" for each in self._left_out),
+            *(f"A device was lost during the search: {each}" for each in lost),
+            *dict.fromkeys(self._screen.notes),
+        ]
 
     def report(self, module_sha256: str) -> Numerics | None:
-        if (seat := self._verified_on.get(module_sha256)) in self._seats and seat:
-            with contextlib.suppress(FailureError):
-                return seat.rig.report(module_sha256)
-        return None
+        return next(filter(None, (rig.report(module_sha256) for rig in self.rigs.values())), None)
 
-    def interrupt(self) -> None:
-        if busy := [seat.rig for seat in self._seats if seat.busy]:
-            with ThreadPoolExecutor(len(busy)) as pool:
-                list(pool.map(lambda rig: rig.interrupt(), busy))
-
-    def _seat(self, rig: Member) -> _Seat | Failure:
+    def _admit(self, number: int) -> RemoteRig | Failure:
+        placed = self._placed[number]
         try:
-            if (card := rig.card).name != self._device:
-                message = f"times from a {card.name} and a {self._device} cannot be compared"
+            rig = RemoteRig(placed, self._screen)
+            if rig.card.name != self._device:
+                message = f"times from a {rig.card.name} and a {self._device} cannot be compared"
                 return Failure("evolve", "unavailable", message)
-            rig.start()
-            return _Seat(rig, card, rig.lanes)
+            placed.start()
+            if number:
+                self.baselines[number] = placed.time(self._first, math.inf)
+            return rig
         except FailureError as error:
             return error.failure
-
-    def _anywhere[T](self, job: Callable[[_Seat], T]) -> T:
-        while True:
-            with self._room:
-                self._room.wait_for(lambda: any(seat.busy < seat.lanes for seat in self._seats))
-                seat = min(self._seats, key=lambda seat: seat.busy / seat.lanes)
-                seat.busy += 1
-            try:
-                return job(seat)
-            except FailureError as error:
-                if error.failure.kind != "unavailable" or not self._give_up(seat, error.failure):
-                    raise
-            finally:
-                with self._room:
-                    seat.busy -= 1
-                    self._room.notify_all()
-
-    def _give_up(self, seat: _Seat, failure: Failure) -> bool:
-        """Its executor has already tried to replace it. Says whether another device is left."""
-        with self._room:
-            others = [other for other in self._seats if other is not seat]
-            if others and seat in self._seats:
-                self._seats = others
-                self.notes.append(f"A device was lost during the search: {failure}")
-            return bool(others)

@@ -27,16 +27,18 @@ class _Job:
 
 
 class Jobs:
-    def __init__(self, rig: Rig, ledger: Ledger) -> None:
+    def __init__(self, rig: Rig, ledger: Ledger, backlog: int = 0) -> None:
+        """`backlog` is how many jobs the rig can hold besides those in its lanes."""
         self._rig = rig
         self._ledger = ledger
-        self._pool = ThreadPoolExecutor(rig.lanes, thread_name_prefix="search")
+        self._most = rig.lanes + backlog
+        self._pool = ThreadPoolExecutor(self._most, thread_name_prefix="search")
         self._running: dict[Future[Candidate], _Job] = {}
         self.durations: dict[Task, list[float]] = defaultdict(list)
 
     @property
     def has_room(self) -> bool:
-        return len(self._running) < self._rig.lanes
+        return len(self._running) < self._most
 
     def running(self, *tasks: Task) -> set[str]:
         return {job.key for job in self._running.values() if not tasks or job.task in tasks}

@@ -17,13 +17,19 @@ type Progress = Callable[[Candidate, Candidate], object]  # the new result, and 
 
 class Ledger:
     def __init__(
-        self, db: KernelDB, start: Candidate, knobs: Sequence[Knob], progress: Progress | None
+        self,
+        db: KernelDB,
+        start: Candidate,
+        knobs: Sequence[Knob],
+        progress: Progress | None,
+        island: int = 0,
     ) -> None:
         self.knobs = knobs
+        self.island = island
         self._db = db
         self._progress = progress
         self._start_key = start.key
-        self._rows = {row.key: row for row in db.candidates(start.run_id)}
+        self._rows = {row.key: row for row in db.candidates(start.run_id, island=island)}
         self._rows.setdefault(start.key, start)
         self._spent = sum(row.seconds for row in self._rows.values())
         self._mark = time.monotonic()
@@ -34,6 +40,9 @@ class Ledger:
 
     def __getitem__(self, key: str) -> Candidate:
         return self._rows[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._rows
 
     @property
     def start(self) -> Candidate:
@@ -61,7 +70,7 @@ class Ledger:
         now, earlier = time.monotonic(), self._rows.get(candidate.key)
         elapsed = now - self._mark
         candidate = replace(candidate, seconds=elapsed + (earlier.seconds if earlier else 0.0))
-        self._db.record(candidate, code)
+        self._db.record(candidate, code, self.island)
         self._contenders = None
         self._rows[candidate.key] = candidate
         self._spent, self._mark = self._spent + elapsed, now

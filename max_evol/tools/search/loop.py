@@ -1,29 +1,19 @@
-"""The search: keeps every lane of a rig busy until there is a reason to stop."""
+"""The search on one rig: explore, then hold the finals."""
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
-from max_evol.tools.search import admission, archive, finals, genes
-from max_evol.tools.search.archive import latency
+from max_evol.tools.search import admission, archive, finals
 from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.evolution import Evolution
-from max_evol.tools.search.jobs import Jobs, Task
+from max_evol.tools.search.explorer import Explorer, proposals_for
+from max_evol.tools.search.jobs import Jobs
 from max_evol.tools.search.ledger import Ledger, Progress
-from max_evol.tools.search.records import RANKED, Candidate, Options, Outcome, Stop
+from max_evol.tools.search.records import Candidate, Options, Outcome, Stop
 from max_evol.tools.search.rig import Rig
 from max_evol.tools.search.space import Space
-from max_evol.tools.search.strategy import NOT_YET, Proposal, Strategy
-
-_CHECKING_SHARE = 0.3  # of the lanes' time
-_WORTH_CHECKING = 1.15  # times the leader's latency
-_GAIN = 1.005
-_IDLE_SECONDS = 0.05
-# Shares of the roofline. Far above 1 the count of the work is wrong, and says nothing.
-_AT_THE_LIMIT = (0.98, 1.1)
-# Kept back for the finals. The first is used until a verification has been timed.
-_VERIFY_SECONDS, _RETIME_SECONDS = 6.0, 1.5
+from max_evol.tools.search.strategy import Strategy
 
 
 def search(
@@ -46,16 +36,21 @@ def search(
     stopped: Stop = "interrupted"
     try:
         ledger.record(admission.placed(replace(start, verdict="verified"), space, ledger))
-        proposals = _proposals(space, db, ledger, options, strategy or Evolution(options.seed))
-        explorer = _Explorer(space, rig, ledger, jobs, options, proposals)
+        proposals = proposals_for(space, db, ledger, options, strategy or Evolution(options.seed))
+        explorer = Explorer(space, rig, ledger, jobs, options, proposals)
         stopped = explorer.run(stop or threading.Event())
     except KeyboardInterrupt:
         pass
     except BaseException:
         jobs.close()
         raise
+    return save(conclude(ledger, jobs, rig, options, stopped), db)
+
+
+def conclude(ledger: Ledger, jobs: Jobs, rig: Rig, options: Options, stopped: Stop) -> Outcome:
+    """Holds the finals, and closes `jobs`."""
     try:
-        deadline = 0.0 if stopped == "interrupted" else options.budget - _RETIME_SECONDS
+        deadline = 0.0 if stopped == "interrupted" else options.budget - finals.RETIME_SECONDS
         finals.verify_finalists(ledger, jobs, rig.lanes, deadline)
         jobs.abandon()
         field = finals.retime(ledger, rig)
@@ -65,112 +60,11 @@ def search(
         jobs.close()
     best = finals.winner(field, ledger.start)
     tied = {row.key for row in field if row.key != best.key and archive.is_tie(row, best)}
-    if run := db.run(start.run_id):
-        db.save_run(replace(run, best=best.key))
     tried = Counter[str](row.verdict for row in ledger.rows)
     return Outcome(best, ledger.start, tuple(sorted(tied)), dict(tried), stopped, ledger.seconds)
 
 
-def _proposals(
-    space: Space, db: KernelDB, ledger: Ledger, options: Options, strategy: Strategy
-) -> Iterator[Proposal | None]:
-    start, run = ledger.start, db.run(ledger.start.run_id)
-    known = db.known(run.digest, run.target, start.device) if run and options.recall else []
-    recalled = [genes.fit(space.knobs, row.schedule.values) for row in known if row.schedule]
-    seeds = [genes.read(space.knobs, values) for values in space.seeds()]
-    for origin, genomes in (("recalled", recalled), ("seed", seeds)):
-        yield from (Proposal(genome, origin) for genome in genomes if genome not in ledger.seen)
-    while True:
-        yield strategy.propose(ledger)
-
-
-class _Explorer:
-    def __init__(
-        self,
-        space: Space,
-        rig: Rig,
-        ledger: Ledger,
-        jobs: Jobs,
-        options: Options,
-        proposals: Iterator[Proposal | None],
-    ) -> None:
-        self._space = space
-        self._rig = rig
-        self._ledger = ledger
-        self._jobs = jobs
-        self._options = options
-        self._proposals = proposals
-        self._began = ledger.seconds
-
-    def run(self, stop: threading.Event) -> Stop:
-        while not stop.is_set():
-            if reason := self._reason_to_stop():
-                return reason
-            if not self._jobs.has_room:
-                self._jobs.collect(block=True)
-                continue
-            if due := self._check_due():
-                self._jobs.submit(*due)
-            elif (proposal := next(self._proposals)) is NOT_YET:
-                stop.wait(_IDLE_SECONDS)
-            elif proposal:
-                self._try(proposal)
-            else:
-                return "exhausted"
-            self._jobs.collect(block=False)
-        return "interrupted"
-
-    def _try(self, proposal: Proposal) -> None:
-        limit = self._rig.card.shared_memory
-        candidate, code = admission.admit(proposal, self._space, self._ledger, limit)
-        if candidate.verdict == "pending":
-            self._jobs.submit("time", candidate, code)
-        elif candidate.schedule:  # a repeated rewrite has its original's key, and adds nothing
-            self._ledger.record(candidate)
-
-    def _check_due(self) -> tuple[Task, Candidate] | None:
-        """Checking costs more than timing, so it is kept for those that would enter the archive."""
-        ledger, jobs = self._ledger, self._jobs
-        lanes = _CHECKING_SHARE * self._rig.lanes
-        spent = sum(jobs.durations["check"]) + sum(jobs.durations["verify"])
-        busy = jobs.running("check", "verify")
-        if len(busy) >= lanes or spent > lanes * (ledger.seconds - self._began):
-            return None
-        # Verifying early gives Ctrl-C something to deliver, and shows how long the finals need.
-        leader, safe = ledger.fastest(*RANKED), ledger.fastest("verified")
-        if latency(leader) * finals.CLEAR_GAIN < latency(safe) and not jobs.running("verify"):
-            return "verify", leader
-        contenders = ledger.contenders()
-        reach = _WORTH_CHECKING * latency(contenders[0])
-        for row in archive.best_by_cell(row for row in contenders if latency(row) <= reach):
-            if row.verdict == "timed" and row.key not in busy:
-                return "check", row
-        return None
-
-    def _reason_to_stop(self) -> Stop | None:
-        ledger, options = self._ledger, self._options
-        verify_seconds = max(self._jobs.durations["verify"][-3:], default=_VERIFY_SECONDS)
-        reserve = min(verify_seconds + _RETIME_SECONDS, options.budget / 2)
-        if ledger.seconds >= options.budget - reserve:
-            return "budget"
-        if _at_the_limit(ledger.fastest(*RANKED)):
-            return "roofline"
-        ran = [row for row in ledger.rows if row.verdict not in ("pruned", "duplicate")]
-        sent = len(ran) - 1 + len(self._jobs.running("time"))
-        if options.candidates is not None and sent >= options.candidates:
-            return "candidates"
-        if options.patience is not None and len(ran) > options.patience:
-            earlier = (row for row in ran[: -options.patience] if not row.failure)
-            before = min(map(latency, earlier), default=latency(ledger.start))
-            if before < _GAIN * latency(ledger.contenders()[0]):
-                return "stalled"
-        return None
-
-
-def _at_the_limit(leader: Candidate) -> bool:
-    measurement = leader.measurement
-    if not (measurement and measurement.roofline and measurement.roofline.exact):
-        return False
-    low, high = _AT_THE_LIMIT
-    # A source that is faster still shows that the ceiling is not the limit.
-    return low <= measurement.roofline.share <= high and measurement.speedup >= 0.99
+def save(outcome: Outcome, db: KernelDB) -> Outcome:
+    if run := db.run(outcome.best.run_id):
+        db.save_run(replace(run, best=outcome.best.key))
+    return outcome

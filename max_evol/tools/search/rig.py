@@ -5,6 +5,7 @@ from typing import Protocol
 
 from max_evol.tools.bench.records import Card, Measurement
 from max_evol.tools.failure import Failure
+from max_evol.tools.verify.records import Numerics
 
 
 class Rig(Protocol):
@@ -29,3 +30,13 @@ class Rig(Protocol):
 
     def interrupt(self) -> None:
         """Makes the calls in progress fail soon."""
+
+
+class Member(Rig, Protocol):
+    """A rig that an executor can place on another machine."""
+
+    def start(self) -> object: ...
+
+    def close(self) -> None: ...
+
+    def report(self, module_sha256: str) -> Numerics | None: ...

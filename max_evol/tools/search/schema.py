@@ -47,6 +47,30 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         """CREATE INDEX candidates_by_rank ON candidates (run_id, latency_ms, tile_volume, device)
            WHERE verdict IN ('ranked', 'verified')""",
     ),
+    (
+        # Apart from `candidates`, so that no query can rank one device's times against another's.
+        """CREATE TABLE island_candidates (
+            id INTEGER PRIMARY KEY,
+            run_id TEXT NOT NULL REFERENCES runs (id),
+            island INTEGER NOT NULL,
+            key TEXT NOT NULL,
+            sha256 TEXT NOT NULL,
+            schedule TEXT NOT NULL,
+            mutation TEXT NOT NULL,
+            parent TEXT,
+            verdict TEXT NOT NULL,
+            failure TEXT NOT NULL,
+            measurement TEXT NOT NULL,
+            latency_ms REAL,
+            tile_volume INTEGER,
+            cell TEXT NOT NULL,
+            device TEXT NOT NULL,
+            versions TEXT NOT NULL,
+            seconds REAL NOT NULL,
+            created REAL NOT NULL,
+            UNIQUE (run_id, island, key)
+        )""",
+    ),
 )
 
 

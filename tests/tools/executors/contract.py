@@ -13,11 +13,13 @@ import pytest
 from max_evol.tools.executors.executor import Site
 from max_evol.tools.executors.registry import open_executor
 from max_evol.tools.executors.remote import executor as remote
+from max_evol.tools.executors.remote import link
 from max_evol.tools.executors.worker import Worker
 from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.search.backlog import Backlog
 from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.fleet import Fleet
-from max_evol.tools.search.loop import search
+from max_evol.tools.search.islands import search
 from max_evol.tools.search.records import Options
 from tests.tools.executors.placed import Probe, SleepingRig
 from tests.tools.executors.test_worker import JOBS, call, ended
@@ -29,6 +31,14 @@ MODULES = (JOBS, "tests.tools.executors.placed")
 def site_in(folder, **changes):
     (work := folder / "run" / "work").mkdir(parents=True, exist_ok=True)
     return dataclasses.replace(Site(folder, work.parent, work, modules=MODULES), **changes)
+
+
+def search_on(executor, rig, candidates, **keywords):
+    space = simulated.Space()
+    with KernelDB(":memory:") as db:
+        start = simulated.first_port(db, space, simulated.Rig())
+        with Fleet([executor.place(Backlog, rig)], "simulated", db.code(start)) as fleet:
+            return search(space, fleet, db, start, Options(600, candidates=candidates), **keywords)
 
 
 class ExecutorContract:
@@ -122,10 +132,25 @@ class RemoteContract(ExecutorContract):
                 if len(timed) == 3:
                     os.kill(host, signal.SIGKILL)
 
-        space = simulated.Space()
-        with KernelDB(":memory:") as db, Fleet([executor.place(SleepingRig)], "simulated") as rig:
-            start = simulated.first_port(db, space, simulated.Rig())
-            outcome = search(space, rig, db, start, Options(600, candidates=10), progress=progress)
+        outcome = search_on(executor, executor.place(SleepingRig), 10, progress=progress)
         assert executor.place(Probe).pid != host
         assert len(timed) == len(set(timed)) == 10
         assert "failed" not in outcome.tried
+
+    def test_a_generation_leaves_in_one_batch(self, executor, site, monkeypatch):
+        monkeypatch.setattr(link, "GATHER_SECONDS", 0.3)  # this machine may be busy
+        batches, release = [], site.home / "release"
+        rig = executor.place(SleepingRig, until=str(release)[1:])
+        assert rig.lanes == 2
+        pipe = executor._link._pipe
+
+        def send(data, send=pipe.send):
+            if count := data.count(b'"name": "time"'):
+                batches.append(count)
+                if sum(batches) == 5:
+                    release.touch()
+            send(data)
+
+        monkeypatch.setattr(pipe, "send", send)
+        search_on(executor, rig, 5)
+        assert batches in ([1, 4], [5])  # the first need not wait, for the device is idle

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,7 +14,6 @@ import pytest
 from max_evol import api
 from max_evol.cli import health
 from tests.tools.executors.contract import RemoteContract
-from tests.tools.executors.test_networked import find_sshd
 from tests.tools.executors.whole_port import SOURCE, port_and_kill
 
 assert os.environ.get("ISOLATED"), "this file is run by test_networked.py"
@@ -35,7 +35,7 @@ def server(tmp_path_factory):
         f"Host *\n HostName 127.0.0.1\n Port 2222\n UserKnownHostsFile {folder}/known\n"
         " IdentitiesOnly yes\n IdentityAgent none\n"
     )
-    with subprocess.Popen([find_sshd(), "-De", "-f", folder / "sshd_config"]) as process:
+    with subprocess.Popen([shutil.which("sshd"), "-De", "-f", folder / "sshd_config"]) as process:
         while process.poll() is None:
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", 2222)):
                 break

@@ -4,7 +4,6 @@ import os
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import max_evol
@@ -68,11 +67,15 @@ class SleepingRig:
     card: Card
     lanes: int
 
-    def __init__(self, device: str = "simulated", seconds: float = 0.02) -> None:
-        self.card, self.lanes, self._seconds = replace(CARD, name=device), 2, seconds
+    def __init__(self, until: str = "") -> None:
+        """No timing ends before there is a file at `until`, a path without its "/"."""
+        self.card, self.lanes, self._until = CARD, 2, Path("/", until)
 
     def time(self, code: str, cutoff_ms: float) -> Measurement:
-        time.sleep(self._seconds)
+        deadline = time.monotonic() + 30
+        while not self._until.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.02)
         return measured(code, self.card.name)
 
     def compare(self, codes: Sequence[str]) -> list[Measurement | Failure]:

@@ -61,6 +61,7 @@ class TestAddedByAnEntryPoint(RemoteContract):
         ("ssh://-v", "is not a host"),
         ("ssh://box?pyton=x", "python=VALUE"),
         ("ray?devices=0", "at least 1"),
+        ("ray?compilers=all", "must be a number"),
         ("colab:A10", "It has T4, L4"),
         ("colab", "It has T4, L4"),
         ("sky:--help", "is not an accelerator"),

@@ -14,11 +14,6 @@ from tests.tools.executors import isolate
 HERE = Path(__file__).parent
 
 
-def find_sshd():
-    folders = [os.environ["PATH"], "/usr/sbin", f"{sys.prefix}/openssh/bin"]
-    return shutil.which("sshd", path=os.pathsep.join(folders))
-
-
 def isolated(*command):
     command = [sys.executable, isolate.__file__, *map(str, command)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parents[2])
@@ -34,9 +29,11 @@ def run_inside(name, folder):
 
 
 @pytest.mark.slow
-def test_ssh(tmp_path):
-    if not (find_sshd() and shutil.which("ssh")):
-        pytest.skip("OpenSSH is not installed, and scripts/setup_programs.sh could not get it")
+def test_ssh(tmp_path, monkeypatch):
+    folders = [os.environ["PATH"], "/usr/sbin", f"{sys.prefix}/openssh/bin"]
+    monkeypatch.setenv("PATH", os.pathsep.join(folders))
+    if missing := [name for name in ("sshd", "ssh", "ssh-keygen") if not shutil.which(name)]:
+        pytest.skip(f"there is no {missing[0]}: `make test-slow` installs OpenSSH where it can")
     run_inside("inside_ssh.py", tmp_path)
 
 

@@ -22,13 +22,13 @@ def port_and_kill(monkeypatch, folder, home, kill, **options):
         monkeypatch.setattr(module, "Bench", pretend.PretendBench)
     monkeypatch.setattr(rigs, "DeviceRig", pretend.PretendRig)
     monkeypatch.setattr(tuning, "_obstacle", lambda *_: None)
-    monkeypatch.setattr(tuning, "Options", functools.partial(tuning.Options, candidates=10))
+    monkeypatch.setattr(tuning, "Options", functools.partial(tuning.Options, candidates=16))
     monkeypatch.setenv("MAX_EVOL_LANES", "2")
     timed = []
 
     def tell(_, candidate, best):
         if candidate.verdict == "timed":
-            timed.append(candidate.key)
+            timed.append((candidate.key, candidate.mutation))  # a migrant is timed again
             if len(timed) == 1:
                 kill()
 
@@ -37,7 +37,9 @@ def port_and_kill(monkeypatch, folder, home, kill, **options):
     assert result.status == "checked" and result.module.is_file()
     assert len(timed) == len(set(timed)) > 4, (result.not_timed, result.notes)
     with KernelDB(home / "kernel_db.sqlite") as db:
-        rows = db.candidates(result.run_id)
-    assert {row.key for row in rows if row.measurement} >= set(timed)
+        islands = db.islands(result.run_id)
+        rows = [row for n in islands for row in db.candidates(result.run_id, island=n)]
+        assert db.code(db.best(result.run_id)) == result.module.read_text()
+    assert {row.key for row in rows if row.measurement} >= {key for key, _ in timed}
     assert not [row for row in rows if row.verdict == "failed"]
-    return result
+    return result, islands

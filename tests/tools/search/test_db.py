@@ -7,6 +7,7 @@ import pytest
 from max_evol.tools.bench.records import Measurement, Timing
 from max_evol.tools.compiler.schedule import Schedule
 from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.search import schema
 from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.records import Candidate, Run, sha256
 
@@ -125,3 +126,14 @@ def test_a_full_disk_loses_nothing_that_was_recorded(tmp_path):
         db._connection.execute("PRAGMA max_page_count = 1")  # SQLite then says that it is full
         assert "disk is full" in refusal(lambda: add(db, "run", "x" * 100_000))
         assert db.count("run") == 10
+
+
+def test_a_file_of_the_first_schema_is_brought_up_to_date(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
+        _write_run(tmp_path / "db", "run")
+    with KernelDB(tmp_path / "db") as db:
+        first = db.candidates("run")[0]
+        db.record(first, island=3)
+        assert (db.count("run"), db.islands("run")) == (10, {0, 3})
+        assert db.candidates("run", island=3) == [first]

@@ -19,10 +19,14 @@ from max_evol.tools.executors.remote.machine import (
     unavailable,
 )
 
+_OPTIONS = ("resource", "devices", "compilers", "python")
 _RESOURCES = ("GPU", "TPU", "CPU")  # the first that the cluster has is the default
 _QUEUE_SECONDS = 3600.0  # for a run's first device, which other runs may be holding
 _SPARE_SECONDS = 30.0  # for one more device, or for one in place of a lost one
 _LEAVING_SECONDS = 10.0
+_CORES_A_RUN = 2  # where there are no devices: its source, candidate and judge each have a process
+# A host that has claimed no device must not use one that lies on its node.
+_NO_DEVICE = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 _joining = threading.Lock()
 _joined: list[str] = []  # a process can be in one cluster only
@@ -30,15 +34,17 @@ _joined: list[str] = []  # a process can be in one cluster only
 
 class RayCluster(Machine):
     def __init__(self, address: str, site: Site) -> None:
-        self._address, options = split_options(address, "resource", "devices", "python")
+        self._address, options = split_options(address, *_OPTIONS)
         self.name = f"ray://{self._address}" if self._address else "ray"
         self._resource, self._python = options.get("resource"), options.get("python")
-        most = options.get("devices", "64")
+        most, compilers = options.get("devices", "64"), options.get("compilers", "8")
         if self._resource not in (None, *_RESOURCES):
             raise misused(f"the resource of {self.name} must be one of {', '.join(_RESOURCES)}")
         if not (most.isdecimal() and int(most) > 0):
             raise misused(f"the devices of {self.name} must be a number, at least 1")
-        self._most = int(most)
+        if not compilers.isdecimal():
+            raise misused(f"the compilers of {self.name} must be a number")
+        self._most, self._compilers = int(most), int(compilers)
         self._patience = _QUEUE_SECONDS
 
     def python(self, arguments: Sequence[str]) -> Pipe:
@@ -48,8 +54,9 @@ class RayCluster(Machine):
             # Ray restarts nothing, because only the executor knows what a host had been given.
             actor = ray.remote(num_cpus=1, max_concurrency=4, **wanted)(_relay()).remote()  # type: ignore[arg-type]
         pipe = _ActorPipe(ray, actor)
+        variables = _NO_DEVICE if resource == "CPU" else {}
         try:
-            pipe.ask("start", self._python, list(arguments), seconds=self._patience)
+            pipe.ask("start", self._python, list(arguments), variables, seconds=self._patience)
         except BaseException as error:
             ray.kill(actor)
             if isinstance(error, TimeoutError):
@@ -61,11 +68,33 @@ class RayCluster(Machine):
 
     def others(self) -> Sequence[Machine]:
         ray, resource = self._join()
-        free = ray.available_resources()
+        with _unless_lost():
+            free = ray.available_resources()
         count = 0 if resource == "CPU" else min(free.get(resource, 0), free.get("CPU", 0))
+        return self._spares(resource, min(int(count), self._most - 1))
+
+    def compilers(self) -> Sequence[Machine]:
+        """Only the cores of nodes without devices count. On the others, the lanes need them."""
+        ray, _ = self._join()
+        with _unless_lost():
+            free = ray.available_resources()
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cores = sum(n.get("CPU", 0) for n in nodes if not (n.get("GPU") or n.get("TPU")))
+        # Each device that is still free needs a core for its host.
+        spare = free.get("CPU", 0) - free.get("GPU", 0) - free.get("TPU", 0)
+        return self._spares("CPU", int(min(cores, spare, self._compilers)))
+
+    def capacity(self) -> int:
+        ray, resource = self._join()
+        with _unless_lost():
+            there = ray.cluster_resources()
+        count = min(there.get(resource, 0), there.get("CPU", 0))
+        return max(1, min(int(count / _CORES_A_RUN if resource == "CPU" else count), self._most))
+
+    def _spares(self, resource: str, count: int) -> list[Machine]:
         spare = copy.copy(self)
-        spare._patience = _SPARE_SECONDS
-        return [copy.copy(spare) for _ in range(min(int(count), self._most - 1))]
+        spare._resource, spare._patience = resource, _SPARE_SECONDS
+        return [copy.copy(spare) for _ in range(count)]
 
     def _join(self) -> tuple[Any, str]:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -126,16 +155,28 @@ def _as_lost() -> Iterator[None]:
         raise ConnectionError(str(error).strip()[-500:] or type(error).__name__) from None
 
 
+@contextlib.contextmanager
+def _unless_lost() -> Iterator[None]:
+    try:
+        with _as_lost():
+            yield
+    except OSError as error:
+        raise unavailable(f"the Ray cluster does not answer: {error}") from None
+
+
 def _relay() -> type:
     """Ray sends a class by value only if it is local. It must name nothing of max_evol's."""
 
     class Relay:
-        def start(self, python: str | None, arguments: list[str]) -> None:
+        def start(self, python: str | None, arguments: list[str], more: dict[str, str]) -> None:
+            import os
             import subprocess
             import sys
 
             command, pipe = [python or sys.executable, *arguments], subprocess.PIPE
-            self.host: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe)
+            self.host: Any = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, env=os.environ | more
+            )
 
         def send(self, data: bytes) -> None:
             self.host.stdin.write(data)

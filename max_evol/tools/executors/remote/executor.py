@@ -1,6 +1,7 @@
 """Sends jobs to a machine, and sends them again to its successor when it is lost."""
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 import time
@@ -36,6 +37,13 @@ class RemoteExecutor:
 
     def others(self) -> Sequence[Executor]:
         return [RemoteExecutor(machine, self._site) for machine in self.machine.others()]
+
+    def compilers(self) -> Sequence[Executor]:
+        site = dataclasses.replace(self._site, duties=("port",), source=None)
+        return [RemoteExecutor(machine, site) for machine in self.machine.compilers()]
+
+    def capacity(self) -> int:
+        return self.machine.capacity()
 
     def facts(self) -> Facts:
         return self._link.facts if self._link else self._persist(lambda link: link.facts)

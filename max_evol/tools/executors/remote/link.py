@@ -1,11 +1,13 @@
 """One life of a connection to a host: its jobs in flight, and the files and objects that it has."""
 
+import collections
 import contextlib
 import io
 import itertools
 import json
 import os
 import threading
+import time
 from collections.abc import Buffer, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -15,6 +17,10 @@ from max_evol.tools import wire
 from max_evol.tools.executors.executor import Site
 from max_evol.tools.executors.remote import boot, frames, payload
 from max_evol.tools.executors.remote.machine import Facts, Machine, Pipe
+
+# A job that is not alone waits this long for more, and they leave in one batch.
+GATHER_SECONDS = 0.02
+_BATCH_BYTES = 4 << 20
 
 
 class LinkLostError(Exception):
@@ -35,7 +41,10 @@ class Link:
     def __init__(self, machine: Machine, site: Site, admit: Callable[[Facts], None]) -> None:
         self._site = site
         self._sources = payload.source_files(site.source) if site.source else []
+        self._packing = threading.Lock()
         self._sending = threading.Lock()
+        self._batch = collections.deque[bytes]()
+        self._batch_bytes = 0
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[frames.Header]] = {}
         self._shared: dict[Path, tuple[int, int]] = {}
@@ -64,16 +73,20 @@ class Link:
         """Calls a method, or without `call` reads an attribute. Many threads may be here."""
         number, reply = next(self._numbers), Future[frames.Header]()
         try:
-            with self._sending:
+            with self._packing:
                 self._waiting[number] = reply
                 if self.lost:
                     raise LinkLostError(self.lost)
                 job = {"op": "job", "job": number, "object": self._place(recipe), "name": name}
                 self._send(job | (self._arguments(*call) if call else {}))
+            if len(self._waiting) > 1:
+                time.sleep(GATHER_SECONDS)
+            self._flush()
             return reply.result()
         except KeyboardInterrupt:  # the job would hold its worker for minutes more
-            with contextlib.suppress(LinkLostError), self._sending:
+            with contextlib.suppress(LinkLostError), self._packing:
                 self._send({"op": "cancel", "object": recipe.number})
+                self._flush()
             raise
         finally:
             self._waiting.pop(number, None)
@@ -101,6 +114,7 @@ class Link:
         self._send({"op": "directory", "name": self._mirror + os.getcwd()})
         for path in self._sources:
             self._share(path)
+        self._flush()
 
     def _place(self, recipe: Recipe) -> int:
         if recipe not in self._placed:
@@ -143,8 +157,18 @@ class Link:
         self._write(frames.pack(header))
 
     def _write(self, data: bytes) -> None:
+        self._batch.append(data)
+        self._batch_bytes += len(data)
+        if self._batch_bytes >= _BATCH_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Sends all that is waiting, whichever thread packed it."""
         try:
-            self._pipe.send(data)
+            with self._sending:
+                self._batch_bytes = 0
+                if data := b"".join(self._batch.popleft() for _ in range(len(self._batch))):
+                    self._pipe.send(data)
         except BaseException as error:  # half a frame spoils all that follows
             self.close(str(error) or "it was interrupted")
             if isinstance(error, OSError):

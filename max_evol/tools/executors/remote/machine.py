@@ -51,6 +51,12 @@ class Machine(abc.ABC):
     def others(self) -> Sequence["Machine"]:
         return ()
 
+    def compilers(self) -> Sequence["Machine"]:
+        return ()
+
+    def capacity(self) -> int:
+        return 1
+
     def release(self) -> None:  # noqa: B027
         """Gives back whatever `python` took."""
 

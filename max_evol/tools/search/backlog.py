@@ -1,0 +1,88 @@
+"""Holds a generation beside the hardware, so that no lane waits for a round trip."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+
+from max_evol.tools.bench.records import Card, Measurement
+from max_evol.tools.failure import Failure, FailureError
+from max_evol.tools.search.rig import Member
+from max_evol.tools.verify.records import Numerics
+
+
+def interrupted() -> FailureError:
+    return FailureError(Failure("evolve", "crash", "it was interrupted while it waited for a lane"))
+
+
+class Backlog:
+    """Any number of threads may call it. Checks go ahead of timings, as the finals need them."""
+
+    def __init__(self, rig: Member) -> None:
+        self._rig = rig
+        self._turn = threading.Condition()
+        self._numbers = itertools.count()
+        self._waiting: set[tuple[bool, int]] = set()
+        self._working = 0
+
+    @property
+    def lanes(self) -> int:
+        return self._rig.lanes
+
+    @property
+    def card(self) -> Card:
+        return self._rig.card
+
+    def start(self) -> None:
+        self._rig.start()
+
+    def time(self, code: str, cutoff_ms: float) -> Measurement:
+        with self._lane(timing=True):
+            return self._rig.time(code, cutoff_ms)
+
+    def check(self, code: str) -> None:
+        with self._lane(timing=False):
+            self._rig.check(code)
+
+    def verify(self, code: str) -> None:
+        with self._lane(timing=False):
+            self._rig.verify(code)
+
+    def compare(self, codes: Sequence[str]) -> list[Measurement | Failure]:
+        return self._rig.compare(codes)
+
+    def report(self, module_sha256: str) -> Numerics | None:
+        return self._rig.report(module_sha256)
+
+    def interrupt(self) -> None:
+        self._dismiss()
+        self._rig.interrupt()
+
+    def close(self) -> None:
+        self._dismiss()
+        self._rig.close()
+
+    def _dismiss(self) -> None:
+        with self._turn:
+            self._waiting.clear()
+            self._turn.notify_all()
+
+    @contextlib.contextmanager
+    def _lane(self, *, timing: bool) -> Iterator[None]:
+        with self._turn:
+            self._waiting.add(ticket := (timing, next(self._numbers)))
+            while ticket in self._waiting:
+                if self._working < self.lanes and ticket == min(self._waiting):
+                    break
+                self._turn.wait()
+            else:
+                raise interrupted()
+            self._waiting.remove(ticket)
+            self._working += 1
+            self._turn.notify_all()
+        try:
+            yield
+        finally:
+            with self._turn:
+                self._working -= 1
+                self._turn.notify_all()

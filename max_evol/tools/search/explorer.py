@@ -1,0 +1,140 @@
+"""Keeps every lane of one rig busy until there is a reason to stop."""
+
+import threading
+from collections.abc import Iterator
+
+from max_evol.tools.search import admission, archive, finals, genes
+from max_evol.tools.search.archive import latency
+from max_evol.tools.search.db import KernelDB
+from max_evol.tools.search.jobs import Jobs, Task
+from max_evol.tools.search.ledger import Ledger
+from max_evol.tools.search.records import RANKED, Candidate, Options, Stop
+from max_evol.tools.search.rig import Rig
+from max_evol.tools.search.space import Space
+from max_evol.tools.search.strategy import NOT_YET, Proposal, Strategy
+
+_CHECKING_SHARE = 0.3  # of the lanes' time
+_WORTH_CHECKING = 1.15  # times the leader's latency
+_GAIN = 1.005
+_IDLE_SECONDS = 0.05
+# Shares of the roofline. Far above 1 the count of the work is wrong, and says nothing.
+_AT_THE_LIMIT = (0.98, 1.1)
+_VERIFY_SECONDS = 6.0  # kept back for the finals, until a verification has been timed
+
+
+def proposals_for(
+    space: Space, db: KernelDB, ledger: Ledger, options: Options, strategy: Strategy
+) -> Iterator[Proposal | None]:
+    start, run = ledger.start, db.run(ledger.start.run_id)
+    known = db.known(run.digest, run.target, start.device) if run and options.recall else []
+    recalled = [genes.fit(space.knobs, row.schedule.values) for row in known if row.schedule]
+    seeds = [genes.read(space.knobs, values) for values in space.seeds()]
+    for origin, genomes in (("recalled", recalled), ("seed", seeds)):
+        yield from (Proposal(genome, origin) for genome in genomes if genome not in ledger.seen)
+    while True:
+        yield strategy.propose(ledger)
+
+
+class Explorer:
+    def __init__(
+        self,
+        space: Space,
+        rig: Rig,
+        ledger: Ledger,
+        jobs: Jobs,
+        options: Options,
+        proposals: Iterator[Proposal | None],
+    ) -> None:
+        self._space = space
+        self._rig = rig
+        self._ledger = ledger
+        self._jobs = jobs
+        self._options = options
+        self._proposals = proposals
+        self._began = ledger.seconds
+
+    def run(self, stop: threading.Event) -> Stop:
+        while not stop.is_set():
+            if reason := self.reason_to_stop():
+                return reason
+            if not self._jobs.has_room:
+                self._jobs.collect(block=True)
+                continue
+            if not self.advance(stop):
+                return "exhausted"
+            self._jobs.collect(block=False)
+        return "interrupted"
+
+    def advance(self, stop: threading.Event) -> bool:
+        """Starts a check or tries a proposal. False when nothing is left to propose."""
+        if due := self._check_due():
+            self._jobs.submit(*due)
+        elif (proposal := next(self._proposals)) is NOT_YET:
+            stop.wait(_IDLE_SECONDS)
+        elif proposal:
+            self.attempt(proposal)
+        else:
+            return False
+        return True
+
+    @property
+    def sent(self) -> int:
+        """How many candidates have gone to the device."""
+        return len(self._ran()) - 1 + len(self._jobs.running("time"))
+
+    def attempt(self, proposal: Proposal) -> None:
+        limit = self._rig.card.shared_memory
+        candidate, code = admission.admit(proposal, self._space, self._ledger, limit)
+        if candidate.verdict == "pending":
+            self._jobs.submit("time", candidate, code)
+        elif candidate.schedule:  # a repeated rewrite has its original's key, and adds nothing
+            self._ledger.record(candidate)
+
+    def _check_due(self) -> tuple[Task, Candidate] | None:
+        """Checking costs more than timing, so it is kept for those that would enter the archive."""
+        ledger, jobs = self._ledger, self._jobs
+        lanes = _CHECKING_SHARE * self._rig.lanes
+        spent = sum(jobs.durations["check"]) + sum(jobs.durations["verify"])
+        busy = jobs.running("check", "verify")
+        if len(busy) >= lanes or spent > lanes * (ledger.seconds - self._began):
+            return None
+        # Verifying early gives Ctrl-C something to deliver, and shows how long the finals need.
+        leader, safe = ledger.fastest(*RANKED), ledger.fastest("verified")
+        if latency(leader) * finals.CLEAR_GAIN < latency(safe) and not jobs.running("verify"):
+            return "verify", leader
+        contenders = ledger.contenders()
+        reach = _WORTH_CHECKING * latency(contenders[0])
+        for row in archive.best_by_cell(row for row in contenders if latency(row) <= reach):
+            if row.verdict == "timed" and row.key not in busy:
+                return "check", row
+        return None
+
+    def reason_to_stop(self) -> Stop | None:
+        ledger, options = self._ledger, self._options
+        verify_seconds = max(self._jobs.durations["verify"][-3:], default=_VERIFY_SECONDS)
+        reserve = min(verify_seconds + finals.RETIME_SECONDS, options.budget / 2)
+        if ledger.seconds >= options.budget - reserve:
+            return "budget"
+        if _at_the_limit(ledger.fastest(*RANKED)):
+            return "roofline"
+        if options.candidates is not None and self.sent >= options.candidates:
+            return "candidates"
+        ran = self._ran()
+        if options.patience is not None and len(ran) > options.patience:
+            earlier = (row for row in ran[: -options.patience] if not row.failure)
+            before = min(map(latency, earlier), default=latency(ledger.start))
+            if before < _GAIN * latency(ledger.contenders()[0]):
+                return "stalled"
+        return None
+
+    def _ran(self) -> list[Candidate]:
+        return [row for row in self._ledger.rows if row.verdict not in ("pruned", "duplicate")]
+
+
+def _at_the_limit(leader: Candidate) -> bool:
+    measurement = leader.measurement
+    if not (measurement and measurement.roofline and measurement.roofline.exact):
+        return False
+    low, high = _AT_THE_LIMIT
+    # A source that is faster still shows that the ceiling is not the limit.
+    return low <= measurement.roofline.share <= high and measurement.speedup >= 0.99

@@ -1,0 +1,211 @@
+"""A search on a fleet. Each device is an island, with an archive of its own times alone."""
+
+import contextlib
+import functools
+import itertools
+import random
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from max_evol.tools.failure import FailureError
+from max_evol.tools.search import admission, finals, loop
+from max_evol.tools.search.db import KernelDB
+from max_evol.tools.search.evolution import Evolution
+from max_evol.tools.search.explorer import Explorer, proposals_for
+from max_evol.tools.search.fleet import Fleet
+from max_evol.tools.search.jobs import Jobs
+from max_evol.tools.search.ledger import Progress
+from max_evol.tools.search.migration import IslandLedger
+from max_evol.tools.search.records import RANKED, Candidate, Options, Outcome, Stop
+from max_evol.tools.search.remote_rig import RemoteRig
+from max_evol.tools.search.space import Space
+from max_evol.tools.search.strategy import Proposal, Strategy
+
+EPOCH = 8  # an island's proposals between two migrants
+_GATHER_SECONDS, _GATHER_SHARE = 5.0, 1 / 6  # kept back for timing the champions: the less of them
+_POLL_SECONDS = 0.01
+
+
+def search(
+    space: Space,
+    fleet: Fleet,
+    db: KernelDB,
+    start: Candidate,
+    options: Options,
+    *,
+    strategy: Strategy | None = None,
+    progress: Progress | None = None,
+    stop: threading.Event | None = None,
+) -> Outcome:
+    """As `loop.search`. The first island that still has its device holds the finals."""
+    islands = _Islands(space, fleet, db, start, options, progress)
+    stopped: Stop = "interrupted"
+    with contextlib.closing(islands):
+        islands.found(strategy or Evolution(options.seed))
+        with contextlib.suppress(KeyboardInterrupt):
+            stopped = islands.explore(stop or threading.Event())
+        return loop.save(islands.conclude(stopped), db)
+
+
+@dataclass(eq=False)
+class _Island:
+    rig: RemoteRig
+    ledger: IslandLedger
+    jobs: Jobs
+    explorer: Explorer
+    options: Options
+    exhausted: bool = False
+    turns: int = 0
+
+    def need(self) -> tuple[float, int]:
+        """The least is served first."""
+        return len(self.jobs.running()) / self.rig.lanes, self.turns
+
+
+class _Islands:
+    def __init__(
+        self,
+        space: Space,
+        fleet: Fleet,
+        db: KernelDB,
+        start: Candidate,
+        options: Options,
+        progress: Progress | None,
+    ) -> None:
+        self._space, self._fleet, self._db = space, fleet, db
+        self._start, self._options, self._progress = start, options, progress
+        self._rng = random.Random(options.seed)
+        # An island of an earlier sitting may have no device now. Its leaders still migrate.
+        self._ledgers = {
+            n: IslandLedger(db, start, space.knobs, functools.partial(self._tell, n), n)
+            for n in sorted(db.islands(start.run_id) | set(fleet.rigs))
+        }
+        IslandLedger.join(list(self._ledgers.values()))
+        self._all: list[_Island] = []
+        self._live: list[_Island] = []
+
+    def found(self, strategy: Strategy) -> None:
+        """The first island has the seeds and the strategy, which may be asking a model."""
+        budget = self._options.budget
+        gathering = min(_GATHER_SECONDS, _GATHER_SHARE * budget) * (len(self._ledgers) > 1)
+        for number, rig in self._fleet.rigs.items():
+            ledger = self._ledgers[number]
+            options = replace(self._options, budget=budget - (self._seconds - ledger.seconds))
+            if self._all:
+                own = self._bred(Evolution(options.seed + number), ledger)
+            else:
+                own = proposals_for(self._space, self._db, ledger, options, strategy)
+            jobs = Jobs(rig, ledger, rig.generation)
+            exploring = replace(options, budget=options.budget - gathering, candidates=None)
+            explorer = Explorer(self._space, rig, ledger, jobs, exploring, self._mixed(own, ledger))
+            self._all.append(_Island(rig, ledger, jobs, explorer, options))
+            self._live = list(self._all)
+            measurement = self._fleet.baselines.get(number, self._start.measurement)
+            first = replace(self._start, verdict="verified", measurement=measurement)
+            ledger.record(admission.placed(first, self._space, ledger))
+
+    def explore(self, stop: threading.Event) -> Stop:
+        while not stop.is_set():
+            self._collect()
+            if reason := self._reason_to_stop():
+                # What is on its way was asked for, and may be the best.
+                while reason in ("exhausted", "candidates") and self._is_timing(stop):
+                    self._collect()
+                return reason
+            if ready := [each for each in self._live if each.jobs.has_room and not each.exhausted]:
+                island = min(ready, key=_Island.need)
+                island.turns += 1
+                island.exhausted = not island.explorer.advance(stop)
+            else:
+                stop.wait(_POLL_SECONDS)
+        return "interrupted"
+
+    def conclude(self, stopped: Stop) -> Outcome:
+        while True:
+            host = self._live[0]
+            with self._surviving(host):
+                try:
+                    self._gather(host)
+                except KeyboardInterrupt:
+                    stopped = "interrupted"
+                outcome = loop.conclude(host.ledger, host.jobs, host.rig, host.options, stopped)
+                return self._whole(outcome, host.ledger)
+
+    def close(self) -> None:
+        with ThreadPoolExecutor(len(self._ledgers)) as pool:
+            list(pool.map(lambda island: island.jobs.close(), self._all))
+
+    @property
+    def _seconds(self) -> float:
+        return max(ledger.seconds for ledger in self._ledgers.values())
+
+    def _bred(self, strategy: Strategy, ledger: IslandLedger) -> Iterator[Proposal | None]:
+        while True:
+            yield strategy.propose(ledger)
+
+    def _mixed(
+        self, own: Iterator[Proposal | None], ledger: IslandLedger
+    ) -> Iterator[Proposal | None]:
+        while True:
+            yield from itertools.islice(own, EPOCH)
+            if migrant := ledger.migrant(self._rng):
+                yield migrant
+
+    def _collect(self) -> None:
+        for island in list(self._live):
+            with self._surviving(island):
+                island.jobs.collect(block=False)
+
+    def _reason_to_stop(self) -> Stop | None:
+        most = self._options.candidates
+        if most is not None and sum(island.explorer.sent for island in self._all) >= most:
+            return "candidates"
+        if self._live[0].exhausted:
+            return "exhausted"
+        return next(filter(None, (each.explorer.reason_to_stop() for each in self._live)), None)
+
+    def _is_timing(self, stop: threading.Event) -> bool:
+        late = any(each.explorer.reason_to_stop() == "budget" for each in self._live)
+        busy = any(each.jobs.running("time") for each in self._live)
+        return busy and not late and not stop.wait(_POLL_SECONDS)
+
+    def _gather(self, host: _Island) -> None:
+        """Has the other islands' champions timed on the card that will choose between them."""
+        for island in self._live[1:]:
+            with self._surviving(island):
+                island.jobs.collect(block=False)
+        before = host.jobs.running("time")
+        for champion in host.ledger.champions(2 * max(host.rig.lanes, finals.FINALISTS)):
+            host.explorer.attempt(champion)
+        arriving = host.jobs.running("time") - before
+        with ThreadPoolExecutor(len(self._live)) as pool:
+            list(pool.map(lambda island: island.jobs.abandon(), self._live[1:]))
+        while arriving & host.jobs.running("time"):
+            host.jobs.collect(block=True)
+
+    def _whole(self, outcome: Outcome, host: IslandLedger) -> Outcome:
+        if (own := self._ledgers[0]) is not host:  # the run reads its result from island 0
+            for row in (outcome.start, outcome.best):
+                own.record(row if str(row.parent) in own else replace(row, parent=None))
+        ledgers = (*self._ledgers.values(), host)
+        verdicts = {row.key: row.verdict for ledger in ledgers for row in ledger.rows}
+        return replace(outcome, tried=dict(Counter[str](verdicts.values())), seconds=self._seconds)
+
+    @contextlib.contextmanager
+    def _surviving(self, island: _Island) -> Iterator[None]:
+        """Goes on without an island that has lost its device, unless it was the last."""
+        try:
+            yield
+        except FailureError:
+            if not island.rig.lost or len(self._live) == 1:
+                raise
+            self._live.remove(island)
+
+    def _tell(self, number: int, candidate: Candidate, _: Candidate) -> None:
+        """The best so far is always one device's."""
+        first = self._live[0].ledger
+        if self._progress and (number == first.island or candidate.key != self._start.key):
+            self._progress(candidate, first.fastest(*RANKED))

@@ -1,0 +1,38 @@
+"""The part of compiling that needs no accelerator, for a machine that has none."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from max_evol.tools.capture.records import Capture
+from max_evol.tools.compiler.schedule import Target
+from max_evol.tools.failure import FailureError
+from max_evol.tools.search.records import sha256
+from max_evol.tools.verify.ladder import Ladder
+from max_evol.tools.verify.records import Candidate
+
+
+def without_data(capture: Capture) -> Capture:
+    """Lowering needs only shapes, and a file that a job names would travel with it."""
+    bench = replace(capture.bench, inputs_file=None, reference_file=None)
+    return replace(capture, cases=(), bench=bench)
+
+
+class Lowerer:
+    def __init__(self, capture: Capture, target: Target, folder: Path) -> None:
+        self._ladder = Ladder(capture, target, folder)
+        self._path = folder.resolve() / f"{capture.name}_pallas.py"
+
+    def lower(self, code: str) -> None:
+        """Traces it and lowers it for the target at benchmark size, or raises FailureError."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.write_bytes(code.encode())
+        try:
+            self._ladder.compile(Candidate(str(self._path), sha256(code)), quick=True)
+        except FailureError as error:
+            raise FailureError(replace(error.failure, file=None)) from None
+
+    def interrupt(self) -> None:
+        self._ladder.close()
+
+    def close(self) -> None:
+        self._ladder.close()

@@ -1,0 +1,74 @@
+"""What passes between islands: schedules and failures, and never a time."""
+
+import random
+from dataclasses import replace
+
+from max_evol.tools.search.ledger import Ledger
+from max_evol.tools.search.records import RANKED, Candidate
+from max_evol.tools.search.strategy import Proposal
+
+MIGRANT = "migrant"
+
+
+class IslandLedger(Ledger):
+    """A candidate that fails on one island has failed on all: a race need not show twice."""
+
+    _neighbours: tuple["IslandLedger", ...] = ()
+    _invited: frozenset[str] = frozenset()
+
+    @staticmethod
+    def join(ledgers: list["IslandLedger"]) -> None:
+        """From now on none of them proposes what another has tried."""
+        seen = {genome for ledger in ledgers for genome in ledger.seen}
+        for ledger in ledgers:
+            ledger.seen = seen
+            ledger._neighbours = tuple(other for other in ledgers if other is not ledger)
+
+    def record(self, candidate: Candidate, code: str | None = None) -> None:
+        key = candidate.key
+        twins = [(other, other[key]) for other in self._neighbours if key in other]
+        failure = next((row.failure for _, row in twins if _is_bad(row)), None)
+        if failure and not candidate.failure:
+            candidate = replace(candidate, verdict="failed", failure=failure)
+        super().record(candidate, code)
+        for other, row in twins if _is_bad(candidate) else ():
+            if not row.failure:
+                Ledger.record(other, replace(row, verdict="failed", failure=candidate.failure))
+
+    def migrant(self, rng: random.Random) -> Proposal | None:
+        """The leading schedule of some other island, if one is new here."""
+        for other in rng.sample(self._neighbours, len(self._neighbours)):
+            leader = next((row for row in other.contenders() if row.schedule), other.start)
+            if self._is_new(leader):
+                return self._invite(leader)
+        return None
+
+    def champions(self, most: int) -> list[Proposal]:
+        """Each other island's leaders, checked or not, that are new here.
+
+        If there are too many, those go first that gained most over the source on their own card.
+        """
+        rows = [
+            row
+            for other in self._neighbours
+            for row in (other.fastest("verified"), other.fastest(*RANKED), other.contenders()[0])
+            if self._is_new(row)
+        ]
+        rows.sort(key=lambda row: row.measurement.speedup if row.measurement else 0, reverse=True)
+        return [self._invite(row) for row in list({row.key: row for row in rows}.values())[:most]]
+
+    def _is_new(self, row: Candidate) -> bool:
+        return row.sha256 not in self.modules and row.key not in self._invited
+
+    def _invite(self, row: Candidate) -> Proposal:
+        self._invited |= {row.key}
+        if row.schedule:
+            return Proposal(self.genome(row), MIGRANT)
+        return Proposal(self.code(row), row.mutation, self.start.key)  # which names its author
+
+
+def _is_bad(row: Candidate) -> bool:
+    """Running out of time or memory may be the machine's doing."""
+    return row.verdict == "failed" and bool(
+        row.failure and row.failure.kind not in ("timeout", "memory")
+    )

@@ -11,7 +11,7 @@ from max_evol.tools.compiler.analysis import cost, layout
 from max_evol.tools.compiler.analysis.bindings import Bindings
 from max_evol.tools.compiler.analysis.cost import Work
 from max_evol.tools.compiler.analysis.indexing import Indexing
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.program import Launch, Program, forward_only, launches
 from max_evol.tools.compiler.schedule import Knob, Schedule, Target
 from max_evol.tools.compiler.static import Number
@@ -51,7 +51,8 @@ def emit(program: Program, schedule: Schedule, target: Target) -> str:
             return _emit(program, schedule, target)
         except FailureError as error:
             failure = error.failure
-            reason = f"{PurePath(str(failure.file)).name}:{failure.line}: {failure.message}"
+            first = failure.message.splitlines()[0]
+            reason = f"{PurePath(str(failure.file)).name}:{failure.line}: {first}"
     return _emit(forward_only(program, reason), schedule, target)
 
 
@@ -62,8 +63,9 @@ def _emit(program: Program, schedule: Schedule, target: Target) -> str:
         return _BACKENDS[target].emit(program, dataclasses.replace(schedule, values=values))
     except RefusedError as error:
         file = error.file or launches(program)[0].kernel.file
+        more = "".join(f"\n{other.file or file}:{other.line}: {other}" for other in error.others)
         raise FailureError(
-            Failure("translate", error.kind, str(error), file, error.line or None)
+            Failure("translate", error.kind, f"{error}{more}", file, error.line or None)
         ) from None
 
 

@@ -103,3 +103,33 @@ def test_what_it_cannot_express_is_refused_with_its_line(workbench, name, reason
     failure = raised.value.failure
     assert failure.kind == "unsupported"
     assert text in path.read_text().splitlines()[failure.line - 1]
+
+
+ROWS = """
+@triton.jit
+def kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    lanes = tl.arange(0, BLOCK)
+    at = tl.program_id(0) * n + lanes
+    x = tl.load(x_ptr + at, mask=lanes < n, other=0.0)
+    y = {}
+    tl.store(out_ptr + at, {}, mask=lanes < n)
+
+def run(x):
+    out = torch.empty_like(x)
+    kernel[(x.shape[0],)](x, out, x.shape[1], BLOCK=1 << (x.shape[1] - 1).bit_length())
+    return out
+
+def get_inputs():
+    return [torch.randn(2, 50).round()]
+"""
+
+
+def test_argmax_is_the_first_of_equal_maxima(workbench):
+    path = workbench.case_file(ROWS.format("tl.argmax(x, 0) * 100 + tl.argmin(x, 0)", "x + y"))
+    assert "argm" not in workbench.port(path, "gpu")
+
+
+def test_every_refusal_is_listed_at_once(workbench):
+    path = workbench.case_file(ROWS.format("tl.cumsum(x, 0)", "tl.floor(y)"))
+    with pytest.raises(FailureError, match=r"(?s):10: .*`cumsum`.*:11: .*`floor`"):
+        workbench.text(path, "gpu")

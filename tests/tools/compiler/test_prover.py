@@ -55,3 +55,12 @@ def test_tiles_cover_their_array_only_when_rounded_up():
 
     assert holds(spare("cdiv"))
     assert not holds(spare("floordiv"))
+
+
+def test_a_shift_by_the_bit_length_covers_its_size():
+    def spare(less):
+        bits = Call("bit_length", (Call("sub", (N, 1)),))
+        return Call("sub", (Call("shl", (1, Call("sub", (bits, less)))), N))
+
+    assert holds(spare(0))
+    assert not holds(spare(1))

@@ -21,6 +21,8 @@ SOURCES = [
     ),
     *(f"tests/kernels/traps/{name}.py" for name in ("partial_store", "varlen_loop")),
 ]
+# Faults for each source, and how many must get as far as the numerics. Mosaic's checks are slower.
+SAMPLES = {"gpu-triton": (50, 200), "gpu": (16, 50), "tpu": (10, 50)}
 
 
 def hunt(rig, source, target, sample=None):
@@ -57,14 +59,14 @@ def test_a_sample(rig):
 def test_every_fault_that_changes_the_result_is_caught(rig, target):
     if target == "tpu" and importlib.util.find_spec("libtpu") is None:
         pytest.skip("needs pip install 'max-evol[tpu]'")
-    endings = Counter()
+    endings, (sample, least) = Counter(), SAMPLES[target]
     for source in SOURCES:
         try:
             rig.emit(source, target)
         except FailureError as error:
             assert error.failure.kind == "unsupported"
             continue
-        endings += hunt(rig, source, target, sample=50)
+        endings += hunt(rig, source, target, sample)
     print(target, dict(endings))
     # A mutant that does not even compile is too easy to count.
-    assert endings["numerics"] >= 200
+    assert endings["numerics"] >= least

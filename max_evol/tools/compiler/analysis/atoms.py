@@ -96,6 +96,12 @@ class Atoms:
             atom.cases = args
         elif op == "next_power_of_2":
             atom.facts = [x - args[0], x - 1]
+        elif op == "shl" and holds(args[0]):
+            atom.facts = [x - args[0]]
+            count = self[max(args[1].atoms)] if args[1].atoms else None
+            if args[0] == ONE and count and count.op == "bit_length":
+                exact = args[1] == self.of_expr(count.expr)  # the usual next power of two
+                atom.facts[:0] = [x - count.operands[0] - 1] * exact
         elif op == "and":
             atom.facts = [fact for a in args if holds(a) for fact in (x, a - x)]
         elif op == "rem" and holds(args[0]) and not holds(args[1] - 1):
@@ -182,4 +188,5 @@ RING: dict[str, Callable[..., Poly]] = {
     "mul": lambda a, b: a * b,
     "neg": lambda a: ZERO - a,
 }
-_INTEGER_OPS = {*RING, "floordiv", "cdiv", "mod", "min", "max", "if", "next_power_of_2"}
+_INTEGER_OPS = {*RING, "floordiv", "cdiv", "mod", "min", "max", "if"}
+_INTEGER_OPS |= {"next_power_of_2", "shl", "bit_length"}

@@ -13,7 +13,7 @@ from ruff import find_ruff_bin
 
 from max_evol.tools.compiler.emit.kernel import KernelText
 from max_evol.tools.compiler.emit.names import free_name
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import Refusals
 from max_evol.tools.compiler.program import Branch, Function, Launch, Program, Statement
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.compiler.syntax import docstring, indented
@@ -67,7 +67,16 @@ class Module:
 
     def text(self, config: Mapping[str, Number], launch: Callable[[Launch], list[str]]) -> str:
         program = self.program
-        functions = [_function(function, launch) for function in program.functions]
+        refusals = Refusals()
+
+        def attempt(statement: Launch) -> list[str]:
+            lines: list[str] = []
+            with refusals.noting(statement.kernel.file):
+                lines = launch(statement)
+            return lines
+
+        functions = [_function(function, attempt) for function in program.functions]
+        refusals.raise_any()
         kernels = [text.named(name) for name, text in self._kernels.items()]
         read = set(re.findall(r"config\.(\w+)", "\n".join(functions)))
         fields = [f"{n}: {type(v).__name__} = {v!r}" for n, v in config.items() if n in read]
@@ -114,11 +123,7 @@ def _body(statements: Iterable[Statement], launch: Callable[[Launch], list[str]]
     lines: list[str] = []
     for statement in statements:
         if isinstance(statement, Launch):
-            try:
-                lines += launch(statement)
-            except RefusedError as error:
-                error.file = statement.kernel.file
-                raise
+            lines += launch(statement)
         elif isinstance(statement, Branch):
             lines += [f"if {statement.test}:", *indented(_body(statement.then, launch))]
             if statement.otherwise:

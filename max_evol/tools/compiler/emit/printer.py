@@ -6,23 +6,13 @@ from typing import ClassVar
 from max_evol.tools.compiler import static
 from max_evol.tools.compiler.emit.names import Names
 from max_evol.tools.compiler.emit.operations import ROWS, Row, call
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.static import Expr
 from max_evol.tools.compiler.syntax import Code, binary, indented, tuple_of, unary
 from max_evol.tools.compiler.transforms.widths import Width
-from max_evol.tools.failure import Kind
 
 _OPPOSITE = {"lt": ">=", "le": ">", "gt": "<=", "ge": "<", "eq": "!=", "ne": "=="}
-
-
-class RefusedError(Exception):
-    """The target cannot express the operation on this line."""
-
-    def __init__(self, message: str, line: int = 0, kind: Kind = "unsupported") -> None:
-        super().__init__(message)
-        self.line = line
-        self.kind = kind
-        self.file: str | None = None
 
 
 def dtype_code(dtype: str, width: Width) -> str:

@@ -14,32 +14,64 @@ type Width = Literal[
 
 _WIDE = ("int64", "uint64")
 _GROWING = ("mul", "shl", "shr", "bitcast", "dot", "popc", "clz", "fold", "scan", "inline_asm")
+_FOLDING = ("rem", "idiv", "and", "xor", "shr")
+_LOADS, _STORES = ("read", "tile_in"), ("write", "update", "tile_out")
 
 
 def needed_width(body: Block) -> Width:
-    """An index fits its array. A product that is stored may be there to pass 32 bits."""
-    ops = list(ir.walk(body))
-    if any(value.dtype in ("float64", "uint64") for op in ops for value in _computed(op)):
+    if wide_operation(body):
         return "wide"
-    large: set[Value] = set()
-    starts = _tile_starts(ops)
-    while True:
-        known = len(large)
-        for op in ops:
-            grows = _is_source(op) and op.results[0] not in starts
-            if grows or (op.kind not in ir.MEMORY and large.intersection(_inputs(op))):
-                inner = [param for block in op.blocks for param in block.params]
-                large.update(value for value in (*op.results, *inner) if value.dtype != "bool")
-            if op.kind in ("write", "update") and op.args[ir.index_count(op)] in large:
-                return "wide"
-            if _is_source(op) and op.kind == "static":
-                return "wide"
-        if len(large) == known:
-            break
     touched = (
-        op.args[ir.index_count(op)] if op.kind == "write" else op.result for op in _memory(ops)
+        op.args[ir.index_count(op)] if op.kind == "write" else op.result
+        for op in _memory(list(ir.walk(body)))
     )
     return "either" if any(value.dtype in _WIDE for value in touched) else "narrow"
+
+
+def wide_operation(body: Block) -> Op | None:
+    """One that needs 64 bits.
+
+    An index fits its array, so a product that only addresses memory needs none. One that is stored
+    or folded back into a smaller range may be there to pass 32 bits, and so may a product of data
+    that is compared.
+    """
+    ops = list(ir.walk(body))
+    for op in ops:
+        if any(value.dtype in ("float64", "uint64") for value in _computed(op)):
+            return op
+        if op.kind == "static" and _is_source(op):
+            return op
+    starts = _tile_starts(ops)
+    sources = [op for op in ops if _is_source(op) and op.results[0] not in starts]
+    products = [op for op in sources if op.kind in ("mul", "shl")]
+    data = _reach(ops, [op for op in ops if op.kind in _LOADS and op.result.shape])
+    used_by = (
+        (sources, _STORES),
+        (products, _FOLDING),
+        ([op for op in products if data.keys() & op.args], ir.COMPARISONS),
+    )
+    for origins, kinds in used_by:
+        large = _reach(ops, origins)
+        for op in (op for op in ops if op.kind in kinds):
+            values = [op.args[ir.index_count(op)]] if op.kind in _STORES else op.args
+            if found := next((large[value] for value in values if value in large), None):
+                return found
+    return None
+
+
+def _reach(ops: list[Op], origins: list[Op]) -> dict[Value, Op]:
+    """The numbers that are computed from these operations' results, each with its origin."""
+    found = {value: op for op in origins for value in op.results}
+    known = 0
+    while known != len(found):
+        known = len(found)
+        for op in (op for op in ops if op.kind not in (*ir.MEMORY, *_LOADS)):
+            if origin := next((found[value] for value in _inputs(op) if value in found), None):
+                inner = [param for block in op.blocks for param in block.params]
+                found |= {
+                    v: found.get(v, origin) for v in (*op.results, *inner) if v.dtype != "bool"
+                }
+    return found
 
 
 def _tile_starts(ops: list[Op]) -> set[Value]:

@@ -3,7 +3,7 @@
 from max_evol.tools.compiler import dtypes, ir
 from max_evol.tools.compiler.analysis.layout import Dim
 from max_evol.tools.compiler.analysis.poly import Poly
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Op
 from max_evol.tools.compiler.static import Expr, call
 from max_evol.tools.compiler.targets.gpu.plan import COPY_BYTES, TILE_ROWS, Plan

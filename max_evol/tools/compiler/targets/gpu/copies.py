@@ -8,36 +8,45 @@ from max_evol.tools.compiler import dtypes, ir, static
 from max_evol.tools.compiler.analysis import poly as polys
 from max_evol.tools.compiler.analysis.layout import Access, Dim, Ref
 from max_evol.tools.compiler.analysis.poly import Poly
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import Refusals, RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.static import Expr, call
 from max_evol.tools.compiler.targets.gpu import hazards
+from max_evol.tools.compiler.targets.gpu.operations import lacking
 from max_evol.tools.compiler.targets.gpu.plan import COPY_BYTES, Plan
 from max_evol.tools.compiler.transforms import cleanup, masks
 
 
 def make_copies(plan: Plan) -> None:
-    copier = _Copier(plan)
+    refusals = Refusals()
+    for op in ir.walk(plan.body):
+        if name := lacking(op):
+            refusals.add(RefusedError(f"the Mosaic GPU target has no {name}", op.line))
+    copier = _Copier(plan, refusals)
     plan.make.rewrite(plan.body, copier.visit)
+    refusals.raise_any()
     cleanup.replace_uses(plan.body, copier.replaced)
     if plan.structure.skip_masks:
         masks.branch_around(plan.body, plan.make)
 
 
 class _Copier:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, refusals: Refusals) -> None:
         self.replaced: dict[Value, Value] = {}
         self._plan, self._make, self._indexing = plan, plan.make, plan.indexing
         self._atoms = plan.indexing.atoms
         self._accesses = {id(a.op): (i, a) for i, r in enumerate(plan.refs) for a in r.accesses}
-        self._ordered = [hazards.check_order(plan, ref) for ref in plan.refs]
+        self._refusals, self._ordered = refusals, [True] * len(plan.refs)
+        for number, ref in enumerate(plan.refs):
+            if all(access.op.kind != "atomic" for access in ref.accesses):
+                with refusals.noting():
+                    self._ordered[number] = hazards.check_order(plan, ref)
         self._makers = ir.makers(plan.body)
 
     def visit(self, op: Op) -> None:
-        if op.kind == "atomic":
-            raise RefusedError("the Mosaic GPU target has no atomics", op.line)
         if op.kind in ("load", "store"):
-            self._memory(op)
+            with self._refusals.noting():
+                self._memory(op)
         elif op.kind == "select":
             self._select(op, op.args)
         elif op.kind != "barrier":

@@ -4,7 +4,7 @@ import itertools
 
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.analysis.layout import Access, Ref
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.targets.gpu.plan import Plan
 
 

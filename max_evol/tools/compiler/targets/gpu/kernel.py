@@ -11,6 +11,7 @@ from max_evol.tools.compiler.emit.operations import ROWS, Row, call
 from max_evol.tools.compiler.emit.printer import Printer
 from max_evol.tools.compiler.ir import Op, Value
 from max_evol.tools.compiler.syntax import Code, tuple_of
+from max_evol.tools.compiler.targets.gpu.operations import ELEMENTWISE
 from max_evol.tools.compiler.targets.gpu.plan import Plan
 
 GRID_NAMES = ("x", "y", "z")
@@ -21,13 +22,6 @@ _LAYOUTS = {
     "row": "plgpu.Layout.WGMMA.reduce(1)",
     "column": "plgpu.Layout.WGMMA.reduce(0)",
 }
-# Mosaic GPU lowers no others among the functions of the IR.
-_SUPPORTED = (
-    *("add", "sub", "mul", "div", "idiv", "rem", "neg", "abs", "min", "max", "select", "cast"),
-    *("and", "or", "xor", "not", "shl", "shr", "lt", "le", "gt", "ge", "eq", "ne", "bitcast"),
-    *("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "isnan", "isinf"),
-    *("max_or_nan", "min_or_nan", "umulhi", "static"),
-)
 
 
 def _at(p: Printer, name: str, indices: list[Value]) -> Code:
@@ -136,7 +130,7 @@ def _every_slot(p: Any, op: Op) -> Code:
 class _Printer(Printer):
     plan: Plan
     rows: ClassVar[Mapping[str, Row]] = {
-        **{kind: ROWS[kind] for kind in _SUPPORTED},
+        **{kind: ROWS[kind] for kind in ELEMENTWISE},
         "block_id": lambda p, op: call("lax.axis_index", repr(GRID_NAMES[op.attrs["axis"]])),
         "warpgroup": lambda p, op: call("lax.axis_index", repr(THREAD_NAME)),
         "read": lambda p, op: Code(_element(p, op)),

@@ -10,7 +10,7 @@ from max_evol.tools.compiler.emit.host import Host
 from max_evol.tools.compiler.emit.module import Module
 from max_evol.tools.compiler.emit.names import free_name
 from max_evol.tools.compiler.emit.operations import call
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.schedule import Schedule
 from max_evol.tools.compiler.static import Expr, Number, Sym

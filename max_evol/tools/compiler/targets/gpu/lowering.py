@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from max_evol.tools.compiler import dtypes, ir
 from max_evol.tools.compiler.analysis import nans
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.static import Expr, Sym
@@ -16,6 +16,7 @@ from max_evol.tools.compiler.targets.gpu.overlap import overlap_products
 from max_evol.tools.compiler.targets.gpu.plan import Plan, Structure
 from max_evol.tools.compiler.targets.gpu.registers import Registers
 from max_evol.tools.compiler.transforms import cleanup, grid, redundancy, widths
+from max_evol.tools.compiler.transforms.argmax import without_argmax
 from max_evol.tools.compiler.transforms.fills import drop_fills
 from max_evol.tools.compiler.transforms.scales import fold_scales
 from max_evol.tools.compiler.transforms.wraps import unwrap
@@ -41,7 +42,7 @@ def lower(launch: Launch, structure: Structure) -> Lowered:
 
 @functools.lru_cache(maxsize=64)
 def _simplified(launch: Launch, drop_fill: bool, fold: bool) -> Launch:
-    launch = redundancy.share_loads(unwrap(launch))
+    launch = redundancy.share_loads(unwrap(without_argmax(launch)))
     launch = drop_fills(launch) if drop_fill else launch
     return fold_scales(launch) if fold else launch
 
@@ -59,8 +60,8 @@ def _lower(plan: Plan) -> Lowered:
         rows.choose_lengths(plan)
     make_copies(plan)
     operands.fuse_accumulators(body)
-    if widths.needed_width(body) == "wide":
-        raise RefusedError("the Mosaic GPU target has no 64-bit arithmetic")
+    if wide := widths.wide_operation(body):
+        raise RefusedError("the Mosaic GPU target has no 64-bit arithmetic", wide.line)
     widths.narrow(body, make.names)
     registers = Registers(plan)
     registers.rebuild()

@@ -9,8 +9,8 @@ from collections import defaultdict
 from contextlib import AbstractContextManager
 
 from max_evol.tools.compiler import ir
-from max_evol.tools.compiler.analysis.axes import MIXING, REARRANGING
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.analysis.axes import REARRANGING
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.static import Expr, call
 from max_evol.tools.compiler.targets.gpu import operands
@@ -30,9 +30,6 @@ class Registers:
         self.warpgroup = self.make.named(self.make.new("int32"), "warpgroup")
 
     def rebuild(self) -> None:
-        for op in ir.walk(self.plan.body):
-            if op.kind in (*MIXING, "while"):
-                raise RefusedError(f"the Mosaic GPU target has no `{op.kind}`", op.line)
         for op in filter(ir.has_effect, ir.walk(self.plan.body)):
             if op.blocks:
                 self._control(op)
@@ -197,8 +194,8 @@ class Registers:
     def _reduce(self, op: Op, form: Form) -> Value:
         (tile,), axes = op.args, self.axes(op.args[0])
         gone = tuple(axis for axis in axes if self.axes.follow(op, 0, axis) is None)
-        if op.attrs["op"].startswith("arg") or len(axes) > 2:
-            raise RefusedError("the Mosaic GPU target lacks this reduction", op.line)
+        if len(axes) > 2:
+            raise RefusedError("the Mosaic GPU target reduces tiles of two axes at most", op.line)
         back = {self.axes.follow(op, 0, axis): axis for axis in axes}
         if not gone:
             return self.get(tile, form.through(back.get))

@@ -1,7 +1,7 @@
 """Warp specialisation: one warpgroup copies, and the others compute, in turns if they like."""
 
 from max_evol.tools.compiler import ir
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.static import Expr
 from max_evol.tools.compiler.targets.gpu import pipeline

@@ -7,7 +7,8 @@ from max_evol.tools.compiler import dtypes, ir
 from max_evol.tools.compiler.emit.kernel import KernelText, finish, ref_name, spell
 from max_evol.tools.compiler.emit.names import Names, free_name
 from max_evol.tools.compiler.emit.operations import ROWS, Row, call
-from max_evol.tools.compiler.emit.printer import Printer, RefusedError
+from max_evol.tools.compiler.emit.printer import Printer
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Kernel, Op, Value
 from max_evol.tools.compiler.syntax import Code, tuple_of
 from max_evol.tools.compiler.transforms.addressing import Addressed

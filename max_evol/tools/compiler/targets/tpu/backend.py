@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from max_evol.tools.compiler.emit.module import Module
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.program import Launch, Program, launches
 from max_evol.tools.compiler.schedule import Knob, Schedule
 from max_evol.tools.compiler.static import Number

@@ -6,7 +6,7 @@ import numpy as np
 
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.analysis.axes import REARRANGING
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.transforms.maker import Maker
 from max_evol.tools.compiler.transforms.reblocking import retype

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.analysis import layout, nans
 from max_evol.tools.compiler.analysis.indexing import Indexing
-from max_evol.tools.compiler.emit.printer import RefusedError
+from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.static import Expr
@@ -59,7 +59,8 @@ def lower(launch: Launch, options: Options) -> Lowered:
     make = Materialiser(indexing, body, names)
     accesses.rewrite(body, make, placement)
     cleanup.remove_dead_code(body)
-    _require_32_bits(body)
+    if wide := widths.wide_operation(body):
+        raise RefusedError("a TPU kernel has no 64-bit arithmetic, and this needs it", wide.line)
     widths.narrow(body, names)
     waits.rotate(body, make)
     forms.shape_indices(body, make)
@@ -81,16 +82,6 @@ def lower(launch: Launch, options: Options) -> Lowered:
     _sink(body)
     cleanup.remove_dead_code(body)
     return Lowered(body, names, placement, scratch, indexing.bindings.parameters | make.parameters)
-
-
-def _require_32_bits(body: Block) -> None:
-    if widths.needed_width(body) != "wide":
-        return
-    wide = ("float64", "uint64", "int64")
-    ops = [op for op in ir.walk(body) if op.line and any(v.dtype in wide for v in op.results)]
-    op = next((op for op in ops if op.kind in ("mul", "shl")), ops[0])
-    message = f"a TPU kernel has no 64-bit arithmetic, and this {op.result.dtype} value needs it"
-    raise RefusedError(message, op.line)
 
 
 def _start_outputs(body: Block, make: Materialiser, placement: Placement) -> None:

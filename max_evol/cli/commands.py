@@ -161,7 +161,7 @@ def graph() -> None:
 
 @app.command()
 def doctor(executor: options.Executor = None, as_json: options.Json = False) -> None:
-    """Show what this machine can run, and how candidates are contained."""
+    """Check the libraries, hardware, providers and sandbox."""
     from max_evol.cli import health
 
     raise typer.Exit(health.show(as_json, executor))

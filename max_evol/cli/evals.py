@@ -57,7 +57,7 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print results.json alone.")] = False,
 ) -> None:
-    """Score the agents on suites of cases, and compare models and settings."""
+    """Score the agents, and compare models and settings."""
     from max_evol.cli.terminal import refuse
     from max_evol.evals.session import Order
     from max_evol.graph import faults

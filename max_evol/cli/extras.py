@@ -39,7 +39,10 @@ def chat(
 
 
 def mcp() -> None:
-    """Serve port, verify, optimize, the docs and kernel_db to a coding agent, over stdio."""
+    """Serve max_evol to a coding agent, over stdio.
+
+    It offers port, verify, optimize, the docs index and kernel_db.
+    """
     from max_evol.cli.mcp import server
 
     server.build().run("stdio")

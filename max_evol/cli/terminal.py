@@ -69,8 +69,14 @@ class ProgressLines:
     def __init__(self, errors: Console, status: Status) -> None:
         self._errors = errors
         self._status = status
+        self._refused: str | None = None  # the id of a run whose source could not be captured
 
     def __call__(self, event: Event) -> None:
+        # Nothing follows such a failure but the summary, which would say it a second time.
+        if (event.step, event.kind) == ("capture", "failed"):
+            self._refused = event.run_id
+        if event.run_id == self._refused:
+            return
         text = printable(event.text.partition("\n")[0])
         if event.kind == "started":
             self._status.update(Text(f"{event.step}: {text}"))

@@ -67,6 +67,17 @@ def test_refusals(world, arguments, code, told):
     assert told in done.stderr
 
 
+def test_a_bad_source_is_told_once(world):
+    world.hooks["capture"] = lambda *_: refuse("capture", "source", "the cause")
+    assert run("port", world.source).stderr == "error: the cause\n"
+
+
+def test_the_list_of_commands_cuts_no_line_short():
+    commands = run("--help").stdout.partition("Commands:")[2]
+    assert "doctor" in commands
+    assert "..." not in commands
+
+
 def test_text_stays_text_in_the_terminal(world):
     source = world.source.rename("[bold]a :smile: " + os.fsdecode(b"\xff") + ".py")
     world.hooks["lint"] = lambda values: refuse("lint", "lint", "[/red] x[i] \x1b[2J")

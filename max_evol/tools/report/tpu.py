@@ -1,8 +1,9 @@
 """How a TPU port's figures are put into words. An estimate is always called one."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from max_evol.tools.bench.tpu_records import TpuReport
+from max_evol.tools.bench.tpu_records import Profile, TpuReport
 
 
 def figure(report: TpuReport) -> str:
@@ -41,7 +42,14 @@ def rows(report: TpuReport) -> Iterator[tuple[str, str]]:
         yield "search", search(report)
     if profile := report.profile:
         yield "vmem", f"{profile.vmem_bytes / 2**20:.2f} MiB"
-        copies = f"{', '.join(profile.copies)}, with {profile.temporary_bytes:,} temporary bytes"
-        yield "copies", f"outside the kernels, XLA makes {copies if profile.copies else 'none'}"
+        yield "copies", f"outside the kernels, XLA makes {_copies(profile)}"
     for decision in report.decisions:
         yield "tpu", decision
+
+
+def _copies(profile: Profile) -> str:
+    counts = Counter(profile.copies).items()
+    told = ", ".join(shape if n == 1 else f"{n} of {shape}" for shape, n in counts) or "none"
+    if profile.copies and profile.temporary_bytes:
+        told += f", with {profile.temporary_bytes:,} temporary bytes"
+    return told

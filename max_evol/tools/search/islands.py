@@ -86,6 +86,7 @@ class _Islands:
         IslandLedger.join(list(self._ledgers.values()))
         self._all: list[_Island] = []
         self._live: list[_Island] = []
+        self._sent_by_lost = 0
 
     def found(self, strategy: Strategy) -> None:
         """The first island has the seeds and the strategy, which may be asking a model."""
@@ -110,12 +111,11 @@ class _Islands:
     def explore(self, stop: threading.Event) -> Stop:
         while not stop.is_set():
             self._collect()
-            if reason := self._reason_to_stop():
-                # What is on its way was asked for, and may be the best.
-                while reason in ("exhausted", "candidates") and self._is_timing(stop):
-                    self._collect()
+            reason = self._reason_to_stop()
+            # What is on its way was asked for, and may be the best.
+            if reason and not (reason in ("exhausted", "candidates") and self._is_timing()):
                 return reason
-            if ready := [each for each in self._live if each.jobs.has_room and not each.exhausted]:
+            if not reason and (ready := self._ready()):
                 island = min(ready, key=_Island.need)
                 island.turns += 1
                 island.exhausted = not island.explorer.advance(stop)
@@ -150,7 +150,9 @@ class _Islands:
         self, own: Iterator[Proposal | None], ledger: IslandLedger
     ) -> Iterator[Proposal | None]:
         while True:
-            yield from itertools.islice(own, EPOCH)
+            for proposal in itertools.islice(own, EPOCH):
+                ledger.claim(proposal)
+                yield proposal
             if migrant := ledger.migrant(self._rng):
                 yield migrant
 
@@ -161,16 +163,22 @@ class _Islands:
 
     def _reason_to_stop(self) -> Stop | None:
         most = self._options.candidates
-        if most is not None and sum(island.explorer.sent for island in self._all) >= most:
+        if (
+            most is not None
+            and self._sent_by_lost + sum(each.explorer.sent for each in self._live) >= most
+        ):
             return "candidates"
         if self._live[0].exhausted:
             return "exhausted"
         return next(filter(None, (each.explorer.reason_to_stop() for each in self._live)), None)
 
-    def _is_timing(self, stop: threading.Event) -> bool:
+    def _ready(self) -> list[_Island]:
+        return [each for each in self._live if each.jobs.has_room and not each.exhausted]
+
+    def _is_timing(self) -> bool:
         late = any(each.explorer.reason_to_stop() == "budget" for each in self._live)
         busy = any(each.jobs.running("time") for each in self._live)
-        return busy and not late and not stop.wait(_POLL_SECONDS)
+        return busy and not late
 
     def _gather(self, host: _Island) -> None:
         """Has the other islands' champions timed on the card that will choose between them."""
@@ -203,6 +211,10 @@ class _Islands:
             if not island.rig.lost or len(self._live) == 1:
                 raise
             self._live.remove(island)
+            self._sent_by_lost += island.explorer.sent - len(island.jobs.running("time"))
+            island.ledger.give_up()
+            for other in self._live:
+                other.exhausted = False
 
     def _tell(self, number: int, candidate: Candidate, _: Candidate) -> None:
         """The best so far is always one device's."""

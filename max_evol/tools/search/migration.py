@@ -1,9 +1,13 @@
 """What passes between islands: schedules and failures, and never a time."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 
-from max_evol.tools.search.ledger import Ledger
+from max_evol.tools.compiler.schedule import Knob
+from max_evol.tools.search.db import KernelDB
+from max_evol.tools.search.genes import Genome
+from max_evol.tools.search.ledger import Ledger, Progress
 from max_evol.tools.search.records import RANKED, Candidate
 from max_evol.tools.search.strategy import Proposal
 
@@ -13,8 +17,18 @@ MIGRANT = "migrant"
 class IslandLedger(Ledger):
     """A candidate that fails on one island has failed on all: a race need not show twice."""
 
-    _neighbours: tuple["IslandLedger", ...] = ()
-    _invited: frozenset[str] = frozenset()
+    def __init__(
+        self,
+        db: KernelDB,
+        start: Candidate,
+        knobs: Sequence[Knob],
+        progress: Progress | None,
+        island: int,
+    ) -> None:
+        super().__init__(db, start, knobs, progress, island)
+        self._neighbours: list[IslandLedger] = []
+        self._invited: set[str] = set()
+        self._claimed: set[Genome] = set()
 
     @staticmethod
     def join(ledgers: list["IslandLedger"]) -> None:
@@ -22,7 +36,7 @@ class IslandLedger(Ledger):
         seen = {genome for ledger in ledgers for genome in ledger.seen}
         for ledger in ledgers:
             ledger.seen = seen
-            ledger._neighbours = tuple(other for other in ledgers if other is not ledger)
+            ledger._neighbours = [other for other in ledgers if other is not ledger]
 
     def record(self, candidate: Candidate, code: str | None = None) -> None:
         key = candidate.key
@@ -34,6 +48,14 @@ class IslandLedger(Ledger):
         for other, row in twins if _is_bad(candidate) else ():
             if not row.failure:
                 Ledger.record(other, replace(row, verdict="failed", failure=candidate.failure))
+
+    def claim(self, proposal: Proposal | None) -> None:
+        if proposal and not isinstance(proposal.content, str):
+            self._claimed.add(proposal.content)
+
+    def give_up(self) -> None:
+        """What was in flight when its device was lost is free for the others to propose."""
+        self.seen -= self._claimed - {self.genome(row) for row in self.rows}
 
     def migrant(self, rng: random.Random) -> Proposal | None:
         """The leading schedule of some other island, if one is new here."""
@@ -61,7 +83,7 @@ class IslandLedger(Ledger):
         return row.sha256 not in self.modules and row.key not in self._invited
 
     def _invite(self, row: Candidate) -> Proposal:
-        self._invited |= {row.key}
+        self._invited.add(row.key)
         if row.schedule:
             return Proposal(self.genome(row), MIGRANT)
         return Proposal(self.code(row), row.mutation, self.start.key)  # which names its author

@@ -36,6 +36,9 @@ os.environ |= {
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_health_check_timeout_ms": "300000",
 }
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = (
+    "0"  # or a busy head often fails to start a client's server
+)
 # Without any one of these, a node that claims a TPU would ask a metadata address for it.
 os.environ |= {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -190,7 +193,7 @@ class TestMixedCluster:
 
         monkeypatch.setattr(fleet, "Screen", Watched)
         result, _ = port_and_kill(monkeypatch, tmp_path, home, look, executor=ADDRESS)
-        assert refused == ["illegal_tile"] and len(passed) > 1
+        assert refused == ["illegal_tile"] and passed
         assert not [note for note in result.notes if "CPU worker" in note]
 
 

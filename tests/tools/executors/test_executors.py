@@ -5,11 +5,13 @@ import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from max_evol import api
 from max_evol.tools.bench import lock
+from max_evol.tools.executors.machines import ray_cluster
 from max_evol.tools.executors.registry import GROUP
 from max_evol.tools.executors.remote import frames, needs
 from max_evol.tools.executors.remote.command import CommandPipe
@@ -113,6 +115,16 @@ def test_each_card_has_a_timing_slot_of_its_own(monkeypatch, tmp_path):
 
     with ThreadPoolExecutor() as pool, lock.exclusive(CARD):
         assert pool.submit(time_on_another).result(timeout=30)
+
+
+@pytest.mark.parametrize(
+    ("told", "tries"), [("Starting Ray client server failed", 4), ("connection timeout", 1)]
+)
+def test_only_rays_own_race_makes_it_connect_again(told, tries):
+    ray = mock.Mock(**{"init.side_effect": ConnectionAbortedError(told)})
+    with pytest.raises(ConnectionError, match=told):
+        ray_cluster._connect(ray, "auto", {})
+    assert ray.init.call_count == tries
 
 
 def test_silence_ends_a_connection():

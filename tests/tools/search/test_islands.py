@@ -127,6 +127,11 @@ def test_another_island_holds_the_finals_if_the_first_is_lost(db, tasks):
     assert "unavailable" not in {row.failure.kind for row in db.candidates("run") if row.failure}
 
 
+def test_a_lost_device_costs_no_candidate(db):
+    outcome, fleet = run(db, [Card(), lost_after(2)], None, Space(SMALL))
+    assert (outcome.stopped, db.count("run"), len(fleet.notes)) == ("exhausted", 25, 1)
+
+
 def test_a_rewrite_outlives_its_island_and_keeps_its_author(db):
     def rewrite(parent, code):
         return json.dumps(json.loads(code) | {"rewritten": True})

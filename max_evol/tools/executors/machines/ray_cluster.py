@@ -24,6 +24,7 @@ _RESOURCES = ("GPU", "TPU", "CPU")  # the first that the cluster has is the defa
 _QUEUE_SECONDS = 3600.0  # for a run's first device, which other runs may be holding
 _SPARE_SECONDS = 30.0  # for one more device, or for one in place of a lost one
 _LEAVING_SECONDS = 10.0
+_CONNECTING_TRIES = 4
 _CORES_A_RUN = 2  # where there are no devices: its source, candidate and judge each have a process
 # A host that has claimed no device must not use one that lies on its node.
 _NO_DEVICE = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
@@ -108,7 +109,7 @@ class RayCluster(Machine):
             if not ray.is_initialized():
                 quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
                 if self._address:
-                    ray.init("auto" if self._address == "auto" else self.name, **quiet)
+                    _connect(ray, "auto" if self._address == "auto" else self.name, quiet)
                 else:
                     ray.init("local", include_dashboard=False, **quiet)
                 _joined[:] = [self.name]
@@ -118,6 +119,17 @@ class RayCluster(Machine):
         # A resource that is named may be absent: an autoscaler adds a node when it is asked for.
         self._resource = self._resource or next((r for r in _RESOURCES if there.get(r)), "CPU")
         return ray, self._resource
+
+
+def _connect(ray: Any, address: str, options: dict[str, Any]) -> None:
+    """The head forks a server for each client, and a race in gRPC sometimes kills the child."""
+    for left in reversed(range(_CONNECTING_TRIES)):
+        try:
+            ray.init(address, **options)
+            return
+        except ConnectionError as error:
+            if not left or "Starting Ray client server failed" not in str(error):
+                raise
 
 
 class _ActorPipe:

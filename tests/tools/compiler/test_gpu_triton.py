@@ -122,3 +122,22 @@ def test_a_runaway_unrolling_is_refused_by_its_limit(workbench):
 @pytest.mark.parametrize("text", ['a """ b', 'ends"', "back\\", "two\nlines\x00", '""""'])
 def test_a_docstring_stays_text(text):
     assert ast.literal_eval(docstring(text)).strip() == text
+
+
+def test_launches_of_one_kernel_keep_their_own_warps(workbench):
+    path = workbench.case_file("""
+        @triton.jit
+        def double(x_ptr, N: tl.constexpr):
+            tl.store(x_ptr + tl.arange(0, N), 2 * tl.load(x_ptr + tl.arange(0, N)))
+
+        def run(x):
+            y = x.clone()
+            double[(1,)](y, 16, num_warps=2 if len(x) < 99 else 8)
+            double[(1,)](y, 16, num_warps=1)
+            return y
+
+        def get_inputs():
+            return [torch.randn(16)]
+    """)
+    text = workbench.text(path, "gpu-triton")
+    assert "num_warps: int = 0" in text and "num_warps=config.num_warps or 1," in text

@@ -10,7 +10,7 @@ from max_evol.tools.compiler.emit.module import Module
 from max_evol.tools.compiler.program import Launch, Program, launches
 from max_evol.tools.compiler.schedule import Knob, Schedule
 from max_evol.tools.compiler.static import Number
-from max_evol.tools.compiler.targets.gpu_triton.launch import needs_x64, write_launch
+from max_evol.tools.compiler.targets.gpu_triton.launch import fixed_option, needs_x64, write_launch
 from max_evol.tools.compiler.transforms.fills import drop_fills
 
 _WARPS = (1, 2, 4, 8, 16, 32)
@@ -37,13 +37,13 @@ def knobs(program: Program) -> list[Knob]:
             Knob(
                 f"{launch.prefix}num_warps",
                 "warps",
-                *_option(launch, "num_warps", 4, _WARPS),
+                *_option(program, launch, "num_warps", _WARPS),
                 "layout",
             ),
             Knob(
                 f"{launch.prefix}num_stages",
                 "stages",
-                *_option(launch, "num_stages", 3, stages),
+                *_option(program, launch, "num_stages", stages),
                 "pipelining",
                 True,
             ),
@@ -58,11 +58,10 @@ def knobs(program: Program) -> list[Knob]:
 
 
 def _option(
-    launch: Launch, name: str, usual: int, choices: tuple[int, ...]
+    program: Program, launch: Launch, name: str, choices: tuple[int, ...]
 ) -> tuple[Number, tuple[Number, ...]]:
     configured = [config[name] for config in launch.configs if name in config]
-    given = launch.options.get(name, usual)
-    default = configured[0] if configured else given if isinstance(given, int) else 0
+    default = fixed_option(program, launch, name) or 0
     return default, tuple(sorted({default, *configured, *choices}))
 
 

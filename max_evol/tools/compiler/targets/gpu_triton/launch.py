@@ -11,8 +11,9 @@ from max_evol.tools.compiler.emit.names import Names, free_name
 from max_evol.tools.compiler.emit.operations import call
 from max_evol.tools.compiler.emit.printer import Printer
 from max_evol.tools.compiler.ir import Block
-from max_evol.tools.compiler.program import Launch
+from max_evol.tools.compiler.program import Launch, Program, launches
 from max_evol.tools.compiler.schedule import Schedule
+from max_evol.tools.compiler.static import Number
 from max_evol.tools.compiler.syntax import Code, tuple_of
 from max_evol.tools.compiler.targets.gpu_triton.kernel import write_kernel
 from max_evol.tools.compiler.transforms import widths
@@ -20,6 +21,8 @@ from max_evol.tools.compiler.transforms.addressing import Addressed, Window, add
 from max_evol.tools.compiler.transforms.fills import drop_fills
 from max_evol.tools.compiler.transforms.materialise import Materialiser
 from max_evol.tools.compiler.transforms.widths import Width
+
+_USUAL = {"num_warps": 4, "num_stages": 3}  # Triton's defaults
 
 
 @functools.lru_cache(maxsize=64)
@@ -71,7 +74,7 @@ def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str
 
     position = {id(ref): i for i, ref in enumerate(inputs)}
     aliases = {position[id(ref)]: i for i, ref in enumerate(written) if id(ref) in position}
-    options = {option: _option(launch, host, option) for option in ("num_warps", "num_stages")}
+    options = {option: _option(module.program, launch, host, option) for option in _USUAL}
     code = call(
         "pl.pallas_call",
         host.kernel(name, text),
@@ -104,11 +107,21 @@ def _share(specs: dict[int, str], refs: list[Ref], taken: set[str]) -> list[str]
     return lines
 
 
-def _option(launch: Launch, host: Host, name: str) -> str:
-    """Where the source computes an option from the sizes, 0 in the Config leaves it to do so."""
-    tuned, given = f"config.{launch.prefix}{name}", launch.options.get(name, 0)
-    computed = not static.is_number(given) and given != static.Sym(tuned)
-    return f"{tuned} or {host.code(given).at_least(2)}" if computed else tuned
+def fixed_option(program: Program, launch: Launch, name: str) -> Number | None:
+    """The source's value, unless it follows the sizes or differs among the kernel's launches."""
+    if configured := [config[name] for config in launch.configs if name in config]:
+        return configured[0]
+    sharing = (other for other in launches(program) if other.prefix == launch.prefix)
+    first, *others = {other.options.get(name, _USUAL[name]) for other in (launch, *sharing)}
+    return first if isinstance(first, int) and not others else None
+
+
+def _option(program: Program, launch: Launch, host: Host, name: str) -> str:
+    """Where the source has no one value, 0 in the Config leaves each launch its own."""
+    tuned, given = f"config.{launch.prefix}{name}", launch.options.get(name, _USUAL[name])
+    if fixed_option(program, launch, name) is not None or given == static.Sym(tuned):
+        return tuned
+    return f"{tuned} or {host.code(given).at_least(2)}"
 
 
 def _spec(

@@ -77,7 +77,9 @@ def test_each_extra_exists(page):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     code = "\n".join([*spans(page), *fences(page, "", "sh")])
     named = {
-        each for extras in re.findall(r"max-evol\[(.*?)\]", code) for each in extras.split(",")
+        each
+        for extras in re.findall(r"(?:max-evol|'\.)\[(.*?)\]", code)
+        for each in extras.split(",")
     }
     assert named <= set(project["optional-dependencies"])
 

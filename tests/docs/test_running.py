@@ -53,7 +53,7 @@ def test_a_command_runs(line):
     if words[0] in ("port", "verify"):
         assert printed.startswith(("checked:", "verified:"))
     else:
-        assert "1." in printed
+        assert {"doctor": "triton", "knowledge": "1."}[words[0]] in printed
 
 
 def test_the_python_example_ports_a_kernel():

@@ -221,6 +221,12 @@ def test_an_edited_port_is_kept_without_force(world):
     assert world.delivered()["BLOCK"] == 128
 
 
+def test_replacing_another_targets_port_is_said(world):
+    first = world.port(target="gpu-triton")
+    assert world.port(target="gpu-triton").notes == first.notes
+    assert "replaces the `gpu-triton` port" in world.port(target="gpu").notes[-1]
+
+
 def test_a_port_edited_during_a_run_is_kept_and_the_run_is_not_lost(world):
     world.port()
     with pytest.raises(api.RunError, match="--force"):

@@ -1,6 +1,8 @@
 """Step 12: the module, its tests, the report and result.json."""
 
+import json
 import shutil
+from pathlib import Path
 from typing import Any
 
 from max_evol.graph import modules, recital, verdict
@@ -46,9 +48,22 @@ def _hand_over(result: Result, code: bytes, story: Story, context: Context) -> R
     tests = {path.name: path.read_bytes() for path in written}
     paths = {"module": f"{name}.py", "tests": f"test_{name}.py", "report": "report.html"}
     result = result.model_copy(update={key: out / file for key, file in paths.items()})
+    result = result.model_copy(update={"notes": (*result.notes, *_displaced(result, out))})
     contents = {paths["module"]: code, **tests, **_records(result, code, story)}
     files.deliver(out, contents, force=context.request.force)
     return result
+
+
+def _displaced(result: Result, out: Path) -> list[str]:
+    """A port for another target shares the folder, and may have taken long to tune."""
+    try:
+        earlier = json.loads((out / "result.json").read_bytes())
+        target, run, module = earlier["target"], earlier["run_id"], earlier["module"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    if not module or target == result.target:
+        return []
+    return [f"This replaces the `{target}` port of run {run}. Give each target its own --out."]
 
 
 def _report(result: Result, code: bytes | None, story: Story, context: Context) -> Result:

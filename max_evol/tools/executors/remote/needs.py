@@ -11,7 +11,7 @@ from max_evol.tools.executors.remote.machine import Facts
 
 PYTHON = "3.12"
 
-_JAX = "jax{}>=0.11.2"
+_JAX = "jax{}>=0.11.2,<0.12"
 _ALWAYS = ("ml-dtypes>=0.5", "numpy>=2.1", "psutil>=6")
 _FOR: dict[Duty, tuple[str, ...]] = {
     "source": ("torch>=2.11", "triton>=3.6,<3.7"),

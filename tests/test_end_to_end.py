@@ -146,7 +146,13 @@ def test_verify(name, code):
 def test_a_run_stopped_after_every_step_finishes_and_leaves_no_process(sent):
     arguments = ["port", str(EXAMPLES / "softmax.py"), "--effort", "none"]
     for step in ("capture", "analyse", "translate", "lint", "compile", "shapes"):
-        with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as run:
+        with subprocess.Popen(
+            [*COMMAND, *arguments],
+            stderr=subprocess.PIPE,
+            text=True,
+            # A shell starts its background jobs with Ctrl-C ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as run:
             next(line for line in run.stderr if line.split()[:2] == ["ok", step])
             workers = psutil.Process(run.pid).children(recursive=True)
             run.send_signal(sent)

@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from max_evol.tools.verify import walk
 from max_evol.tools.verify.simulator.evaluate import HazardError, Run
+from max_evol.tools.verify.simulator.memory import poison
 
 _PARAMS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, random_seed=0)
 _HASTY = {"xla_backend_optimization_level": 0}  # callbacks take the time, not the arithmetic
@@ -29,6 +30,8 @@ _false_claims: list[str] = []
 
 def launch(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
     """A race only prints in some versions of JAX, and raises in others."""
+    if 0 in eqn.params["grid_mapping"].grid:  # the interpreter divides by it
+        return _untouched(eqn, operands, run)
     _false_claims.clear()
     printed = io.StringIO()
     try:
@@ -49,6 +52,16 @@ def launch(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
     # The interpreter does not say which branches it took, so none is reported as unreached.
     run.reached.update(j for inner in walk.equations(eqn) for j in walk.inner_jaxprs(inner))
     return results
+
+
+def _untouched(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
+    """The outputs of a kernel that has no programs."""
+    given = operands[eqn.params["grid_mapping"].num_dynamic_grid_bounds :]
+    aliased = {output: given[source] for source, output in eqn.params["input_output_aliases"]}
+    return [
+        np.asarray(aliased[i]) if i in aliased else poison(v.aval.shape, v.aval.dtype, run.turn)
+        for i, v in enumerate(eqn.outvars)
+    ]
 
 
 def _has_a_chip() -> bool:

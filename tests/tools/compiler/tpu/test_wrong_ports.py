@@ -27,6 +27,12 @@ def test_a_false_multiple_of_is_caught(tpu_rig):
     assert "claims that 4 is a multiple of 8" in failure.message
 
 
+def test_a_grid_that_rounds_down_to_nothing_leaves_its_output_undefined(tpu_rig):
+    edit = "pl.cdiv(rows, config.block_rows)", "rows // config.block_rows"
+    port = tpu_rig.write(emit(tpu_rig, SOFTMAX), edit)
+    assert failure_of(tpu_rig.ladder(SOFTMAX, "tpu").numerics, port).kind == "mismatch"
+
+
 def test_a_float32_dot_may_not_round_its_operands_unseen(tpu_rig):
     path = "tests/kernels/traps/grouped_matmul.py"
     port = tpu_rig.write(emit(tpu_rig, path, exact_dots=False))

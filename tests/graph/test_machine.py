@@ -158,6 +158,18 @@ def test_the_search_delivers_the_bytes_that_it_timed(world, home):
     assert sum(result.search.tried.values()) == len(candidates(home, result)) > 1
 
 
+def test_what_overflowed_on_one_target_is_open_to_the_search_on_the_next(world, home):
+    world.device = GPU
+    world.hooks["compile"] = lambda v: v["target"] == "gpu" and refuse("compile", "on_chip_memory")
+    result = world.port()
+    rows = candidates(home, result)
+    overflowed = [row.schedule.values for row in rows if row.verdict == "failed"]
+    assert result.target == "gpu-triton" and len(overflowed) > 1
+    assert [row for row in rows if row.verdict == "pruned"] == []
+    timed = [row.schedule.values for row in rows if row.measurement]
+    assert [values for values in overflowed if values not in timed] == []
+
+
 def test_effort_none_times_the_first_port_and_stops(world):
     world.device = GPU
     result = world.port(effort="none")

@@ -81,6 +81,7 @@ def _smaller_overflow(candidate: Candidate, ledger: Ledger) -> Candidate | None:
         if (
             row.verdict == "failed"
             and row.schedule
+            and ledger.is_in_space(row)
             and row.failure
             and row.failure.kind == "on_chip_memory"
             and (row.tile_volume or 0) <= (candidate.tile_volume or 0)

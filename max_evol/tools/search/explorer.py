@@ -87,7 +87,8 @@ class Explorer:
         candidate, code = admission.admit(proposal, self._space, self._ledger, limit)
         if candidate.verdict == "pending":
             self._jobs.submit("time", candidate, code)
-        elif candidate.schedule:  # a repeated rewrite has its original's key, and adds nothing
+        elif candidate.schedule and candidate.key not in self._ledger:
+            # A repeated rewrite or draft has its original's key, and would erase its verdict.
             self._ledger.record(candidate)
 
     def _check_due(self) -> tuple[Task, Candidate] | None:

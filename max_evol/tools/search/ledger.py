@@ -34,8 +34,9 @@ class Ledger:
         self._spent = sum(row.seconds for row in self._rows.values())
         self._mark = time.monotonic()
         self._contenders: list[Candidate] | None = None
+        self._lineage = self._ancestors(start)
         # Both also hold what is on the device now.
-        self.seen = {self.genome(row) for row in self._rows.values()}
+        self.seen = {self.genome(row) for row in self._rows.values() if self.is_in_space(row)}
         self.modules = {row.sha256 for row in self._rows.values()}
 
     def __getitem__(self, key: str) -> Candidate:
@@ -59,6 +60,10 @@ class Ledger:
 
     def genome(self, candidate: Candidate) -> Genome:
         return genes.read(self.knobs, candidate.schedule.values if candidate.schedule else {})
+
+    def is_in_space(self, row: Candidate) -> bool:
+        """False for a draft that was given up before the first port, maybe on another target."""
+        return row.device == self.start.device or row.key in self._lineage
 
     def code(self, candidate: Candidate) -> str:
         code = self._db.code(candidate)
@@ -90,6 +95,13 @@ class Ledger:
                 ranked + self._hopeful(unchecked, ranked), key=archive.latency
             )
         return self._contenders
+
+    def _ancestors(self, candidate: Candidate) -> set[str]:
+        keys, key = set[str](), candidate.parent
+        while key in self._rows and key not in keys:  # a model's repair may be its own parent
+            keys.add(key)
+            key = self._rows[key].parent
+        return keys
 
     def _hopeful(self, unchecked: list[Candidate], right: list[Candidate]) -> list[Candidate]:
         """Leaves out those that are more like a wrong candidate than like any right one.

@@ -101,7 +101,7 @@ def resume(
             return _verdict(folder.result())
         # The source may import, or open, files by their relative names.
         with contextlib.chdir(request.directory if request.directory.is_dir() else "."):
-            settings = load_settings(model=model, translator="auto")
+            settings = load_settings(model=model)
             if model is not None:
                 changes = {"models": _models(settings, request.command, request.translator)}
                 request = request.model_copy(update=changes)
@@ -157,7 +157,8 @@ def _workers(folder: RunFolder, request: Request) -> Workers:
 
 def _models(settings: Settings, command: Command, translator: str) -> dict[Agent, tuple[str, ...]]:
     if translator == "model" and command == "port" and not settings.models_for("translator"):
-        raise FailureError(Failure("capture", "usage", "this run needs a model to translate"))
+        message = "the translator is 'model', so give --model PROVIDER:NAME too"
+        raise FailureError(Failure("capture", "usage", message))
     return {name: found for name in _AT_WORK[command] if (found := settings.models_for(name))}
 
 

@@ -146,8 +146,10 @@ def load_settings(**flags: object) -> Settings:
         hint = _suggestion(str(values[name]), _CHOICES.get(name, ()))
         message = f"{origins[name]} cannot be {values[name]!r}: {reason[0].lower()}{reason[1:]}."
         raise _usage(message + hint) from None
-    if settings.translator == "model" and not settings.models_for("translator"):
-        raise _usage(f"{origins['translator']} is 'model', so give --model PROVIDER:NAME too.")
+    # The file and the environment also serve commands that translate nothing: `port` checks those.
+    wants_a_model = "translator" in given and settings.translator == "model"
+    if wants_a_model and not settings.models_for("translator"):
+        raise _usage("--translator is 'model', so give --model PROVIDER:NAME too.")
     return settings
 
 

@@ -32,7 +32,6 @@ def test_a_file_as_editors_save_it(toml, encoding):
         ('budget = "soon"', "such as 90s"),
         ("budget = -1", "greater than 0"),
         ('model = "gpt-5"', "expected PROVIDER:NAME"),
-        ('translator = "model"', "give --model"),
         ('[models]\nplaner = "a:b"', "models in max-evol.toml, at planer"),
         ('[providers.a]\nkey_variable = "HOME"', "ends in _KEY"),
         ("effort = full", "cannot be read: .*line 1"),
@@ -43,6 +42,13 @@ def test_a_mistake_in_the_file_is_named(toml, text, told):
     with pytest.raises(FailureError, match=told) as caught:
         load_settings()
     assert caught.value.failure.kind == "usage"
+
+
+def test_only_the_flag_for_a_models_translation_needs_a_model_at_once(toml):
+    toml.write_text('translator = "model"')
+    assert load_settings().translator == "model"
+    with pytest.raises(FailureError, match="give --model"):
+        load_settings(translator="model")
 
 
 def test_a_key_in_the_file_is_refused_and_not_shown(toml):

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from max_evol.cli.commands import app
 from max_evol.graph import machine
+from tests.graph.test_survival import at, interrupt
 from tests.graph.world import GPU, refuse
 
 
@@ -65,6 +66,17 @@ def test_refusals(world, arguments, code, told):
     done = run(*arguments)
     assert (done.exit_code, done.stdout) == (code, "")
     assert told in done.stderr
+
+
+def test_a_file_that_wants_a_model_to_translate_stops_only_a_port_without_one(world, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        world.port(progress=at("lint", interrupt))
+    (tmp_path / "max-evol.toml").write_text('translator = "model"')
+    refused = run("port", "scale.py")
+    assert refused.exit_code == 2 and "give --model" in refused.stderr
+    assert run("resume").exit_code == 0
+    assert run("runs").exit_code == 0
+    assert run("verify", "scale.py", world.module).exit_code == 0
 
 
 def test_a_bad_source_is_told_once(world):

@@ -16,7 +16,7 @@ from rich.text import Text
 from max_evol import api
 from max_evol.cli.terminal import INTERRUPTED, ProgressLines, console, refuse
 from max_evol.graph.events import Event, Progress
-from max_evol.settings import load_settings
+from max_evol.settings import Settings, load_settings
 from max_evol.tools.executors.registry import capacity
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report.result import FORMAT_VERSION, Result
@@ -63,12 +63,13 @@ def _ported(
     sources: Sequence[str], flags: Mapping[str, Any], errors: Console
 ) -> Iterator[tuple[str, Result]]:
     names = dict(zip(sources, _names(sources), strict=True))
+    settings = _settings(flags)
+    parent = settings.out if settings and settings.out else Path("ports")
 
     def port(source: str, progress: Progress) -> tuple[str, Result]:
         number = sources.index(source) + 1
         errors.print(Text(f"[{number}/{len(sources)}] {printable(source)}", "bold"))
-        out = Path(flags.get("out") or "ports") / names[source]
-        options: dict[str, Any] = {**flags, "out": out, "progress": progress}
+        options: dict[str, Any] = {**flags, "out": parent / names[source], "progress": progress}
         try:
             return source, api.port(source, **options)
         except api.RunError as error:
@@ -83,7 +84,7 @@ def _ported(
 
             return tell
 
-        if (width := min(len(sources), _at_once(flags))) == 1:
+        if (width := min(len(sources), _at_once(settings))) == 1:
             yield from (port(source, lines) for source in sources)  # here, where Ctrl-C arrives
             return
         # Each run waits in the cluster's own queue for its device.
@@ -91,12 +92,17 @@ def _ported(
             yield from pool.imap_unordered(lambda source: port(source, named(source)), sources)
 
 
-def _at_once(flags: Mapping[str, Any]) -> int:
+def _settings(flags: Mapping[str, Any]) -> Settings | None:
     try:
-        settings = load_settings(executor=flags.get("executor"), record=flags.get("record"))
+        return load_settings(**{name: flags.get(name) for name in Settings.model_fields})
     except FailureError:
-        return 1  # each run says what is wrong
-    return 1 if settings.record else capacity(settings.executor)  # they would share the recording
+        return None  # each run says what is wrong
+
+
+def _at_once(settings: Settings | None) -> int:
+    if settings is None or settings.record:  # runs side by side would share the recording
+        return 1
+    return capacity(settings.executor)
 
 
 def _is_skipped(file: Path) -> bool:

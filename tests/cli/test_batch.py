@@ -24,6 +24,20 @@ def test_sources_of_one_name_get_a_folder_each(world, tmp_path):
     assert [result["module"].split("/")[-2] for result in results] == ["scale", "scale_2"]
 
 
+def test_the_out_setting_holds_as_the_flag_does(world, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAX_EVOL_OUT", "elsewhere")
+    assert run("port", tmp_path).exit_code == 0
+    assert (tmp_path / "elsewhere/scale/scale_pallas.py").is_file()
+
+
+def test_a_bad_setting_fails_each_source(world, tmp_path, monkeypatch):
+    (tmp_path / "other.py").write_text("# another\n")
+    monkeypatch.setenv("MAX_EVOL_EFFORT", "ful")
+    done = run("port", tmp_path)
+    assert (done.stdout + done.stderr).count("Did you mean 'full'") == 2
+    assert done.exit_code == 1
+
+
 def test_a_folder_without_sources_is_bad_usage(tmp_path):
     done = run("port", tmp_path)
     assert done.exit_code == 2 and "no source in this folder" in done.stderr

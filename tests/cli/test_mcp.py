@@ -62,6 +62,14 @@ async def test_the_tools_and_their_refusals(tmp_path):
         assert "target" in await call("port", source=SOFTMAX, target="cpu")
 
 
+async def test_a_folder_gives_a_result_for_each_source(tmp_path):
+    (tmp_path / "broken.py").write_text("def f(:\n")
+    async with connected(tmp_path) as (_, call, _):
+        (result,) = (await call("port", source=str(tmp_path)))["results"]
+    assert result["status"] == "error" and "syntax error" in result["failure"]["message"]
+    assert "steps" not in result
+
+
 async def test_a_port_with_progress_and_then_its_records(tmp_path):
     async with connected(tmp_path) as (_, call, heard):
         result = await call("port", source=SOFTMAX, target="gpu-triton", effort="none")

@@ -61,10 +61,16 @@ async def run(words: Sequence[str], report: Report, slots: anyio.Semaphore) -> d
         result = json.loads(output)
     except ValueError:
         raise ToolError("the run ended without a result:\n" + "\n".join(lines[1:][-20:])) from None
+    if "results" in result:  # of a folder, in which one source's error must not hide the others
+        return {"results": [_slim(each) for each in result["results"]]}
     if result["status"] == "error":
         failure = result["failure"]
         place = ":".join(str(failure[key]) for key in ("file", "line") if failure.get(key))
         raise ToolError(f"{place}: {failure['message']}" if place else failure["message"])
+    return _slim(result)
+
+
+def _slim(result: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in result.items() if key not in _BULKY}
 
 

@@ -12,7 +12,7 @@ from max_evol.knowledge import notes
 from max_evol.tools.capture.spec import read_source
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.failure import Failure, FailureError
-from max_evol.tools.report import wording
+from max_evol.tools.report import tpu, wording
 from max_evol.tools.report.result import Result
 from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.records import Candidate
@@ -107,6 +107,8 @@ def timings(accounts: Sequence[Account]) -> Iterator[str]:
         yield f"{number}. {' '.join(filter(None, words))}"
         if result and result.timing:
             yield f"   {wording.speed(result.timing)}"
+        elif result and result.tpu:
+            yield f"   {tpu.speed(result.tpu)}"
         else:
             yield f"   {(result and result.not_timed) or 'not timed'}"
 

@@ -49,10 +49,12 @@ def keep(text: str, folder: Path) -> tuple[str, list[str]]:
     files.write(path, data)
     if runs_itself or not outermost:
         return str(path), []
-    given = outermost[-1].args
-    return f"{path}:{name}", [
-        arg.arg for arg in given.args[: len(given.args) - len(given.defaults)]
-    ]
+    return f"{path}:{name}", _required(outermost[-1].args)
+
+
+def _required(parameters: ast.arguments) -> list[str]:
+    names = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
+    return names[: len(names) - len(parameters.defaults)]
 
 
 def _names(node: ast.AST) -> set[str]:

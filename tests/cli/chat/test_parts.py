@@ -3,11 +3,14 @@
 import io
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from max_evol.cli.chat import conversation, loop, pasting, phrases
+from max_evol.cli.chat import accounts, conversation, loop, pasting, phrases
+from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.failure import FailureError
+from max_evol.tools.report.result import Result
 from tests.agents.loopback import Loopback, Say
 from tests.cli.chat.test_terminal import KERNEL
 from tests.graph.world import refuse
@@ -49,6 +52,7 @@ def test_phrases(line, command):
     [
         ("", ".py:add_one", ["x"]),
         ("def twice(a, b=1):\n    return add_one(add_one(a))\n", ".py:twice", ["a"]),
+        ("def only(a, /, b, c=1):\n    return add_one(a)\n", ".py:only", ["a", "b"]),
         ("print(add_one(torch.ones(3)))\n", ".py", []),
         ("def get_inputs(): ...\n", ".py", []),
     ],
@@ -113,6 +117,13 @@ def test_every_way_to_start_a_run(piped, world):
     assert world.delivered()["BLOCK"] == 128
     assert "the candidate matches the source" in shown
     assert "This list" not in shown
+
+
+def test_timings_give_a_tpu_ports_figure():
+    report = TpuReport("v5e", measured_ms=0.25)
+    result = Result(status="verified", command="port", source="k.py", tpu=report)
+    run = SimpleNamespace(folder=SimpleNamespace(id="a"), target="tpu", versions=[], result=result)
+    assert list(accounts.timings([run])) == ["1. a tpu verified", "   0.25 ms, measured on v5e"]
 
 
 def test_a_question_without_a_model_goes_to_the_docs(piped):

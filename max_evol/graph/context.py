@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,7 @@ from max_evol.tools.report import files
 from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.records import Run
 from max_evol.tools.verify.ladder import Ladder
+from max_evol.tools.versions import installed_versions
 
 if TYPE_CHECKING:
     from max_evol.graph.toolbox import RunTools
@@ -86,9 +86,7 @@ class Context:
 
     @functools.cached_property
     def versions(self) -> dict[str, str]:
-        ours = {
-            each.name: each.version for each in importlib.metadata.distributions(name="max-evol")
-        }
+        ours = installed_versions("max-evol")
         return ours | self.workers.executor.versions() | self.capture.versions
 
     @property

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,15 +10,13 @@ from max_evol.knowledge.harvest import Harvest
 from max_evol.tools import wire
 from max_evol.tools.executors.worker import Worker
 from max_evol.tools.report import files
+from max_evol.tools.versions import installed_versions
 
 FORMAT_VERSION = 1
 
 
 def versions() -> dict[str, str]:
-    found = (
-        each for name in ("jax", "triton") for each in importlib.metadata.distributions(name=name)
-    )
-    return {each.name: each.version for each in reversed(list(found))}
+    return installed_versions("jax", "triton")
 
 
 def read(folder: Path, tell: Callable[[str], None]) -> Harvest:

@@ -1,10 +1,11 @@
 """Where the work that needs hardware is done, and the executor that does it on this machine."""
 
-import importlib.metadata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
+
+from max_evol.tools.versions import installed_versions
 
 type Duty = Literal["source", "port"]
 
@@ -59,12 +60,7 @@ class LocalExecutor:
         return 1
 
     def versions(self) -> dict[str, str]:
-        found = (
-            each
-            for name in ("jax", "jaxlib")
-            for each in importlib.metadata.distributions(name=name)
-        )
-        return {each.name: each.version for each in found}
+        return installed_versions("jax", "jaxlib")
 
     def close(self) -> None:
         """Each object ends its own processes."""

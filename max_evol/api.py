@@ -117,8 +117,7 @@ def _start(
         raise TypeError(f"{command}() got an unexpected keyword argument {min(unknown)!r}")
     named = os.fspath(source)
     with _errors(command, named):
-        own = ("inputs", "bench_inputs", "force", "progress", "user", "experiment")
-        settings = load_settings(**{key: options.get(key) for key in options if key not in own})
+        settings = load_settings(**{name: options.get(name) for name in Settings.model_fields})
         parsed = parse_source(named, _texts(options, "inputs"), _texts(options, "bench_inputs"))
         theirs = None if candidate is None else Path(candidate).expanduser().absolute()
         code = None if theirs is None else _read_candidate(theirs)

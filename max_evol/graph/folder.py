@@ -71,7 +71,7 @@ class RunFolder:
 
     @classmethod
     def new(cls, home: Path) -> Self:
-        return cls(home, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}")
+        return cls(home, new_id())
 
     @classmethod
     def named(cls, home: Path, text: str) -> Self:
@@ -146,6 +146,10 @@ class RunFolder:
             return model.model_validate(saved)
         except (ValueError, LookupError, TypeError) as error:
             raise self.damaged(path, error) from None
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
 def _refusal(message: str) -> FailureError:

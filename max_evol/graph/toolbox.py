@@ -4,12 +4,11 @@ import functools
 from typing import TYPE_CHECKING
 
 from max_evol.agents.records import Draft
-from max_evol.graph import faults, modules
+from max_evol.graph import modules
 from max_evol.knowledge.ablated import Empty, Forgetful
 from max_evol.knowledge.library import Hit, Library
 from max_evol.tools.compiler.schedule import Target
 from max_evol.tools.failure import Failure, FailureError
-from max_evol.tools.verify.records import Candidate
 
 if TYPE_CHECKING:
     from max_evol.graph.context import Context
@@ -43,9 +42,8 @@ class RunTools:
         context.note(f"checking a {draft.mutation}")
         module = modules.add(context, draft, target)
         try:
-            context.ladder(target).verify(Candidate(str(module.path), module.sha256))
+            context.ladder(target).verify(modules.pinned(module))
         except FailureError as error:
-            faults.stop_unless_a_verdict(error.failure, context.folder)
-            modules.record(context, module, verdict="failed", failure=error.failure)
+            modules.record_failure(context, module, error.failure)
             return error.failure
         return None

@@ -1,13 +1,13 @@
 """What a run amounts to, read from its last state."""
 
 import dataclasses
-from typing import Any
 
 from max_evol.agents.records import Attempt, Module, furthest
 from max_evol.graph.context import Context
 from max_evol.graph.state import State
 from max_evol.tools.failure import Failure
 from max_evol.tools.report.result import Check, Repair, Result, Status
+from max_evol.tools.verify.records import Numerics
 
 _COMPILER = ("analyse", "plan", "translate")
 _DEPRECATED = "gpu-triton is Pallas's Triton back end, which JAX has deprecated since 0.11."
@@ -19,27 +19,6 @@ def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
     request = context.request
     status, module, failure = _judge(state)
     latest = module or state.module
-    facts: dict[str, Any] = {}
-    notes = [*(state.plan.notes if state.plan else ()), *state.notes, *context.desk.notes()]
-    if module and module.author:
-        notes.append(_BY_A_MODEL.format(module.author))
-    if failure and state.attempts:
-        notes += _citation(furthest(tuple(state.attempts)), context)
-    if state.on_device is not None:
-        capture = context.capture
-        facts |= {"name": capture.name, "reference_device": capture.device}
-        facts |= {"dropped": capture.dropped, "versions": context.versions}
-    if module and module.schedule and state.command == "port":
-        notes += context.program.notes
-    if module and module.target == "gpu-triton" and state.command != "verify":
-        notes.append(_DEPRECATED)
-    if module and state.proof and not failure:
-        proof = state.proof
-        checks = [Check(**dataclasses.asdict(each)) for each in proof.agreements]
-        facts |= {"device": proof.device, "sizes": proof.sizes, "checks": checks}
-        facts |= {"timing": state.timing, "not_timed": state.not_timed, "search": state.search}
-        facts |= {"tpu": state.tpu}
-        facts |= {"verifier_notes": proof.notes, "versions": context.versions | proof.versions}
     if failure and latest and request.candidate:
         failure = _renamed(failure, str(latest.path), str(request.candidate))
     asked = None if request.target == "auto" else request.target
@@ -59,11 +38,55 @@ def conclude(state: State, context: Context) -> tuple[Result, Module | None]:
         ),
         doom_loops=tuple(state.doom_loops),
         usage=context.desk.usage(),
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(dict.fromkeys(_notes(state, module, failure, context))),
         steps=tuple(state.steps),
-        **facts,
     )
+    if state.on_device is not None:
+        result = _with_capture(result, context)
+    if module and state.proof and not failure:
+        result = _with_proof(result, state.proof, state)
     return result, module
+
+
+def _with_capture(result: Result, context: Context) -> Result:
+    capture = context.capture
+    facts = {
+        "name": capture.name,
+        "reference_device": capture.device,
+        "dropped": capture.dropped,
+        "versions": context.versions,
+    }
+    return result.model_copy(update=facts)
+
+
+def _with_proof(result: Result, proof: Numerics, state: State) -> Result:
+    facts = {
+        "device": proof.device,
+        "sizes": proof.sizes,
+        "checks": tuple(Check(**dataclasses.asdict(each)) for each in proof.agreements),
+        "verifier_notes": proof.notes,
+        "versions": result.versions | proof.versions,
+        "timing": state.timing,
+        "not_timed": state.not_timed,
+        "search": state.search,
+        "tpu": state.tpu,
+    }
+    return result.model_copy(update=facts)
+
+
+def _notes(
+    state: State, module: Module | None, failure: Failure | None, context: Context
+) -> list[str]:
+    notes = [*(state.plan.notes if state.plan else ()), *state.notes, *context.desk.notes()]
+    if module and module.author:
+        notes.append(_BY_A_MODEL.format(module.author))
+    if failure and state.attempts:
+        notes += _citation(furthest(tuple(state.attempts)), context)
+    if module and module.schedule and state.command == "port":
+        notes += context.program.notes
+    if module and module.target == "gpu-triton" and state.command != "verify":
+        notes.append(_DEPRECATED)
+    return notes
 
 
 def _judge(state: State) -> tuple[Status, Module | None, Failure | None]:

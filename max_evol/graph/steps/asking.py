@@ -1,5 +1,7 @@
 """The steps that wait for a person: the review of a plan, and the guard's last resort."""
 
+import functools
+
 from max_evol.agents.models.redaction import redact
 from max_evol.agents.planner import with_values
 from max_evol.agents.records import Plan
@@ -17,15 +19,15 @@ def review(given: ToReview, context: Context) -> Reviewed:
     # A run that began in a chat may be resumed from the command line.
     question = Review(plan, _knobs(plan, context), given.problem)
     revision = context.user.review(question) if context.user else None
-    kept = {"plan": plan, "asked": given.asked, "advice": given.advice}
+    unchanged = functools.partial(Reviewed, plan=plan, asked=given.asked, advice=given.advice)
     if revision is None:
-        return Reviewed.model_validate(kept | {"summary": "approved", "next": "translate"})
+        return unchanged(summary="approved", next="translate")
     try:
         return _revised(given, revision, context)
     except (ValueError, FailureError) as error:
         if isinstance(error, FailureError) and error.failure.kind == "unavailable":
             raise
-        return Reviewed.model_validate(kept | {"summary": str(error), "problem": str(error)})
+        return unchanged(summary=str(error), problem=str(error))
 
 
 def ask(given: ToCheck, context: Context) -> Advised:

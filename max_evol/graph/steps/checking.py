@@ -1,15 +1,10 @@
 """Steps 5 to 9: the validation ladder, one rung a node."""
 
 from max_evol.agents import telling
-from max_evol.agents.records import Module
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Output, Proven, ToCheck
+from max_evol.graph.modules import pinned
 from max_evol.tools.report.wording import count
-from max_evol.tools.verify.records import Candidate
-
-
-def pinned(module: Module) -> Candidate:
-    return Candidate(str(module.path), module.sha256)
 
 
 def syntax(given: ToCheck, context: Context) -> Output:

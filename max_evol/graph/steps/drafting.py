@@ -58,7 +58,7 @@ def adopt(given: Start, context: Context) -> Drafted:
     target = written_for(code) if asked == "auto" else asked
     module = modules.write(context, code, target=target, schedule=None, mutation="given")
     context.mark("running", target=target)
-    modules.record(context, module)
+    modules.enter(context, module)
     how = ", going by its imports" if asked == "auto" else ""
     return Drafted(summary=f"for {target}{how}", module=module)
 

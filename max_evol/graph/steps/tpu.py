@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from max_evol.agents.records import Draft, Module
-from max_evol.graph import faults, modules
+from max_evol.graph import modules
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Evolved, Timed, ToEvolve, ToTime
-from max_evol.graph.steps.checking import pinned
+from max_evol.graph.modules import pinned
 from max_evol.tools.bench.tpu import TpuBench
 from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.compiler import build
@@ -41,58 +41,27 @@ def benchmark(given: ToTime, context: Context) -> Timed:
 
 
 def evolve(given: ToEvolve, context: Context, seconds: float) -> Evolved:
-    first, report = given.module, given.tpu
+    report = given.tpu
     assert report is not None
-    kept = Evolved(summary="", module=first, proof=given.proof, timing=None, tpu=report)
+    kept = Evolved(summary="", module=given.module, proof=given.proof, timing=None, tpu=report)
     if reason := _obstacle(given, context):
         return kept.model_copy(update={"summary": f"skipped: {reason}"})
-    assert first.schedule and report.rank
-    program, rated = context.program, list[tuple[Module, TpuReport | None]]()
-    with _bench(given, context) as bench:
-
-        def rate(schedule: Schedule, mutation: str) -> Rank | None:
-            try:
-                draft = Draft(
-                    code=build.emit(program, schedule, "tpu"), schedule=schedule, mutation=mutation
-                )
-            except FailureError:
-                return None
-            module, found = modules.add(context, draft, "tpu", first), None
-            try:
-                context.ladder("tpu").compile(pinned(module), quick=True)
-                found = bench.rate(pinned(module))
-                modules.record(
-                    context, module, verdict="timed" if found.measured_ms else "estimated"
-                )
-                context.note(f"{wording.figure(found)} with {schedule.values}")
-            except FailureError as error:
-                faults.stop_unless_a_verdict(error.failure, context.folder)
-                modules.record(context, module, verdict="failed", failure=error.failure)
-            rated.append((module, found))
-            return found.rank if found else None
-
-        seeds = [seed.values for seed in build.seed_schedules(program, "tpu")]
-        try:
-            better = climb(
-                first.schedule, report.rank, build.knobs(program, "tpu"), seeds, rate, seconds
-            )
-        except KeyboardInterrupt:
-            note = "The search was interrupted, so this is the first port that passed."
-            return kept.model_copy(update={"summary": "interrupted", "notes": (note,)})
+    try:
+        better, tried = _climb(given, report, context, seconds)
+    except KeyboardInterrupt:
+        note = "The search was interrupted, so this is the first port that passed."
+        return kept.model_copy(update={"summary": "interrupted", "notes": (note,)})
     searched = functools.partial(
         dataclasses.replace,
         first_ms=report.measured_ms or report.estimated_ms,
-        tried=len(rated),
+        tried=tried,
         xla_estimated_ms=report.xla_estimated_ms,
     )
-    for schedule in better[:_LATE_TRIES]:
-        module, found = next(pair for pair in rated if pair[0].schedule == schedule)
-        assert found is not None
+    for module, found in better[:_LATE_TRIES]:
         try:
             proof = context.ladder("tpu").verify(pinned(module))
         except FailureError as error:
-            faults.stop_unless_a_verdict(error.failure, context.folder)
-            modules.record(context, module, verdict="failed", failure=error.failure)
+            modules.record_failure(context, module, error.failure)
             continue
         modules.record(context, module, verdict="passed", device=proof.device)
         best = _with_decisions(searched(found), module, context)
@@ -101,6 +70,52 @@ def evolve(given: ToEvolve, context: Context, seconds: float) -> Evolved:
         )
     report = searched(report)
     return kept.model_copy(update={"summary": wording.search(report), "tpu": report})
+
+
+def _climb(
+    given: ToEvolve, report: TpuReport, context: Context, seconds: float
+) -> tuple[list[tuple[Module, TpuReport]], int]:
+    """The modules that outrank the first port, the best first, and how many were tried."""
+    first, program = given.module, context.program
+    assert first.schedule and report.rank
+    tried: list[tuple[Module, TpuReport | None]] = []
+    with _bench(given, context) as bench:
+
+        def rank(schedule: Schedule, mutation: str) -> Rank | None:
+            try:
+                code = build.emit(program, schedule, "tpu")
+            except FailureError:
+                return None
+            draft = Draft(code=code, schedule=schedule, mutation=mutation)
+            module = modules.add(context, draft, "tpu", first)
+            found = _rate(module, bench, context)
+            tried.append((module, found))
+            if found:
+                context.note(f"{wording.figure(found)} with {schedule.values}")
+            return found.rank if found else None
+
+        seeds = [seed.values for seed in build.seed_schedules(program, "tpu")]
+        order = climb(
+            first.schedule, report.rank, build.knobs(program, "tpu"), seeds, rank, seconds
+        )
+    better = [
+        (module, found)
+        for schedule in order
+        for module, found in tried
+        if found and module.schedule == schedule
+    ]
+    return better, len(tried)
+
+
+def _rate(module: Module, bench: TpuBench, context: Context) -> TpuReport | None:
+    try:
+        context.ladder("tpu").compile(pinned(module), quick=True)
+        found = bench.rate(pinned(module))
+    except FailureError as error:
+        modules.record_failure(context, module, error.failure)
+        return None
+    modules.record(context, module, verdict="timed" if found.measured_ms else "estimated")
+    return found
 
 
 def _obstacle(given: ToEvolve, context: Context) -> str | None:

@@ -10,8 +10,8 @@ from max_evol.graph import modules, rigs
 from max_evol.graph.context import Context
 from max_evol.graph.contracts import Evolved, Timed, ToEvolve, ToTime
 from max_evol.graph.events import Event
+from max_evol.graph.modules import pinned
 from max_evol.graph.steps import tpu
-from max_evol.graph.steps.checking import pinned
 from max_evol.tools.bench.roofline import Work
 from max_evol.tools.compiler import build
 from max_evol.tools.failure import Failure, FailureError
@@ -97,20 +97,17 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     options = Options(budget=request.budget or usual, seed=request.seed, recall=recall)
     with rigs.opened(context, first.target, _work(given, context), start) as rig:
         progress = functools.partial(_tell, context)
-        on_rig = (
-            functools.partial(islands.search, space, rig)
-            if isinstance(rig, Fleet)
-            else functools.partial(search, space, rig)
-        )
-        outcome = on_rig(db, start, options, strategy=strategy, progress=progress)
+        if isinstance(rig, Fleet):
+            outcome = islands.search(
+                space, rig, db, start, options, strategy=strategy, progress=progress
+            )
+        else:
+            outcome = search(space, rig, db, start, options, strategy=strategy, progress=progress)
         report = rig.report(outcome.best.sha256) if outcome.best.key != start.key else None
     # The rig has let go of its devices, so a lost host can have one again for the check below.
     best, module, proof = outcome.best, first, given.proof
     if best.key != start.key:
-        origin = {"schedule": best.schedule, "mutation": best.mutation, "parent": best.parent}
-        rewritten = best.mutation.startswith(REWRITE)
-        origin["author"] = best.mutation.removeprefix(REWRITE) if rewritten else first.author
-        module = modules.write(context, str(db.code(best)).encode(), target=first.target, **origin)
+        module = _written(best, first, context)
         proof = report or _check_again(module, context)
     summary = SearchSummary(
         tried=outcome.tried,
@@ -133,14 +130,27 @@ def _search(given: ToEvolve, context: Context) -> Evolved:
     )
 
 
+def _written(best: Candidate, first: Module, context: Context) -> Module:
+    rewritten = best.mutation.startswith(REWRITE)
+    return modules.write(
+        context,
+        str(context.db.code(best)).encode(),
+        target=first.target,
+        schedule=best.schedule,
+        mutation=best.mutation,
+        author=best.mutation.removeprefix(REWRITE) if rewritten else first.author,
+        parent=best.parent,
+    )
+
+
 def _stalls(outcome: Outcome, strategy: Strategy, first: Module) -> tuple[DoomLoop, ...]:
     details = [
         strategy.stalled if isinstance(strategy, Rewriting) else None,
         "the search had stopped finding gains" if outcome.stopped == "stalled" else None,
     ]
-    facts = {"attempt": sum(outcome.tried.values()), "action": "deliver", "target": first.target}
+    tried, target = sum(outcome.tried.values()), first.target
     return tuple(
-        DoomLoop.model_validate(facts | {"pattern": "stalled", "detail": detail})
+        DoomLoop(pattern="stalled", attempt=tried, action="deliver", detail=detail, target=target)
         for detail in filter(None, details)
     )
 

@@ -30,8 +30,10 @@ def sources_in(given: Sequence[str]) -> list[str]:
     found: list[str] = []
     for text in given:
         folder = Path(text).expanduser()
-        files = sorted(folder.glob("*.py")) if folder.is_dir() else None
-        found += [text] if files is None else [str(f) for f in files if not _is_skipped(f)]
+        if folder.is_dir():
+            found += [str(file) for file in sorted(folder.glob("*.py")) if not _is_skipped(file)]
+        else:
+            found.append(text)
     return list(dict.fromkeys(found))
 
 

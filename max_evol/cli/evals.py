@@ -2,14 +2,15 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from max_evol.cli.options import option
 
 if TYPE_CHECKING:
     from max_evol.evals.session import Order
 
-_INTERRUPTED = 130
 _STYLES = {"passed": "green", "failed": "red", "skipped": "dim", "error": "yellow"}
 
 
@@ -18,42 +19,36 @@ def register(app: typer.Typer) -> None:
     app.command()(examples)
 
 
-def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False, **more)
-
-
 def evaluate(
     suites: Annotated[
         list[str] | None,
         typer.Argument(metavar="[SUITE]...", help="Names or TOML files. With none, lists them."),
     ] = None,
     models: Annotated[
-        list[str] | None, _option("--model", "PROVIDER:NAME", "Or none, or scripted. Repeatable.")
+        list[str] | None, option("--model", "PROVIDER:NAME", "Or none, or scripted. Repeatable.")
     ] = None,
     ablations: Annotated[
         list[str] | None,
-        _option(
-            "--ablation", "A", "one-shot, closed-loop, with-docs or with-compiler. Repeatable."
-        ),
+        option("--ablation", "A", "one-shot, closed-loop, with-docs or with-compiler. Repeatable."),
     ] = None,
     settings: Annotated[
-        list[str] | None, _option("--setting", "'K=V ...'", "Such as effort=full. Repeatable.")
+        list[str] | None, option("--setting", "'K=V ...'", "Such as effort=full. Repeatable.")
     ] = None,
     only: Annotated[
-        list[str] | None, _option("--only", "PATTERN", "Cases by name, such as '*@tpu'.")
+        list[str] | None, option("--only", "PATTERN", "Cases by name, such as '*@tpu'.")
     ] = None,
-    sample: Annotated[int | None, _option("--sample", "N", "Cases from each suite.", min=1)] = None,
-    repeats: Annotated[int, _option("--repeats", "N", "Trials of each case.", min=1)] = 1,
-    seed: Annotated[int, _option("--seed", "N", "For the inputs and the sample.", min=0)] = 0,
-    jobs: Annotated[int | None, _option("--jobs", "N", "Trials at a time.", min=1, max=256)] = None,
+    sample: Annotated[int | None, option("--sample", "N", "Cases from each suite.", min=1)] = None,
+    repeats: Annotated[int, option("--repeats", "N", "Trials of each case.", min=1)] = 1,
+    seed: Annotated[int, option("--seed", "N", "For the inputs and the sample.", min=0)] = 0,
+    jobs: Annotated[int | None, option("--jobs", "N", "Trials at a time.", min=1, max=256)] = None,
     fast: Annotated[
-        list[float] | None, _option("--fast", "P", "Score ports P times as fast as the source.")
+        list[float] | None, option("--fast", "P", "Score ports P times as fast as the source.")
     ] = None,
     baseline: Annotated[
-        Path | None, _option("--baseline", "FILE", "Exit 1 on a regression from this results.json.")
+        Path | None, option("--baseline", "FILE", "Exit 1 on a regression from this results.json.")
     ] = None,
     out: Annotated[
-        Path | None, _option("--out", "DIR", "For the results. An earlier one's is resumed.")
+        Path | None, option("--out", "DIR", "For the results. An earlier one's is resumed.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print results.json alone.")] = False,
 ) -> None:
@@ -94,7 +89,7 @@ def _run(order: "Order", as_json: bool) -> int:
     from rich.markdown import Markdown
     from rich.text import Text
 
-    from max_evol.cli.terminal import console
+    from max_evol.cli.terminal import INTERRUPTED, console
     from max_evol.evals import session, writers
     from max_evol.evals.records import Trial
     from max_evol.tools.report.wording import printable
@@ -110,7 +105,7 @@ def _run(order: "Order", as_json: bool) -> int:
         results = session.evaluate(order, tell)
     except KeyboardInterrupt:
         errors.print(Text(f"Interrupted. {again} carries on from here."))
-        return _INTERRUPTED
+        return INTERRUPTED
     if as_json:
         print(results.model_dump_json(indent=1))
     elif (screen := console()).is_terminal:

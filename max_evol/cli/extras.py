@@ -48,12 +48,6 @@ def mcp() -> None:
     server.build().run("stdio")
 
 
-def _knowledge(action: str, *arguments: object) -> None:
-    from max_evol.cli.knowledge import run
-
-    raise typer.Exit(run(action, *arguments))
-
-
 @knowledge.command()
 def search(
     words: Annotated[
@@ -65,7 +59,9 @@ def search(
     as_json: options.Json = False,
 ) -> None:
     """Show the best passages, with their sources."""
-    _knowledge("search", " ".join(words), limit, target, full, as_json)
+    from max_evol.cli import knowledge as index
+
+    raise typer.Exit(index.run(index.search, " ".join(words), limit, target, full, as_json))
 
 
 @knowledge.command()
@@ -74,7 +70,9 @@ def add(
     target: _About = None,
 ) -> None:
     """Add Markdown, reStructuredText or HTML. Adding the same place again replaces it."""
-    _knowledge("add", places, target)
+    from max_evol.cli import knowledge as index
+
+    raise typer.Exit(index.run(index.add, places, target))
 
 
 @knowledge.command()
@@ -84,13 +82,17 @@ def sync(
     ] = None,
 ) -> None:
     """Fetch the official Pallas and Triton docs for the installed versions."""
-    _knowledge("sync", mirror)
+    from max_evol.cli import knowledge as index
+
+    raise typer.Exit(index.run(index.sync, mirror))
 
 
 @knowledge.command("list")
 def list_() -> None:
     """Show what the index holds, in passages."""
-    _knowledge("list")
+    from max_evol.cli import knowledge as index
+
+    raise typer.Exit(index.run(index.list_origins))
 
 
 @knowledge.command()
@@ -98,4 +100,6 @@ def remove(
     origin: Annotated[str, typer.Argument(metavar="ORIGIN", help="As `list` shows it, or fixes.")],
 ) -> None:
     """Take out what was added, synced or learnt."""
-    _knowledge("remove", origin)
+    from max_evol.cli import knowledge as index
+
+    raise typer.Exit(index.run(index.remove, origin))

@@ -5,12 +5,13 @@ import dataclasses
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Concatenate
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from max_evol.cli.terminal import console, refuse
+from max_evol.cli.terminal import INTERRUPTED, console, refuse
 from max_evol.knowledge import documents, installed, official
 from max_evol.knowledge.library import FIX, Hit, Library
 from max_evol.knowledge.shelves import Shelf
@@ -45,17 +46,19 @@ def opened(errors: Console) -> Iterator[Library]:
             bar.stop()
 
 
-def run(action: str, *arguments: object) -> int:
+def run[**P](
+    action: Callable[Concatenate[Library, P], None], *args: P.args, **kwargs: P.kwargs
+) -> int:
     try:
         with opened(console(stderr=True)) as library:
-            _ACTIONS[action](library, *arguments)
+            action(library, *args, **kwargs)
     except FailureError as error:
         return refuse(error.failure)
     except OSError as error:
         return refuse(documents.refusal(str(error), "unavailable").failure)
     except KeyboardInterrupt:
         _say(console(stderr=True), "Interrupted. What was embedded so far is kept.")
-        return 130
+        return INTERRUPTED
     return 0
 
 
@@ -76,7 +79,7 @@ def checked_target(target: str | None) -> str | None:
     return None if chosen == "auto" else chosen
 
 
-def _search(
+def search(
     library: Library, query: str, limit: int, target: str | None, full: bool, as_json: bool
 ) -> None:
     if not query.strip():
@@ -89,14 +92,14 @@ def _search(
         show(console(), hits, full=full)
 
 
-def _add(library: Library, places: list[str], target: str | None) -> None:
+def add(library: Library, places: list[str], target: str | None) -> None:
     errors, target = console(stderr=True), checked_target(target)
     # All are read before any is kept, so that a failure leaves nothing half done.
     for shelf in [documents.read(one, lambda text: _say(errors, text), target) for one in places]:
         _keep(library, shelf)
 
 
-def _sync(library: Library, mirror: str | None) -> None:
+def sync(library: Library, mirror: str | None) -> None:
     versions, failures = installed.versions(), []
     for manual in (each for each in official.MANUALS if each.library in versions):
         with console(stderr=True).status(Text(manual.title)) as status:
@@ -122,7 +125,7 @@ def _keep(library: Library, shelf: Shelf) -> None:
     _say(console(), f"Added {shelf.origin}: {count(len(shelf.passages), 'passage')} in {pages}.")
 
 
-def _list(library: Library) -> None:
+def list_origins(library: Library) -> None:
     kinds = Counter(each.kind for each in library.passages().values())
     releases = " and ".join(f"{name} {version}" for name, version in installed.versions().items())
     rows = [(kinds["note"], "porting notes"), (kinds["api"], f"docstrings of {releases}")]
@@ -134,7 +137,7 @@ def _list(library: Library) -> None:
         _say(console(), f"{number:6,}  {origin}")
 
 
-def _remove(library: Library, where: str) -> None:
+def remove(library: Library, where: str) -> None:
     wanted = {where, documents.origin_of(where)}
     origins = [
         shelf.origin
@@ -150,12 +153,3 @@ def _remove(library: Library, where: str) -> None:
 
 def _say(stream: Console, text: str) -> None:
     stream.print(Text(printable(text)), soft_wrap=True)
-
-
-_ACTIONS: dict[str, Callable[..., None]] = {
-    "search": _search,
-    "add": _add,
-    "sync": _sync,
-    "list": _list,
-    "remove": _remove,
-}

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 
-def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
+def option(flag: str, metavar: str, text: str, **more: Any) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, show_default=False, **more)
 
 
@@ -27,42 +27,42 @@ Candidate = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    _option("--input", "SPEC", "One for each argument of a function: 'bf16[8,4096]', 1e-5, None."),
+    option("--input", "SPEC", "One for each argument of a function: 'bf16[8,4096]', 1e-5, None."),
 ]
 BenchInputs = Annotated[
-    list[str] | None, _option("--bench-input", "SPEC", "The same, at the sizes to tune for.")
+    list[str] | None, option("--bench-input", "SPEC", "The same, at the sizes to tune for.")
 ]
-Target = Annotated[str | None, _option("--target", "T", "auto (default), gpu, gpu-triton or tpu.")]
+Target = Annotated[str | None, option("--target", "T", "auto (default), gpu, gpu-triton or tpu.")]
 Effort = Annotated[
     str | None,
-    _option("--effort", "E", "none stops at the first passing port; quick (default) or full tune."),
+    option("--effort", "E", "none stops at the first passing port; quick (default) or full tune."),
 ]
-Budget = Annotated[str | None, _option("--budget", "TIME", "Time for the search: 90s, 5m.")]
-Out = Annotated[Path | None, _option("--out", "DIR", "Where the port goes (default: ports/NAME).")]
-Seed = Annotated[str | None, _option("--seed", "N", "Replay the random inputs of an earlier run.")]
+Budget = Annotated[str | None, option("--budget", "TIME", "Time for the search: 90s, 5m.")]
+Out = Annotated[Path | None, option("--out", "DIR", "Where the port goes (default: ports/NAME).")]
+Seed = Annotated[str | None, option("--seed", "N", "Replay the random inputs of an earlier run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite files that you have edited.")]
 Model = Annotated[
     str | None,
-    _option("--model", "PROVIDER:NAME", "A model for the agents; fallbacks follow after commas."),
+    option("--model", "PROVIDER:NAME", "A model for the agents; fallbacks follow after commas."),
 ]
 Translator = Annotated[
     str | None,
-    _option("--translator", "T", "compiler, model, or auto (default): a model where it refuses."),
+    option("--translator", "T", "compiler, model, or auto (default): a model where it refuses."),
 ]
-TokenBudget = Annotated[str | None, _option("--token-budget", "N", "The most tokens to spend.")]
-CostBudget = Annotated[str | None, _option("--cost-budget", "X", "The most money to spend.")]
+TokenBudget = Annotated[str | None, option("--token-budget", "N", "The most tokens to spend.")]
+CostBudget = Annotated[str | None, option("--cost-budget", "X", "The most money to spend.")]
 Record = Annotated[
-    Path | None, _option("--record", "FILE", "Copy prompts and replies, for --model replay:FILE.")
+    Path | None, option("--record", "FILE", "Copy prompts and replies, for --model replay:FILE.")
 ]
 
-Chip = Annotated[str | None, _option("--chip", "CHIP", "v5e (default), v6e, v5p, v4 or tpu7x.")]
+Chip = Annotated[str | None, option("--chip", "CHIP", "v5e (default), v6e, v5p, v4 or tpu7x.")]
 Executor = Annotated[
     str | None,
-    _option(
+    option(
         "--executor", "E", "local (default), ssh://HOST, ray[://ADDRESS], colab:T4 or sky:H100."
     ),
 ]
 SourceExecutor = Annotated[
-    str | None, _option("--source-executor", "E", "Where the source is captured, if not there too.")
+    str | None, option("--source-executor", "E", "Where the source is captured, if not there too.")
 ]

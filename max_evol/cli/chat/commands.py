@@ -143,16 +143,23 @@ def _diff(session: Session, rest: str) -> None:
     if len(numbers) > 2 or not set(numbers) <= {str(n + 1) for n in range(len(runs))}:
         raise refusal("expected /diff, or one or two run numbers as /timings shows them")
     if numbers:
-        pair = [session.account(len(runs) - n).last for n in [*map(int, numbers), len(runs)][:2]]
+        chosen = [*map(int, numbers), len(runs)][:2]  # one number is compared with the last run
+        before, after = (session.account(len(runs) - number).last for number in chosen)
     else:
-        every = [session.account(back).versions for back in range(len(runs))]
-        pair = [each[-1] for each in every if each][:2][::-1]
-        if len(pair) < 2:  # within the one run: the first draft against the last
-            pair = [each[n] for each in every if len(each) > 1 for n in (0, -1)]
-    if len(pair) < 2:
-        raise refusal("there are not yet two versions to compare")
-    for line in accounts.diff(*pair) or ["The two modules are the same."]:
+        before, after = _latest_versions(session)
+    for line in accounts.diff(before, after) or ["The two modules are the same."]:
         session.screen.say(line, _DIFF_STYLES.get(line[:1], ""))
+
+
+def _latest_versions(session: Session) -> tuple[accounts.Version, accounts.Version]:
+    """The last two runs' ports, or within a lone run its first draft and its last."""
+    every = (accounts.Account(session.home, run).versions for run in session.saved.runs)
+    match [versions for versions in every if versions]:
+        case [*_, earlier, later]:
+            return earlier[-1], later[-1]
+        case [[first, *_, last]]:
+            return first, last
+    raise refusal("there are not yet two versions to compare")
 
 
 def _timings(session: Session, rest: str) -> None:

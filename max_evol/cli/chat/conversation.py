@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import secrets
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -11,6 +9,7 @@ from typing import Literal
 import filelock
 from pydantic import BaseModel
 
+from max_evol.graph.folder import new_id
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.report import files
@@ -64,9 +63,7 @@ def refusal(message: str) -> FailureError:
 
 
 def new_folder(home: Path) -> Path:
-    return (
-        home / "chats" / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
-    )
+    return home / "chats" / new_id()
 
 
 def find_folder(home: Path, part: str | None) -> Path:

@@ -9,7 +9,7 @@ from max_evol.cli.chat import assistant, commands, conversation, pasting, phrase
 from max_evol.cli.chat.conversation import refusal
 from max_evol.cli.chat.screen import Screen
 from max_evol.cli.chat.session import Session
-from max_evol.cli.terminal import refuse
+from max_evol.cli.terminal import INTERRUPTED, refuse
 from max_evol.graph import faults
 from max_evol.graph.folder import RunFolder
 from max_evol.graph.user import Review, Stuck
@@ -35,7 +35,7 @@ def main(part: str | None, resume: bool, model: str | None) -> int:
     except (FailureError, OSError) as error:
         return refuse(faults.from_exception(error, "plan"))
     except KeyboardInterrupt:  # while it starts or leaves
-        return 130
+        return INTERRUPTED
     return 0
 
 

@@ -29,6 +29,7 @@ from max_evol.tools.search.records import Candidate, Options, Run, sha256
 from max_evol.tools.search.space import ScheduleSpace
 
 _CALLS = 5  # to a candidate's worker in a short timing: prepare, a first call, three rounds
+_SAMPLES = 200
 
 
 class _Subprocess(Machine):
@@ -106,9 +107,11 @@ def main() -> None:
         }
         for kind, executor in executors.items():
             with contextlib.closing(executor):
-                times = overhead_ms(executor, folder, code, 200)
+                times = overhead_ms(executor, folder, code, _SAMPLES)
             figures[f"Overhead, {kind}: median ms"] = round(statistics.median(times), 1)
-            figures[f"Overhead, {kind}: 95th percentile ms"] = round(times[189], 1)
+            figures[f"Overhead, {kind}: 95th percentile ms"] = round(
+                times[_SAMPLES * 95 // 100 - 1], 1
+            )
         first = Candidate(
             "run", sha256(code), schedule, "default", verdict="verified",
             measurement=measured(code), device=CARD.name,

@@ -10,7 +10,7 @@ from max_evol.tools.compiler import build
 from max_evol.tools.compiler.program import Program
 from max_evol.tools.compiler.schedule import Knob, Schedule, Target
 from max_evol.tools.compiler.static import Number
-from max_evol.tools.failure import FailureError, Kind
+from max_evol.tools.failure import Failure, FailureError, Kind
 
 _SMALLEST_DOT_TILE = 16
 
@@ -29,9 +29,10 @@ class RuleDebugger:
             return None
         program = briefing.program
         tried = {attempt.fingerprint for attempt in briefing.attempts}
-        in_backward = failure.evidence.get("case", "").startswith("gradient_")
-        in_backward |= "output['grad_" in failure.message
-        for rule in (*_RULES.get(failure.kind, ()), *[_forward_alone] * in_backward):
+        rules = _RULES.get(failure.kind, ())
+        if _is_in_backward(failure):
+            rules += (_forward_alone,)
+        for rule in rules:
             for mutation, schedule in rule(program, last.target, last.schedule):
                 try:
                     code = build.emit(program, schedule, last.target)
@@ -40,6 +41,11 @@ class RuleDebugger:
                 if code_fingerprint(code) not in tried:
                     return Draft(code=code, schedule=schedule, mutation=mutation)
         return None
+
+
+def _is_in_backward(failure: Failure) -> bool:
+    case = failure.evidence.get("case", "")
+    return case.startswith("gradient_") or "output['grad_" in failure.message
 
 
 def _value(schedule: Schedule, knob: Knob) -> Number:

@@ -96,7 +96,8 @@ class _Renamer:
                 setattr(node, attribute, names.get(name, name))
             if isinstance(node, ast.FunctionDef | ast.Lambda | ast.ClassDef):
                 inside = self._inside[getattr(node, "name", "$")] = self._scope(node, names)
-                self._fields |= inside if isinstance(node, ast.ClassDef) else {}
+                if isinstance(node, ast.ClassDef):
+                    self._fields |= inside
         return own
 
 

@@ -30,18 +30,19 @@ def reply_limit(
     own = model.endpoint.reply_tokens
     if settings.token_budget is None and settings.cost_budget is None:
         return own
-    asking, left = tokens.size(prompt, settings.tokenizer), {"": math.inf}
+    asking = tokens.size(prompt, settings.tokenizer)
+    rooms: list[tuple[float, str]] = []  # the tokens that a budget leaves, and how much is spent
     if settings.token_budget is not None:
         used = sum(each.reply.input_tokens + each.reply.output_tokens for each in spent)
         told = f"{used:,} of the token budget of {settings.token_budget:,}"
-        left[told] = settings.token_budget - used - asking
+        rooms.append((settings.token_budget - used - asking, told))
     if settings.cost_budget is not None and model.endpoint.price:
         reading, writing = model.endpoint.price
         paid = sum(each.cost or 0.0 for each in spent)
         money = (settings.cost_budget - paid) * _MILLION - asking * reading
         told = f"{paid:.4f} of the cost budget of {settings.cost_budget:g}"
-        left[told] = money / writing if writing else math.copysign(math.inf, money)
-    told, least = min(left.items(), key=lambda item: item[1])
+        rooms.append((money / writing if writing else math.copysign(math.inf, money), told))
+    least, told = min(rooms, default=(math.inf, ""))
     if least < _SHORTEST_REPLY:
         message = f"{told} is spent, and the rest does not cover the next request"
         raise FailureError(Failure("translate", "budget", message))

@@ -62,7 +62,7 @@ class Desk:
         record = self._settings.record
         if record and record.exists() and not journal.is_recording(record):
             raise _usage(f"{record} is not a recording, so --record will not replace it")
-        for name in {name: None for agent in agents for name in self.models(agent)}:
+        for name in dict.fromkeys(name for agent in agents for name in self.models(agent)):
             model = self._line(name).model
             providers.require_usable(model, self._settings)
             if model.service.protocol == "replay":
@@ -86,16 +86,17 @@ class Desk:
         names = names[lead % len(names) :] + names[: lead % len(names)]
         clean = [[self._cleaned(message) for message in version] for version in versions]
         faults: dict[str, ProviderError] = {}
-        for name in sorted(names, key=self._down.__contains__):
+        for name in sorted(names, key=lambda name: name in self._down):
             line = self._line(name)
             notes = [f"Fell back to {line.model.label}: {each}." for each in self._told(faults)]
-            for note in notes[-1:]:
-                self._tell(note)
+            if notes:
+                self._tell(notes[-1])
             try:
                 return self._exchange(agent, line, clean, on_text, place, notes)
             except ProviderError as fault:
                 faults[line.model.label] = fault
-                self._down |= {name} if fault.kind != "overflow" else set()
+                if fault.kind != "overflow":  # a shorter prompt may still suit it
+                    self._down.add(name)
         too_long = all(fault.kind == "overflow" for fault in faults.values())
         kind: Kind = "model" if too_long else "unavailable"
         message = f"the {agent} has no model to ask. " + ".\n".join(self._told(faults))

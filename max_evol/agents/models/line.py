@@ -118,12 +118,13 @@ class Line:
                     piece = pieces.get(timeout=_POLL_SECONDS)
                     if isinstance(piece, Exception):
                         raise piece
-                    text = piece if isinstance(piece, str) else "" if streamed else piece.text
-                    if on_text and text:
-                        streamed = True
-                        on_text(text)
                     if isinstance(piece, Reply):
+                        if on_text and piece.text and not streamed:
+                            on_text(piece.text)
                         return piece
+                    if on_text and piece:
+                        streamed = True
+                        on_text(piece)
         finally:
             call.abandoned.set()
         raise ProviderError("passing", f"it timed out, with no reply in {self._seconds:g} s")

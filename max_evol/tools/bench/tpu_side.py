@@ -137,12 +137,8 @@ def _total(scales: dict[str, float]) -> int | None:
     found = _ESTIMATE.findall(text)
     if not all(any(name.startswith(start) for name, _ in found) for start in scales):
         return None
-    return (
-        round(
-            sum(
-                int(n) * next((s for start, s in scales.items() if name.startswith(start)), 1)
-                for name, n in found
-            )
-        )
-        or None
-    )
+
+    def scale(name: str) -> float:
+        return next((factor for start, factor in scales.items() if name.startswith(start)), 1)
+
+    return round(sum(int(count) * scale(name) for name, count in found)) or None

@@ -83,24 +83,34 @@ def progress(result: Result, candidates: Sequence[Candidate]) -> Chart | None:
     # A run that was resumed lay idle in between, which no gap within a search can outlast.
     gaps = [later.created - each.created for each, later in itertools.pairwise(timed)]
     counted = [0.0, *(gap if gap <= result.search.seconds else 0.0 for gap in gaps)]
-    counted[1:2] = [0.0] * len(counted[1:2])  # the first port was written before the search began
+    if gaps:
+        counted[1] = 0.0  # the first port was written before the search began
     dots = [
         Dot(at, archive.latency(each), _kind(each), _tip(each))
         for at, each in zip(itertools.accumulate(counted), timed, strict=True)
     ]
     end, source = max(result.search.seconds, dots[-1].x, 1e-3), result.timing.source.median_ms
-    steps, best = [], math.inf
-    for dot in dots:
-        if dot.kind == "ranked" and dot.y < best:
-            steps += [(dot.x, best)] * (best < math.inf) + [(dot.x, best := dot.y)]
     lines = [Line([(0, source), (end, source)], "source")]
-    lines += [Line([*steps, (end, best)], "winner")] if steps else []
+    if steps := _staircase([dot for dot in dots if dot.kind == "ranked"], end):
+        lines.append(Line(steps, "winner"))
     y = Axis.around("ms", (source, *(dot.y for dot in dots)))
     legend = {dot.kind: _KINDS[dot.kind] for dot in dots}
     legend |= {"source": "Triton", "winner": "best checked so far"}
     caption = "Each candidate's latest time, at the moment that it was proposed."
     x = Axis("seconds of search", 0, end)
     return Chart("Best latency over time", caption, x, y, lines, dots, legend)
+
+
+def _staircase(dots: Sequence[Dot], end: float) -> list[tuple[float, float]]:
+    """The corners of the line that follows the least value so far."""
+    if not dots:
+        return []
+    corners, best = [(dots[0].x, dots[0].y)], dots[0].y
+    for dot in dots[1:]:
+        if dot.y < best:
+            corners += [(dot.x, best), (dot.x, dot.y)]
+            best = dot.y
+    return [*corners, (end, best)]
 
 
 def heat_map(candidates: Sequence[Candidate], winner: str | None) -> HeatMap | None:

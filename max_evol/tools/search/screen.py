@@ -47,7 +47,8 @@ class Screen:
         finally:
             with self._lock:
                 self._busy.remove(worker)
-                self._idle += [] if lost else [worker]
+                if not lost:
+                    self._idle.append(worker)
 
     def interrupt(self) -> None:
         for worker in list(self._busy):

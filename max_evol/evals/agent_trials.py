@@ -17,6 +17,7 @@ from max_evol.evals.variants import SCRIPTED, Variant
 from max_evol.graph.experiment import Experiment
 from max_evol.tools.report import files
 from max_evol.tools.report.result import Result
+from max_evol.tools.verify.outputs import NO_GRADIENTS
 
 _RIGHT = ("verified", "checked")
 
@@ -37,7 +38,16 @@ class NotScoredError(Exception):
 
 def porting(case: PortCase, sitting: Sitting) -> Finding:
     result = _port(case, sitting, "none")
-    return _finding(result, result.status in _RIGHT)
+    finding = _finding(result, result.status in _RIGHT)
+    if case.gradients and result.status in _RIGHT and _lacks_gradients(result):
+        detail = f"{result.status}, but without gradients"
+        return finding.model_copy(update={"outcome": "failed", "detail": detail})
+    return finding
+
+
+def _lacks_gradients(result: Result) -> bool:
+    """The port has none, or the source's backward pass gave nothing to compare with."""
+    return NO_GRADIENTS in result.verifier_notes or "gradient_example" in result.dropped
 
 
 def optimisation(case: TuningCase, sitting: Sitting) -> Finding:

@@ -48,6 +48,8 @@ class KernelCase(Case):
 
 
 class PortCase(KernelCase):
+    gradients: bool = False  # a port fails without those that its source has
+
     @property
     def group(self) -> str:
         return self.target

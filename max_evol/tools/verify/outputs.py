@@ -12,6 +12,7 @@ from max_evol.tools.capture.records import Array, Capture, Case, Group, Scalar, 
 from max_evol.tools.failure import FailureError
 
 NOT_CHECKED = "Not checked:"
+NO_GRADIENTS = f"{NOT_CHECKED} gradients. The source has them, and the port no custom_vjp."
 _SCALAR_DTYPES = {bool: "bool", int: "int64", float: "float32"}
 
 
@@ -39,7 +40,7 @@ def unclaimed(capture: Capture, claimed: Capture) -> list[str]:
         f"{NOT_CHECKED} the script's launcher {name}, which the port lacks." for name in entries
     ]
     if any(case.gradient and case.entry not in entries for case in left):
-        notes.append(f"{NOT_CHECKED} gradients. The source has them, and the port no custom_vjp.")
+        notes.append(NO_GRADIENTS)
     return notes
 
 

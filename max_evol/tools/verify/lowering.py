@@ -83,6 +83,7 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
                     lowered[-1].compile()
                 else:
                     lowered.append(traced.lower(lowering_platforms=(backend.platform,)))
+                    backend.validate(lowered[-1])
             if found and backend.custom_call not in _custom_calls(lowered[-1]):
                 message = f"its kernels are not compiled by {backend.title}"
                 raise FailureError(Failure("compile", "structure", message, path))

@@ -17,11 +17,11 @@ def simulate(module, case, arrays):
     candidate = port.Port(module.forward, x64, "gpu", named=vars(module).get)
     with candidate.running():
         traced = candidate.trace(outputs.for_candidate(case))
-        traced.lower(lowering_platforms=("cuda",))
+        backend = targets.backend("gpu-triton")
+        backend.validate(traced.lower(lowering_platforms=("cuda",)))
         types = port.abstract_inputs(case)
         given = [arrays[key].astype(types[key].dtype) for key in sorted(types)]
-        launchers = targets.backend("gpu-triton").launchers
-        results = host.simulate(traced.jaxpr, given, launchers, Run(0, math.inf))
+        results = host.simulate(traced.jaxpr, given, backend.launchers, Run(0, math.inf))
     return dict(zip(sorted(traced.out_info), results, strict=True))
 
 

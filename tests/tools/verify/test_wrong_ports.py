@@ -23,6 +23,14 @@ WRONG_SOFTMAX = {
         "out_of_bounds",
         "reads outside x_ref",
     ),
+    "a narrow mask on an atomic": (
+        [
+            ("plt.store(out_ref,", "plt.atomic_add(out_ref, (jnp.arange(x.size),),"),
+            ("(weight), mask=live)", "(weight), mask=x.sum() < 0)"),
+        ],
+        "compile",
+        "mask type matches",
+    ),
     "undefined lanes": ([(", other=-jnp.inf", "")], "mismatch", "NaN or huge"),
     "zero in the padding": ([("other=-jnp.inf", "other=0.0")], "mismatch", "differs in"),
     "short grid": ([("grid=(n_rows,)", "grid=(n_rows - 1,)")], "mismatch", "only the last row."),

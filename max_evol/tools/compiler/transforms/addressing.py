@@ -129,6 +129,8 @@ class _Rewriter:
     def _memory(self, op: Op) -> None:
         number, access = self._accesses[id(op)]
         op.args[1:] = [self._ranked(arg, op) for arg in op.args[1:]]
+        if op.kind == "atomic":
+            op.args[1:] = [self._spread(arg, op) for arg in op.args[1:]]
         dims, whole = [], []
         parts = zip(access.dims, self._windows[number], self._refs[number].shape, strict=True)
         for dim, window, size in parts:
@@ -161,6 +163,15 @@ class _Rewriter:
             return tile
         shape = (*(1 for _ in added), *tile.shape)
         return self._make.op("expand", [tile], tile.dtype, shape, axes=added)
+
+    def _spread(self, tile: Value, op: Op) -> Value:
+        """Nor does it broadcast the value or the mask of an atomic."""
+        offset = op.args[0]
+        if tile.shape and self._indexing.axes(tile) == self._indexing.axes(offset):
+            return tile
+        return (
+            self._make.op("broadcast", [tile], tile.dtype, offset.shape) if offset.shape else tile
+        )
 
     def _can_slice(self, access: Access, dims: list[Dim]) -> bool:
         op = access.op

@@ -23,6 +23,8 @@ class Backend:
     illegal: Callable[[Any], Iterable[tuple[str, Any]]] = lambda _: ()
     # What the device would round more coarsely than any interpreter shows.
     inexact: Callable[[Any], Iterable[tuple[str, Any]]] = lambda _: ()
+    # Raises for a lowered module that the device's compiler would not even read.
+    validate: Callable[[Any], None] = lambda _: None
     platform: str = "cuda"
     # Where the device's compiler runs without the device: lowers a port's jaxpr for a chip.
     lower_for_chip: Callable[[Any, str], Any] | None = None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from max_evol.tools.compiler import dtypes
-from max_evol.tools.compiler.ir import Op
+from max_evol.tools.compiler.ir import Op, Value
 from max_evol.tools.compiler.syntax import Code, binary, conditional, tuple_of, unary
 
 if TYPE_CHECKING:
@@ -21,6 +21,27 @@ def call(function: str, *args: object, **named: object) -> Code:
 
 def _infix(symbol: str) -> Row:
     return lambda p, op: binary(symbol, *p.operands(op))
+
+
+def _sum(symbol: str) -> Row:
+    """`(x + 1.0) - 1.0` is written to round `x`, so its constants must not be merged."""
+
+    def write(p: "Printer", op: Op) -> Code:
+        outer = _shift(p, op)
+        if outer and _shift(p, p.names.makers.get(outer[0])):
+            amount = p.text(outer[1])
+            return call("_minus", p.text(outer[0]), amount if symbol == "-" else unary("-", amount))
+        return _infix(symbol)(p, op)
+
+    return write
+
+
+def _shift(p: "Printer", op: Op | None) -> tuple[Value, Value] | None:
+    """The array and the number, if `op` moves floats by a Python number."""
+    if op is None or op.kind not in ("add", "sub") or not dtypes.is_float(op.result.dtype):
+        return None
+    x, number = op.args[::-1] if op.kind == "add" and p.is_python(op.args[0]) else op.args
+    return (x, number) if p.is_python(number) and not p.is_python(x) else None
 
 
 def _function(name: str) -> Row:
@@ -115,8 +136,6 @@ _SAME_NAME = (
     *("isnan", "isinf", "isfinite", "signbit"),
 )
 _SYMBOLS = {
-    "add": "+",
-    "sub": "-",
     "mul": "*",
     "div": "/",
     "shl": "<<",
@@ -138,6 +157,8 @@ ROWS: dict[str, Row] = {
     **{
         kind: _function(f"_{kind}") for kind in ("erf", "rint", "round", "max_or_nan", "min_or_nan")
     },
+    "add": _sum("+"),
+    "sub": _sum("-"),
     "umulhi": lambda p, op: call("_umulhi", *map(p.strong, op.args)),
     "rsqrt": _lax("lax.rsqrt"),
     "erfinv": _lax("lax.erf_inv"),

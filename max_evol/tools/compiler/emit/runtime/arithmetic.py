@@ -14,6 +14,11 @@ def _min_or_nan(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where((x < y) | (x != x), x, y)
 
 
+def _minus(x: jax.Array, number: float) -> jax.Array:
+    """`x - number`, in a form that XLA does not merge with a number that was added to `x`."""
+    return 0.0 - (number - x)
+
+
 def _erf(x: jax.Array) -> jax.Array:
     """A Taylor series near zero, and formula 7.1.26 of Abramowitz and Stegun beyond."""
     s = x * x

@@ -58,7 +58,7 @@ def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
         torch.no_grad(),
         on_device(),
         intercepted(launches),
-        Watched(contrary) as host,
+        Watched(contrary, launches.mode.precise) as host,
     ):
         returned: Any
         cotangents: dict[str, torch.Tensor] = {}

@@ -1,6 +1,8 @@
 """Watches the PyTorch operations of the user's host code."""
 
+import contextlib
 import math
+import re
 from typing import Any
 
 import torch
@@ -13,6 +15,11 @@ from max_evol.tools.failure import FailureError
 MAX_CPU_ELEMENTS = 1 << 26
 
 _UNINITIALISED = ("empty", "new_empty")
+# These round many times on the way to one result.
+_SUMMING = re.compile(
+    r"(add)?b?m[mv]|baddbmm|dot|convolution(_backward)?|(cum)?sum|mean|var(_mean)?|std|logsumexp"
+    r"|linalg_vector_norm|_(log_)?softmax|native_(layer|group)_norm"
+)
 
 
 class _Mode(TorchDispatchMode):
@@ -24,9 +31,10 @@ class _Mode(TorchDispatchMode):
 class Watched(_Mode):
     """Poisons uninitialised tensors, and notes the operations and the storages that they write."""
 
-    def __init__(self, contrary: bool) -> None:
+    def __init__(self, contrary: bool, precise: bool = False) -> None:
+        """With `precise`, sums are formed in float64 and rounded once."""
         super().__init__()
-        self.contrary = contrary
+        self.contrary, self.precise = contrary, precise
         self.operations: set[str] = set()
         self.written: set[int] = set()
 
@@ -38,7 +46,10 @@ class Watched(_Mode):
             with self, cuda_shim.again():
                 return func.redispatch(torch.DispatchKeySet(key), *args, **(kwargs or {}))
         self.operations.add(name)
-        result = func(*args, **(kwargs or {}))
+        if self.precise and _SUMMING.fullmatch(name):
+            result = _rounded_once(func, args, kwargs or {})
+        else:
+            result = func(*args, **(kwargs or {}))
         given = dict(zip((p.name for p in func._schema.arguments), args, strict=False))
         for parameter in func._schema.arguments if torch.Tag.inplace_view not in func.tags else ():
             if parameter.alias_info and parameter.alias_info.is_write:
@@ -89,6 +100,21 @@ def too_large(elements: int) -> FailureError:
         "get_bench_inputs() or --bench-input"
     )
     return refusal("limit", message)
+
+
+def _rounded_once(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(torch.float64, copy=True) if tensor.is_floating_point() else tensor.clone()
+
+    with torch._C.DisableTorchFunction():
+        wide_args, wide_kwargs = tensors.mapped(widened, (args, kwargs))
+    result = func(*args, **kwargs)
+    # An argument that names a dtype may not go with float64. The plain result then stays.
+    with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
+        exact = tensors.within(func(*wide_args, **wide_kwargs))
+        for plain, better in zip(tensors.within(result), exact, strict=True):
+            plain.copy_(better)
+    return result
 
 
 def _custom_kernel(func: Any) -> object:

@@ -232,3 +232,11 @@ def test_every_dtype_survives_the_round_trip(capture, write, dtype):
         x, out = data.load(case.inputs_file)["arg0"], data.load(case.reference_file)["out"]
         assert out.dtype == x.dtype and len(np.unique(x.astype(float))) > 1
         np.testing.assert_array_equal(out.astype(float), x.astype(float))
+
+
+def test_the_precise_run_makes_the_hosts_sums_in_float64(capture, write):
+    inputs = "[torch.randn(6, 4000)]"
+    case = capture(write(rows(), model(inputs, "launch(args[0] @ args[0].T)"))).cases[0]
+    x, arrays = data.load(case.inputs_file)["arg0"].astype(float), data.load(case.reference_file)
+    np.testing.assert_allclose(arrays["out.precise"], 2 * x @ x.T, rtol=2**-24)
+    assert (arrays["out"] != arrays["out.precise"]).any()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from max_evol.tools.capture.records import Source
-from max_evol.tools.compiler import build, ir
+from max_evol.tools.compiler import build, ir, static
 from max_evol.tools.compiler.analysis import lanes, nans
 from max_evol.tools.compiler.analysis.indexing import Indexing
 from max_evol.tools.compiler.program import launches
@@ -12,6 +12,7 @@ from max_evol.tools.compiler.schedule import Schedule
 from max_evol.tools.compiler.transforms import masks
 from max_evol.tools.compiler.transforms.fills import drop_fills
 from max_evol.tools.compiler.transforms.redundancy import share_loads
+from max_evol.tools.compiler.transforms.rewriting import Draft
 from max_evol.tools.compiler.transforms.scales import fold_scales
 from max_evol.tools.compiler.transforms.wraps import unwrap
 from max_evol.tools.failure import FailureError
@@ -166,3 +167,22 @@ def test_a_read_after_a_write_is_not_made_asynchronous(program):
     lines = STORE.format("1.0"), "v = tl.load(y + row * N + j, j < N)", STORE.format("v + 1")
     with pytest.raises(FailureError, match="read after it is written"):
         build.emit(program(*lines), Schedule(), "gpu")
+
+
+def test_a_rewrite_never_spells_a_size_as_the_grids(launch):
+    """It may go on to change the grid."""
+    draft = Draft(launch(STORE.format("1.0"), grid=TILES))
+    spelled = draft.make.expr(draft.indexing.static(ir.grid_size(0)))
+    assert spelled == static.call("cdiv", static.Sym("M"), 64)
+
+
+@pytest.mark.parametrize(
+    ("offset", "mask", "pattern"),
+    [
+        ("i // N * N + i % N", "i < M * N", "block"),
+        ("i // N * M + i % N", "i < N", "gather"),
+    ],
+)
+def test_lanes_that_are_cut_into_rows_and_joined_again_are_adjacent(program, offset, mask, pattern):
+    found = build.summary(program(f"tl.store(y + {offset}, 1.0, {mask})", grid=TILES))
+    assert [access.pattern for access in found] == [pattern]

@@ -48,3 +48,30 @@ def test_an_offset_needs_none(workbench):
     path = workbench.case_file(KERNEL.format("x + a"))
     for target in ("gpu-triton", "gpu", "tpu"):
         assert "REQUIRES_X64" not in workbench.text(path, target)
+
+
+LOOPS = """
+@triton.jit
+def kernel(x_ptr, out_ptr, n, N: tl.constexpr):
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, N)
+    total, at, grown = tl.zeros((N,), tl.float32), row * n + lanes, row
+    for first in range(row * n, row * n + n, N):
+        total += tl.load(x_ptr + at)
+        at += N
+        grown *= 3
+    tl.store(out_ptr + row * N + lanes, {})
+
+def run(x):
+    out = x.new_empty(len(x), 128)
+    kernel[(len(x),)](x, out, x.shape[1], N=128)
+    return out
+
+def get_inputs():
+    return [torch.randn(2, 256)]
+"""
+
+
+@pytest.mark.parametrize(("stored", "wide"), [("total", False), ("total + grown", True)])
+def test_a_loops_bounds_and_carries_are_followed_apart(workbench, stored, wide):
+    text = workbench.text(workbench.case_file(LOOPS.format(stored)), "gpu-triton")
+    assert ("REQUIRES_X64" in text) == wide

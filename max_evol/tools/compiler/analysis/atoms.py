@@ -29,8 +29,15 @@ class Atom:
 
 
 class Atoms:
-    def __init__(self, sizes: Iterable[str]) -> None:
+    def __init__(self, sizes: Iterable[str], facts: Iterable[Expr] = ()) -> None:
+        """Sizes are at least 1. Those that `facts` make equal become one atom."""
         self._sizes = set(sizes)
+        self._aliases: dict[Expr, Expr] = {}
+        for fact in facts:
+            if isinstance(fact, Call) and fact.op == "eq" and all(map(self._is_size, fact.args)):
+                kept, other = (self._aliases.get(arg, arg) for arg in fact.args)
+                renamed = {name: kept for name, old in self._aliases.items() if old == other}
+                self._aliases |= renamed | {other: kept}
         self._atoms: dict[int, Atom] = {}
         self._by_key: dict[Hashable, int] = {}
         self.prover = Prover(self._atoms)
@@ -69,6 +76,7 @@ class Atoms:
         """The polynomial of an integer expression over the host's symbols."""
         if isinstance(expr, int):
             return Poly.number(int(expr))
+        expr = self._aliases.get(expr, expr)
         op = expr.op if isinstance(expr, Call) else ""
         args: tuple[Poly, ...] = ()
         if isinstance(expr, Call) and op in _INTEGER_OPS:
@@ -77,6 +85,10 @@ class Atoms:
             return RING[op](*args)
         if op in ("floordiv", "cdiv") and (exact := args[0].exact(args[1])) is not None:
             return exact
+        if op == "abs" and self.prover.holds(args[0]):
+            return args[0]
+        if op == "if" and isinstance(expr, Call) and self._is_true(expr.args[0]):
+            return args[0]
         key = (op, args) if args and op != "if" else expr
         x, new = self.intern(key, Atom("static", expr=expr, op=op, operands=args))
         if new and isinstance(expr, Sym):
@@ -97,11 +109,7 @@ class Atoms:
         elif op == "next_power_of_2":
             atom.facts = [x - args[0], x - 1]
         elif op == "shl" and holds(args[0]):
-            atom.facts = [x - args[0]]
-            count = self[max(args[1].atoms)] if args[1].atoms else None
-            if args[0] == ONE and count and count.op == "bit_length":
-                exact = args[1] == self.of_expr(count.expr)  # the usual next power of two
-                atom.facts[:0] = [x - count.operands[0] - 1] * exact
+            atom.facts = [*self._above_its_bits(x, *args), x - args[0]]
         elif op == "and":
             atom.facts = [fact for a in args if holds(a) for fact in (x, a - x)]
         elif op == "rem" and holds(args[0]) and not holds(args[1] - 1):
@@ -116,6 +124,11 @@ class Atoms:
                 atom.facts = [*([x] if holds(a) else []), a - x * b, x * b + b - 1 - a]
             else:
                 atom.facts = [x, b - 1 - x, *([a - x] if holds(a) else [])]
+
+    def _above_its_bits(self, x: Poly, base: Poly, shift: Poly) -> list[Poly]:
+        """`1 << n.bit_length()` is more than `n`: the usual way to a next power of two."""
+        counts = (self[atom] for atom in shift.atoms if shift == Poly.atom(atom))
+        return [x - c.operands[0] - 1 for c in counts if base == ONE and c.op == "bit_length"]
 
     def assume(self, facts: Iterable[Poly]) -> None:
         """Adds facts that hold everywhere."""
@@ -151,6 +164,14 @@ class Atoms:
                 term = static.call("mul", term, self[atom].expr)
             total = static.call("add" if coefficient > 0 else "sub", total, term)
         return total
+
+    def _is_size(self, expr: Expr) -> bool:
+        return isinstance(expr, Sym) and expr.name in self._sizes
+
+    def _is_true(self, test: Expr) -> bool:
+        """For a single comparison, whose facts say all of it."""
+        facts = self.facts_of(test) if isinstance(test, Call) and test.op != "and" else []
+        return bool(facts) and all(map(self.prover.holds, facts))
 
     def _whole(self, expr: Expr) -> bool:
         """Facts are about integers, and the prover rounds: a float must not get in."""
@@ -189,4 +210,4 @@ RING: dict[str, Callable[..., Poly]] = {
     "neg": lambda a: ZERO - a,
 }
 _INTEGER_OPS = {*RING, "floordiv", "cdiv", "mod", "min", "max", "if"}
-_INTEGER_OPS |= {"next_power_of_2", "shl", "bit_length"}
+_INTEGER_OPS |= {"next_power_of_2", "shl", "bit_length", "abs"}

@@ -1,7 +1,7 @@
 """Follows a kernel's integer arithmetic: a polynomial for each index, and facts for each mask."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.analysis.atoms import RING, Atom, Atoms, comparison_facts
@@ -10,7 +10,7 @@ from max_evol.tools.compiler.analysis.bindings import Bindings
 from max_evol.tools.compiler.analysis.poly import ZERO, Poly
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.program import Launch
-from max_evol.tools.compiler.static import Expr
+from max_evol.tools.compiler.static import Expr, Sym
 
 INDEX_TYPES = ("int32", "int64")
 _MAX_TERMS = 64  # hashes multiply out without end, and are no use to follow
@@ -24,7 +24,8 @@ class Indexing:
     def __init__(self, launch: Launch, body: Block, assumed: Sequence[Expr] = ()) -> None:
         self.bindings = Bindings(launch)
         self.axes = Axes(self.bindings.resolve)
-        self.atoms = Atoms(launch.sizes)
+        lengths = self._tile_lengths(body, ir.makers(body))
+        self.atoms = Atoms([*launch.sizes, *lengths], launch.facts)
         self.polys: dict[Value, Poly] = {}
         self.conditions: dict[Value, Condition] = {}
         self.closed: set[Value] = set()  # loop carries that were put in closed form
@@ -33,6 +34,16 @@ class Indexing:
         for fact in (*launch.facts, *map(self.bindings.resolve, launch.kernel.guards), *assumed):
             self.atoms.assume(self.atoms.facts_of(fact))
         self._block(body, ())
+
+    def _tile_lengths(self, block: Block, makers: dict[Value, Op]) -> Iterator[str]:
+        """Arguments that are positive like sizes, unless a static branch leaves them unused."""
+        for op in block.ops:
+            if op.kind == "arange":
+                length = self.bindings.resolve(op.result.shape[0])
+                yield from [length.name] if isinstance(length, Sym) else []
+            test = makers.get(op.args[0]) if op.kind == "if" else None
+            for inner in () if test and test.kind == "static" else op.blocks:
+                yield from self._tile_lengths(inner, makers)
 
     def static(self, expr: Expr) -> Poly:
         """For an expression over the kernel's names."""
@@ -71,6 +82,12 @@ class Indexing:
         if new:
             self.atoms.describe(x, new)
         return x
+
+    def modulo(self, index: Poly, size: Poly) -> Poly:
+        """Python's remainder by a size that is positive, from two of Triton's."""
+        inside = self.derived("rem", self.derived("rem", index, size) + size, size)
+        self.atoms.assume([inside, size - 1 - inside])
+        return inside
 
     def _block(self, block: Block, facts: Facts) -> None:
         for op in block.ops:

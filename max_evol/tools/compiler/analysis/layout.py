@@ -92,7 +92,7 @@ def recover(launch: Launch, body: Block, indexing: Indexing, addressing: Address
 class _Shaper:
     def __init__(self, ref: Ref, indexing: Indexing, addressing: Addressing) -> None:
         self._ref = ref
-        self._atoms = indexing.atoms
+        self._indexing, self._atoms = indexing, indexing.atoms
         self._addressing = addressing
         self._values = indexing.examples
         self._sizes = [self._atoms.of_expr(size) for size in ref.arg.buffer_shape]
@@ -100,6 +100,10 @@ class _Shaper:
         self._own = [polys.product(self._sizes[i:]) for i in range(1, len(self._sizes))]
 
     def choose(self) -> None:
+        for access in self._ref.accesses if self._addressing != "flat" else ():
+            joined = self._simplified(access.offset)
+            if any(map(self._atoms.is_tile, access.offset.atoms - joined.atoms)):
+                access.offset = joined  # lanes that were cut into rows and columns in vain
         options: list[list[Poly]] = [[]]
         if self._addressing != "flat":
             usual = [*self._own, *self._look_alikes()]
@@ -172,6 +176,29 @@ class _Shaper:
             for stride in strides:
                 index, rest = rest.divmod(stride)
                 access.dims.append(self._dim(self._simplified(index)))
+            if self._addressing == "proved" and self._is_lone_element(access):
+                self._carry(access, strides)
+
+    def _is_lone_element(self, access: Access) -> bool:
+        """One element, picked by a value from memory, of an array that is otherwise in tiles."""
+        atoms = [self._atoms[atom] for atom in access.offset.atoms]
+        tiled = (a for other in self._ref.accesses for a in other.offset.atoms)
+        return (
+            any(atom.loaded for atom in atoms)
+            and not any(atom.axes for atom in atoms)
+            and any(map(self._atoms.is_tile, tiled))
+        )
+
+    def _carry(self, access: Access, strides: Sequence[Poly]) -> None:
+        """Moves what does not fit a dimension into the one before it, at run time."""
+        dims, derived = access.dims, self._indexing.derived
+        for d, size in reversed(list(enumerate(self._inner_sizes(strides), start=1))):
+            index = dims[d].start
+            goals = (index, size - 1 - index)
+            if not all(self._atoms.prover.holds(goal, access.facts) for goal in goals):
+                inside = self._indexing.modulo(index, size)
+                dims[d] = Dim(inside, ZERO)
+                dims[d - 1] = Dim(dims[d - 1].start + derived("idiv", index - inside, size), ZERO)
 
     def _simplified(self, index: Poly) -> Poly:
         """`a // b * b + a % b` is `a`."""

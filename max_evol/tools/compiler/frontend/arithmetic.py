@@ -96,7 +96,16 @@ def binary(b: Builder, op: str, x: Operand, y: Operand) -> Operand:
         for kept, other in [(x, y), (y, x)][: 1 if op in ("sub", "idiv") else 2]:
             if isinstance(other, Static) and b.resolve(other.expr) == identity.get(op):
                 return kept
+        if op in ("idiv", "rem") and isinstance(y, Static):
+            _rule_out_zero(b, y.expr)
     return b.op(op, [x, y], result_dtype, b.broadcast_shapes(shape_of(x), shape_of(y)))
+
+
+def _rule_out_zero(b: Builder, divisor: Expr) -> None:
+    """A ratio of sizes, such as query heads to key heads, bounds an index only if it is not 0."""
+    ratio = b.resolve(divisor)
+    if isinstance(ratio, static.Call) and ratio.op == "floordiv" and b.hint(divisor) >= 1:
+        b.require(call("ge", divisor, 1))
 
 
 def _static_binary(b: Builder, op: str, x: Expr, y: Expr, dtype: str) -> Expr | None:

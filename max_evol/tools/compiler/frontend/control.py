@@ -204,7 +204,10 @@ def _trips(b: Builder, start: Operand, stop: Operand, step: Operand) -> Operand:
     distance = binary(b, "sub", stop, start)
     if isinstance(distance, Static) and not isinstance(step, Value):
         return Static(static.call("cdiv", distance.expr, b.static(step).expr), distance.dtype)
-    return binary(b, "idiv", binary(b, "add", distance, binary(b, "sub", step, 1)), step)
+    trips = binary(b, "idiv", binary(b, "add", distance, binary(b, "sub", step, 1)), step)
+    if b.block.ops and b.block.ops[-1].kind == "idiv" and trips in b.block.ops[-1].results:
+        b.block.ops[-1].attrs["counts_trips"] = True
+    return trips
 
 
 def while_loop(

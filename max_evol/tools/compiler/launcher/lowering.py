@@ -63,6 +63,8 @@ class Lowering:
         launch = self._launch(start, visits, scope, facts)
         scalars = {n: arg.value for n, arg in start.args.items() if isinstance(arg, ScalarArg)}
         scalars |= {grid_size(at).name: size for at, size in enumerate((*start.grid, 1, 1)[:3])}
+        for name, expr in launch.kernel.statics:
+            scalars[name] = static.substitute(expr, scalars)
         for guard in launch.kernel.guards:
             test = static.substitute(guard, scalars)
             others = [visit for visit in visits[1:] if not static.evaluate(test, visit.hints)]

@@ -61,13 +61,7 @@ class _Batcher:
             row = make.placed(make.binary("add", first, lanes), (-1,), (-2,))
             make.named(row, next((make.names[v.id] for v in ids if v.id in make.names), "row"))
             count = draft.indexing.static(ir.grid_size(self._axis))
-            own = next((n for n, e in draft.launch.names if e == draft.launch.grid[self._axis]), "")
-            known_count = make.expr(count)
-            if known_count == ir.grid_size(self._axis):  # that name is about to mean blocks
-                taken = {*draft.indexing.bindings.names, *draft.args}
-                known_count = Sym(own if own and own not in taken else f"all_{self._rows.name}")
-                make.parameters[known_count.name] = draft.launch.grid[self._axis]
-            self._live = make.named(make.binary("lt", row, known_count), "live_rows")
+            self._live = make.named(make.binary("lt", row, make.expr(count)), "live_rows")
             draft.replaced |= dict.fromkeys(ids, row)
             self._place([op for op in old if not set(ids) & set(op.results)], None)
 

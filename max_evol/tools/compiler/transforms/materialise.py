@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from max_evol.tools.compiler import static
 from max_evol.tools.compiler.analysis.indexing import Indexing
 from max_evol.tools.compiler.analysis.poly import ONE, Poly, common_factor
-from max_evol.tools.compiler.ir import Block, Op, Value
+from max_evol.tools.compiler.ir import Block, Op, Value, grid_size
 from max_evol.tools.compiler.static import Expr, Sym
 from max_evol.tools.compiler.transforms.maker import Maker
 
@@ -25,8 +25,10 @@ class Materialiser(Maker):
         self._on_host = on_host
         self._known: dict[Poly, list[Value]] = {}
         self._statics: dict[Poly, Expr] = {}
+        # A rewrite may change the grid, and with it what the names of its sizes mean.
+        grid = {grid_size(axis).name for axis in range(3)}
         for name in sorted(indexing.bindings.names, key=lambda name: "stride" in name.lower()):
-            if not on_host and not isinstance(indexing.bindings.names[name], float):
+            if not (on_host or name in grid or isinstance(indexing.bindings.names[name], float)):
                 self._statics.setdefault(indexing.static(Sym(name)), Sym(name))
 
     @contextlib.contextmanager

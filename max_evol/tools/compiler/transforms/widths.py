@@ -1,5 +1,6 @@
 """Decides how wide the source's int64 arithmetic must be. JAX has 64 bits only on request."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from max_evol.tools.compiler import ir
@@ -52,7 +53,8 @@ def wide_operation(body: Block) -> Op | None:
     )
     for origins, kinds in used_by:
         large = _reach(ops, origins)
-        for op in (op for op in ops if op.kind in kinds):
+        # Dividing a loop's range by its step folds nothing: the loop counts all the way back up.
+        for op in (op for op in ops if op.kind in kinds and not op.attrs.get("counts_trips")):
             values = [op.args[ir.index_count(op)]] if op.kind in _STORES else op.args
             if found := next((large[value] for value in values if value in large), None):
                 return found
@@ -66,12 +68,21 @@ def _reach(ops: list[Op], origins: list[Op]) -> dict[Value, Op]:
     while known != len(found):
         known = len(found)
         for op in (op for op in ops if op.kind not in (*ir.MEMORY, *_LOADS)):
-            if origin := next((found[value] for value in _inputs(op) if value in found), None):
-                inner = [param for block in op.blocks for param in block.params]
-                found |= {
-                    v: found.get(v, origin) for v in (*op.results, *inner) if v.dtype != "bool"
-                }
+            for inputs, outputs in _flows(op):
+                if origin := next((found[value] for value in inputs if value in found), None):
+                    found |= {v: found.get(v, origin) for v in outputs if v.dtype != "bool"}
     return found
+
+
+def _flows(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:
+    """Which values are computed from which. A loop's carries are each followed apart."""
+    if op.kind not in ir.CONTROL:
+        inner = [value for block in op.blocks for value in (*block.params, *block.yields)]
+        yield [*op.args, *inner], [*op.results, *inner]
+        return
+    for i, result in enumerate(op.results):
+        params = [block.params[i - len(op.results)] for block in op.blocks if op.kind != "if"]
+        yield ir.sources(op, i), [result, *params]
 
 
 def _tile_starts(ops: list[Op]) -> set[Value]:
@@ -100,11 +111,6 @@ def _computed(op: Op) -> list[Value]:
     return (
         [] if op.kind == "static" else [*op.results, *op.args[: 0 if op.kind == "cast" else None]]
     )
-
-
-def _inputs(op: Op) -> list[Value]:
-    carried = op.args[2:] if op.kind == "loop" else op.args
-    return [*carried, *(value for block in op.blocks for value in block.yields)]
 
 
 def _is_source(op: Op) -> bool:

@@ -40,6 +40,12 @@ class Sparse:
     def dim(self) -> int:
         return self.ndim
 
+    def sparse_dim(self) -> int:
+        return 2
+
+    def dense_dim(self) -> int:
+        return self.ndim - self._parts[0].ndim - 1
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 

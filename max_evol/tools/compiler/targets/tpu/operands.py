@@ -93,22 +93,26 @@ class Handover:
     def spec(self, maps: IndexMaps) -> str:
         if self._operand.kind != "block":
             return "pl.BlockSpec(memory_space=pl.ANY)"
-        block = [
-            None if side.index is not None else self._code(self._placement.count(side))
-            for side in self._splits
-        ]
-        block += map(self._extent, self._sides)
+        block = [None if size is None else self._host.code(size) for size in self.block()]
         indexed = [*self._splits, *(None if s.mode == "split" else s for s in self._sides)]
         return f"pl.BlockSpec({tuple_of(block)}, {maps.function(self._operand, indexed)})"
 
-    def _extent(self, side: Side) -> Code | None:
+    def block(self) -> list[Expr | None]:
+        """The shape of its BlockSpec. None drops a dimension."""
+        counts = (
+            None if side.index is not None else self._expr(self._placement.count(side))
+            for side in self._splits
+        )
+        return [*counts, *map(self._extent, self._sides)]
+
+    def _extent(self, side: Side) -> Expr | None:
         if side.mode == "point":
-            return self._code(side.size) if side.index is None else None
+            return self._expr(side.size) if side.index is None else None
         if side.mode == "head":
-            return self._host.code(_rounded(self._expr(side.length), side.align))
+            return _rounded(self._expr(side.length), side.align)
         if side.mode == "tiled" and side.index is None:
-            return self._host.code(_rounded(self._expr(side.size), self._expr(side.length)))
-        return self._code(side.length)
+            return _rounded(self._expr(side.size), self._expr(side.length))
+        return self._expr(side.length)
 
     def _expr(self, poly: Poly) -> Expr:
         return self._placement.indexing.atoms.to_expr(poly)

@@ -2,10 +2,12 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.analysis.bindings import Bindings
+from max_evol.tools.compiler.emit.host import Host
 from max_evol.tools.compiler.emit.names import free_name
 from max_evol.tools.compiler.program import Launch, Program, TensorArg
 from max_evol.tools.compiler.schedule import Knob, Schedule
@@ -13,6 +15,7 @@ from max_evol.tools.compiler.static import Expr, Number, Sym
 from max_evol.tools.compiler.targets.tpu import tiles, views
 from max_evol.tools.compiler.targets.tpu.kernel import EXACT_DOTS
 from max_evol.tools.compiler.targets.tpu.lowering import Options, place
+from max_evol.tools.compiler.targets.tpu.operands import Handover
 from max_evol.tools.compiler.targets.tpu.placement import Placement
 from max_evol.tools.compiler.transforms import reblocking
 from max_evol.tools.compiler.transforms.bands import unband
@@ -23,6 +26,7 @@ from max_evol.tools.compiler.transforms.wraps import unwrap
 
 VMEM = "vmem_mib"
 _BLOCK_ELEMENTS = 1 << 18  # a megabyte of float32: long enough to hide a grid step's overhead
+_ALL_BLOCKS = 1 << 20  # of all operands: twice that is in flight, and takes half of the VMEM
 _PAGED_ELEMENTS = 1 << 10  # the element-wise path scans its whole tile for each element
 _UNROLLED = 1 << 21  # elements times operations
 _LARGE = 1 << 20  # elements, from which a copy outside the kernel matters
@@ -157,13 +161,23 @@ def _sized(current: Plan, knob: Knob) -> Knob:
     others = {f"config.{k.name}": min(k.default, 512) for k in current.knobs}
     budget = _PAGED_ELEMENTS if _cost(current)[0] else _BLOCK_ELEMENTS
 
-    def volume(choice: Number) -> Number:
-        known = [e | others | {f"config.{knob.name}": choice} for e in bindings.examples]
-        return max(
-            math.prod(static.evaluate(s, k) for s in shape) for shape in shapes for k in known
+    placement = current.placement()
+    host = Host(current.launch, placement.indexing, "narrow")
+    held = (operand for operand in placement.operands if operand.kind == "block")
+    blocks = [[n or 1 for n in Handover(operand, placement, host).block()] for operand in held]
+
+    def fits(choice: Number, example: dict[str, Number]) -> bool:
+        known = example | others | {f"config.{knob.name}": choice}
+
+        def sizes(shape: Iterable[Expr]) -> list[int]:
+            return [int(static.evaluate(size, known)) for size in shape]
+
+        return (
+            max(math.prod(sizes(shape)) for shape in shapes) <= budget
+            and sum(_in_vmem(sizes(block)) for block in blocks) <= _ALL_BLOCKS
         )
 
-    fitting = [choice for choice in knob.choices if volume(choice) <= budget]
+    fitting = [n for n in knob.choices if all(fits(n, each) for each in bindings.examples)]
     if knob.choices[0] == views.FLAT:  # a block far longer than its array only wastes work
         arrays = (arg for arg in current.launch.args.values() if isinstance(arg, TensorArg))
         totals = [static.product(arg.buffer_shape) for arg in arrays]
@@ -173,6 +187,13 @@ def _sized(current: Plan, knob: Knob) -> Knob:
         unrolled = _UNROLLED // len(list(ir.walk(current.launch.kernel.body)))
         fitting = [n for n in fitting if n <= min(max(longest, 4 * views.FLAT), unrolled)]
     return replace(knob, default=max(fitting, default=knob.choices[0]))
+
+
+def _in_vmem(shape: list[int]) -> int:
+    """The elements that an array takes up there, in whole tiles of 8 by 128."""
+    *outer, rows, columns = [1, 1, *shape]
+    rows = rows if len(shape) < 2 else math.ceil(rows / views.SUBLANES) * views.SUBLANES
+    return math.prod(outer) * rows * math.ceil(columns / views.LANES) * views.LANES
 
 
 def _add_options(current: Plan) -> None:

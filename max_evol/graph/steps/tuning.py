@@ -1,6 +1,5 @@
 """Steps 10 and 11: time the port on the hardware, then search for a faster one."""
 
-import dataclasses
 import functools
 
 from max_evol.agents.model_optimizer import REWRITE, Rewriting
@@ -37,7 +36,7 @@ def benchmark(given: ToTime, context: Context) -> Timed:
     why_not = _obstacle(given, context)
     if why_not is None:
         try:
-            proof = _joined(proof, context.ladder(module.target).recheck(pinned(module)))
+            proof = proof.joined(context.ladder(module.target).recheck(pinned(module)))
             work = _work(given, context)
             timing = context.bench(module.target).measure(module.path, work, sha256=module.sha256)
         except FailureError as error:
@@ -185,16 +184,7 @@ def _space(module: Module, context: Context) -> Space:
 
 def _check_again(module: Module, context: Context) -> Numerics:
     ladder = context.ladder(module.target)
-    return _joined(ladder.verify(pinned(module)), ladder.recheck(pinned(module)))
-
-
-def _joined(first: Numerics, second: Numerics) -> Numerics:
-    return dataclasses.replace(
-        first,
-        sizes=tuple(dict.fromkeys(first.sizes + second.sizes)),
-        agreements=first.agreements + second.agreements,
-        notes=tuple(dict.fromkeys(first.notes + second.notes)),
-    )
+    return ladder.verify(pinned(module)).joined(ladder.recheck(pinned(module)))
 
 
 def _tell(context: Context, candidate: Candidate, best: Candidate) -> None:

@@ -116,11 +116,7 @@ class DeviceRig:
     def verify(self, code: str) -> None:
         with self._lane(code, checking=True) as (ladder, module):
             small, large = ladder.verify(module), ladder.recheck(module)
-        self._reports[module.sha256] = replace(
-            small,
-            sizes=tuple(dict.fromkeys(small.sizes + large.sizes)),
-            agreements=small.agreements + large.agreements,
-        )
+        self._reports[module.sha256] = small.joined(large)
 
     def report(self, module_sha256: str) -> Numerics | None:
         """What the ladder found, for a module that this rig has verified."""

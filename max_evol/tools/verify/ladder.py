@@ -64,9 +64,8 @@ class Ladder:
         """Without `delivering`, a port is excused for faults of Pallas's interpreter alone."""
         self._capture, self._target, self._delivering = capture, target, delivering
         self.chip = chip or DEFAULT_CHIP
-        slower = Patience(
-            simulating=600.0, running=700.0
-        )  # the TPU interpreter is Python callbacks
+        # A TPU's whole compiler runs here, and its interpreter is Python callbacks.
+        slower = Patience(compiling=600.0, simulating=600.0, running=700.0)
         self._patience = patience or (slower if target == "tpu" else Patience())
         self._worker = worker or Worker("candidate", workdir / "candidate", limits=limits)
         files = [case.reference_file for case in (*capture.cases, capture.bench)]
@@ -148,10 +147,11 @@ class Ladder:
                 arguments = job, _blind(self._cases.values()), "numerics"
                 runs = self._run("on_device", list[Recorded], *arguments)
                 agreements += self._require(self._judged(runs), "device")
-            agreements += self._simulate(job, notes)
+            simulated, laborious = self._simulate(job, notes)
+            agreements += simulated
             if self._on_candidate("lowering:has_small_tiles", bool, job, step="numerics"):
                 self._simulate_small_tiles(replace(job, small_tiles=True))
-            agreements += self._interpret(job, notes)
+            agreements += self._interpret(job, notes, laborious)
         return self._passed(candidate, self._cases.values(), agreements, notes)
 
     def recheck(self, candidate: Candidate) -> Numerics:
@@ -168,7 +168,8 @@ class Ladder:
             agreements = self._require(findings, "device", "benchmark")
         return self._passed(candidate, [bench], agreements, [])
 
-    def _simulate(self, job: Job, notes: list[str]) -> list[Agreement]:
+    def _simulate(self, job: Job, notes: list[str]) -> tuple[list[Agreement], tuple[str, ...]]:
+        """Also returns the cases that are too long for the interpreter."""
         patience = self._patience
         seconds = patience.simulating_beside_a_gpu if self.on_hardware else patience.simulating
         arguments = job, _blind(self._cases.values()), self._division, seconds
@@ -191,7 +192,7 @@ class Ladder:
         if (simulation.sabotaged or not gap) and not any(found.problem for found in sabotaged):
             message = "the outputs stay right when the kernels' results are replaced with noise"
             raise FailureError(Failure("numerics", "structure", message))
-        return agreements
+        return agreements, simulation.laborious
 
     def _simulate_small_tiles(self, job: Job) -> None:
         """A tuned tile may hold a whole small input, which leaves the edges of blocks untried."""
@@ -205,12 +206,17 @@ class Ladder:
             self._judged(runs, len(runs) if self.on_hardware else len(cases)), "simulator"
         )
 
-    def _interpret(self, job: Job, notes: list[str]) -> list[Agreement]:
+    def _interpret(self, job: Job, notes: list[str], laborious: Sequence[str]) -> list[Agreement]:
         cases, eager = list(self._cases.values()), outputs.eager_cases(self._capture)
         if self.on_hardware:
             cases, eager = cases[:1], []
         elif self._target == "tpu":  # every case has just been through the same interpreter
             cases = cases[:1]
+        elif left := [case.name for case in cases[1:] if case.name in laborious]:
+            cases = [case for case in cases if case.name not in left]
+            notes.append(
+                f"Too long for Pallas's interpreter, so only simulated: {', '.join(left)}."
+            )
 
         def run(jitted: list[Case], plain: list[Case]) -> list[Agreement]:
             runs = self._run("in_interpreter", list[Recorded], job, _blind(jitted), _blind(plain))

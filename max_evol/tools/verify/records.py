@@ -1,7 +1,7 @@
 """What goes into the ladder and what comes out. Standard library only."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -71,6 +71,15 @@ class Numerics:
     notes: tuple[str, ...] = ()  # what was shown besides, and what could not be
     versions: dict[str, str] = field(default_factory=dict)
 
+    def joined(self, other: "Numerics") -> "Numerics":
+        """With what a check at further sizes has shown."""
+        return replace(
+            self,
+            sizes=tuple(dict.fromkeys(self.sizes + other.sizes)),
+            agreements=self.agreements + other.agreements,
+            notes=tuple(dict.fromkeys(self.notes + other.notes)),
+        )
+
 
 @dataclass(frozen=True)
 class Recorded:
@@ -88,6 +97,7 @@ class Simulation:
     sabotaged: tuple[Recorded, ...]  # the first case, with noise for every kernel's results
     gap: str = ""  # why some cases were not simulated
     unreached: tuple[int, ...] = ()  # lines that begin a branch or a loop that no case entered
+    laborious: tuple[str, ...] = ()  # cases that would each take the interpreter minutes
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from max_evol.tools.verify.simulator import host
 from max_evol.tools.verify.simulator.evaluate import HazardError, Run
 from max_evol.tools.verify.simulator.memory import poison
 
+_MOST_COPIES = 10_000  # in Mosaic GPU's interpreter, each is several callbacks into Python
 _INCIDENTAL = re.compile(r"interpret=\w+(\([^)]*\))?|0x[0-9a-f]+|\s+")
 
 
@@ -30,6 +31,7 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
     deadline = time.monotonic() + seconds
     runs, sabotaged, gap, computed = [], [], "", []
     reached: dict[int, bool] = {}
+    laborious = []
     for turn, case in enumerate(cases):
         with outputs.naming(case), candidate.running(), port.blamed(job, "numerics"):
             traced = candidate.trace(case)
@@ -48,6 +50,8 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
                 failure = Failure("numerics", hazard.kind, str(hazard), path, line)
                 raise FailureError(failure) from None
             computed += run.computed
+            if run.copies > _MOST_COPIES:
+                laborious.append(case.name)
             for line, body in walk.guarded(traced.jaxpr, path):
                 reached[line] = reached.get(line, False) or body in run.reached
     copies = computed and not any(computed) and not _has_strides(cases[0])
@@ -55,7 +59,7 @@ def in_simulator(job: Job, cases: list[Case], division: Division, seconds: float
         message = "its kernels only copy their inputs: the work is done outside them"
         raise FailureError(Failure("numerics", "structure", message, path))
     unreached = tuple(line for line in sorted(reached) if not reached[line])
-    return Simulation(tuple(runs), tuple(sabotaged), gap, unreached)
+    return Simulation(tuple(runs), tuple(sabotaged), gap, unreached, tuple(laborious))
 
 
 @callbacks.reusing_indices()

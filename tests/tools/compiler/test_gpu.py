@@ -133,3 +133,32 @@ def test_every_refusal_is_listed_at_once(workbench):
     path = workbench.case_file(ROWS.format("tl.cumsum(x, 0)", "tl.floor(y)"))
     with pytest.raises(FailureError, match=r"(?s):10: .*`cumsum`.*:11: .*`floor`"):
         workbench.text(path, "gpu")
+
+
+OWN = "tests/kernels/gpu/"
+
+
+@slow
+@pytest.mark.parametrize("path", sorted((ROOT / OWN).glob("*.py")), ids=lambda path: path.stem)
+def test_ordered_accesses_atomics_and_short_tiles(workbench, path):
+    assert "plgpu.kernel" in workbench.port(OWN + path.name, "gpu")
+
+
+@pytest.mark.parametrize("name", ["labelled_rows", "reread_rows"])
+def test_accesses_that_keep_their_order_take_one_warpgroup(workbench, name):
+    assert "plgpu.wait_smem_to_gmem(0)\n" in workbench.text(f"{OWN}{name}.py", "gpu")
+    with pytest.raises(FailureError, match="single warpgroup") as raised:
+        workbench.text(f"{OWN}{name}.py", "gpu", warpgroups=2)
+    assert raised.value.failure.kind == "illegal_tile"
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        ("tl.store(out_ptr + tl.program_id(0) * n, 1.0)", "by element"),
+        ("tl.atomic_max(x_ptr + at, x, mask=lanes < n)", "add a tile"),
+    ],
+)
+def test_what_no_wait_or_copy_can_do_is_refused(workbench, value, reason):
+    with pytest.raises(FailureError, match=reason):
+        workbench.text(workbench.case_file(ROWS.format(value, "x")), "gpu")

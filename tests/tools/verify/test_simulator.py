@@ -1,5 +1,6 @@
 """The hardware's semantics, where Pallas's interpreter has others."""
 
+import functools
 import math
 
 import jax
@@ -248,3 +249,27 @@ def test_a_pipeline_updates_a_ref_in_place():
 
     x = np.arange(512, dtype=np.float32)
     np.testing.assert_array_equal(simulate(increment, x), x + 1)
+
+
+@pytest.mark.parametrize("then", ["reads", "writes"])
+def test_a_copy_to_global_memory_must_land_before_its_place_is_used_again(then):
+    def kernel(o_ref, smem, barrier, *, read_only):
+        smem[...] = jnp.ones(smem.shape)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem, o_ref)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=read_only)
+        if then == "writes":
+            o_ref[0] = jnp.float32(2)
+        else:
+            plgpu.copy_gmem_to_smem(o_ref, smem, barrier)
+            plgpu.barrier_wait(barrier)
+
+    def run(read_only):
+        out = jax.ShapeDtypeStruct((128,), jnp.float32)
+        scratch = [plgpu.SMEM(out.shape, out.dtype), plgpu.Barrier()]
+        body = functools.partial(kernel, read_only=read_only)
+        return simulate(plgpu.kernel(body, out_type=out, scratch_types=scratch))
+
+    assert run(read_only=False).sum() == (129 if then == "writes" else 128)
+    kind, message = hazard(run, read_only=True)
+    assert kind == "race" and f"a program {then}" in message

@@ -42,6 +42,7 @@ class Run:
     deadline: float
     computed: list[bool] = field(default_factory=list)  # per launch: did it do more than copy?
     reached: set[Any] = field(default_factory=set)  # the jaxprs that have been entered
+    copies: int = 0  # between global and shared memory
 
 
 class Evaluator:

@@ -78,7 +78,8 @@ class Buffer:
             self._note(self._reader, foreign)
         return self.data[offsets]
 
-    def store(self, offsets: np.ndarray, values: np.ndarray) -> None:
+    def store(self, offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Returns the offsets whose values it has changed."""
         self._require_writable()
         bits = np.ascontiguousarray(values).view(self._bits.dtype)
         # Programs that all store the same value agree in any order, and real kernels do so.
@@ -92,6 +93,7 @@ class Buffer:
             raise HazardError("race", message)
         self._note(self._writer, offsets)
         self._last_writer[offsets] = self._changer[changed] = self._grid.now
+        return changed
 
     def update(
         self, offsets: np.ndarray, values: np.ndarray, combine: Any, *, acquires: bool

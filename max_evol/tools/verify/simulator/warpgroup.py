@@ -11,6 +11,7 @@ import numpy as np
 from max_evol.tools.verify.simulator import values
 from max_evol.tools.verify.simulator.block import Access, Barrier, Block, Clock, Shared
 from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError, Run
+from max_evol.tools.verify.simulator.flights import Flights
 from max_evol.tools.verify.simulator.memory import ATOMICS, Buffer, poison
 from max_evol.tools.verify.simulator.views import OUTSIDE, View
 
@@ -46,13 +47,15 @@ class Program:
     ids: tuple[int, ...]
     block: Block
     shared: list[Shared] = field(default_factory=list)
+    flights: Flights = field(default_factory=Flights)
     collective: dict[tuple[int, int], list[Ref]] = field(default_factory=dict)
 
 
 class Warpgroup:
     def __init__(self, number: int, run: Run) -> None:
-        self._number, self._turn = number, run.turn
+        self._number, self._run, self._turn = number, run, run.turn
         self._wgmmas, self._stores = (number, "wgmmas"), (number, "stores")
+        self._landings = number, "landings"  # a store has read its source well before it lands
         self.clock: Clock = Counter()
         self._issued: Counter[Any] = Counter()
         rules: dict[str, values.Rule] = {
@@ -70,7 +73,7 @@ class Warpgroup:
             "copy_smem_to_gmem": self._copy_out,
             "commit_group": lambda _: self._issued.update([self._stores]),
             "commit_smem": self._commit_smem,
-            "wait_smem_to_gmem": lambda eqn: self._drain(self._stores, eqn.params["n"]),
+            "wait_smem_to_gmem": self._wait_for_stores,
             "barrier_arrive": self._barrier_arrive,
             "barrier_wait": self._barrier_wait,
             "wgmma_ref": self._wgmma,
@@ -129,7 +132,7 @@ class Warpgroup:
     def _read(self, ref: Ref, access: Access | None = None) -> np.ndarray:
         offsets = ref.offsets("reads")
         if isinstance(ref.memory, Buffer):
-            return ref.memory.load(offsets.reshape(-1)).reshape(offsets.shape)
+            return self._load(ref.memory, offsets.reshape(-1)).reshape(offsets.shape)
         ref.memory.touch(offsets, access or self._access(writes=False), self.clock)
         return ref.memory.data[offsets]
 
@@ -137,10 +140,20 @@ class Warpgroup:
         offsets = ref.offsets("writes")
         value = np.broadcast_to(value, offsets.shape)
         if isinstance(ref.memory, Buffer):
-            ref.memory.store(offsets.reshape(-1), value.reshape(-1))
+            self._store(ref.memory, offsets.reshape(-1), value.reshape(-1))
         else:
             ref.memory.touch(offsets, access or self._access(writes=True), self.clock)
             ref.memory.data[offsets] = value
+
+    def _load(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
+        self._program.flights.require_landed(buffer, offsets, "a program reads", self.clock)
+        return buffer.load(offsets)
+
+    def _store(self, buffer: Buffer, offsets: np.ndarray, tile: np.ndarray) -> np.ndarray:
+        """Returns the offsets that it has changed."""
+        changed = buffer.store(offsets, tile)
+        self._program.flights.require_landed(buffer, changed, "a program writes", self.clock)
+        return changed
 
     def _get(self, eqn: Any, ref: Ref, *leaves: Any) -> np.ndarray:
         return self._read(ref.at(eqn.params["tree"], iter(leaves)))
@@ -170,6 +183,7 @@ class Warpgroup:
         target = target.at(params["dst_transforms_treedef"], leaves)
         barrier = _barrier(barriers.at(params["barrier_transforms_treedef"], leaves))
         if next(leaves, True):
+            self._run.copies += 1
             source.view.check_copy(target.view.tiling, source.memory.dtype.itemsize)
             mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
             # A plain copy stops at the array's end, which must then fall on 16 bytes.
@@ -180,7 +194,7 @@ class Warpgroup:
             tile = np.zeros(offsets.shape, dtype)
             if mode != "ZEROS":
                 tile = poison(offsets.shape, dtype, self._turn)
-            tile[inside] = source.memory.load(offsets[inside])
+            tile[inside] = self._load(source.memory, offsets[inside])
             access = Access(barrier, len(barrier.phases) + 1, "a copy from GMEM", True, True)
             self._write(target, tile, access)
         self._arrive(barrier)
@@ -190,6 +204,7 @@ class Warpgroup:
         source = source.at(params["src_transforms_treedef"], leaves)
         target = target.at(params["dst_transforms_treedef"], leaves)
         if next(leaves, True):
+            self._run.copies += 1
             target.view.check_copy(source.view.tiling, target.memory.dtype.itemsize)
             epoch = self._issued[self._stores] + 1
             tile = self._read(source, Access(self._stores, epoch, "a copy to GMEM", False, True))
@@ -199,14 +214,20 @@ class Warpgroup:
             offsets = target.view.offsets() if clips else target.offsets(verb)
             inside = offsets != OUTSIDE
             if not reduction:
-                target.memory.store(offsets[inside], tile[inside])
+                changed = self._store(target.memory, offsets[inside], tile[inside])
             elif reduction in ATOMICS:
-                target.memory.update(
-                    offsets[inside], tile[inside], ATOMICS[reduction], acquires=False
-                )
+                changed = offsets[inside]
+                target.memory.update(changed, tile[inside], ATOMICS[reduction], acquires=False)
             else:
                 raise HazardError("unchecked", f"the simulator cannot reduce by {reduction!r}")
+            self._program.flights.add(target.memory, changed, self._landings, epoch)
         self._issued[self._stores] += params["commit_group"]
+
+    def _wait_for_stores(self, eqn: Any) -> None:
+        self._drain(self._stores, eqn.params["n"])
+        if not eqn.params["wait_read_only"]:
+            landed = self._issued[self._stores] - eqn.params["n"]
+            self.clock[self._landings] = max(self.clock[self._landings], landed)
 
     def _commit_smem(self, _: Any) -> None:
         for access in (access for shared in self._program.shared for access in shared.history):

@@ -97,8 +97,33 @@ def _min(x: jax.Array, axis: int) -> jax.Array:
     return -_max(-x, axis)
 
 
+def _add_to_gmem(smem: Any, place: Any) -> None:
+    """An atomic sum. The interpreter has none, but it runs one block at a time."""
+
+    def update(total: Any, barrier: Any) -> None:
+        plgpu.copy_gmem_to_smem(place, total, barrier)
+        plgpu.barrier_wait(barrier)
+        plgpu.copy_smem_to_gmem(_staged(total[...] + smem[...], total), place)
+        plgpu.wait_smem_to_gmem(0)
+
+    if jax.default_backend() == "cpu":
+        pl.run_scoped(update, plgpu.SMEM(smem.shape, smem.dtype), plgpu.Barrier())
+    elif len(smem.shape) == 2:
+        plgpu.copy_smem_to_gmem(smem, place, reduction_op="add")
+    else:
+        for start in range(0, smem.shape[0], 256):  # the longest copy that can add
+            part = pl.ds(start, min(256, smem.shape[0] - start))
+            plgpu.copy_smem_to_gmem(smem.at[part], place.at[part], reduction_op="add")
+
+
 def _store_row(
-    value: jax.Array, smem: Any, ref: Any, index: tuple, limit: Any = None, phase: int = 0
+    value: jax.Array,
+    smem: Any,
+    ref: Any,
+    index: tuple,
+    limit: Any = None,
+    phase: int = 0,
+    copy: Callable = plgpu.copy_smem_to_gmem,
 ) -> None:
     """Stores as much as fits before `limit`. A copy that overhung would spill into the next row.
 
@@ -108,18 +133,20 @@ def _store_row(
     limit = ref.shape[-1] if limit is None else min(limit, ref.shape[-1])
     tail = (limit - phase) % lanes.size
 
-    def copy(count: int) -> None:
-        plgpu.copy_smem_to_gmem(smem.at[:count], ref.at[*outer, pl.ds(lanes.start, count)])
+    def store(count: int) -> None:
+        copy(smem.at[:count], ref.at[*outer, pl.ds(lanes.start, count)])
 
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     _staged(value, smem)
     if lanes.size <= limit:
-        pl.when(lanes.start + lanes.size <= limit)(lambda: copy(lanes.size))
+        pl.when(lanes.start + lanes.size <= limit)(lambda: store(lanes.size))
     if tail:
-        pl.when(lanes.start + tail == limit)(lambda: copy(tail))
+        pl.when(lanes.start + tail == limit)(lambda: store(tail))
 
 
-def _store_matrix(value: jax.Array, smem: Any, ref: Any, index: tuple) -> None:
+def _store_matrix(
+    value: jax.Array, smem: Any, ref: Any, index: tuple, copy: Callable = plgpu.copy_smem_to_gmem
+) -> None:
     """Stores the part that is inside the array, a few columns at a time, through `smem`'s slots."""
     *outer, columns = index
     rows = next(part.size for part in outer if isinstance(part, pl.Slice))
@@ -131,4 +158,4 @@ def _store_matrix(value: jax.Array, smem: Any, ref: Any, index: tuple) -> None:
             plgpu.wait_smem_to_gmem(min(n, slots - 1), wait_read_only=True)
             chunk = _staged(value[:, n * width : (n + 1) * width], smem.at[n % slots])
             place = ref.at[*outer, pl.ds(columns.start + n * width, width)]
-            plgpu.copy_smem_to_gmem(chunk.at[:rows], place)
+            copy(chunk.at[:rows], place)

@@ -16,6 +16,8 @@ from max_evol.tools.compiler.targets.gpu.operations import lacking
 from max_evol.tools.compiler.targets.gpu.plan import COPY_BYTES, Plan
 from max_evol.tools.compiler.transforms import cleanup, masks
 
+_ADDED = ("float32", "float16", "bfloat16", "int32", "uint32")
+
 
 def make_copies(plan: Plan) -> None:
     refusals = Refusals()
@@ -36,15 +38,16 @@ class _Copier:
         self._plan, self._make, self._indexing = plan, plan.make, plan.indexing
         self._atoms = plan.indexing.atoms
         self._accesses = {id(a.op): (i, a) for i, r in enumerate(plan.refs) for a in r.accesses}
-        self._refusals, self._ordered = refusals, [True] * len(plan.refs)
+        self._refusals = refusals
+        self._orders = [hazards.Order(stores=True, loads=True)] * len(plan.refs)
         for number, ref in enumerate(plan.refs):
-            if all(access.op.kind != "atomic" for access in ref.accesses):
-                with refusals.noting():
-                    self._ordered[number] = hazards.check_order(plan, ref)
+            with refusals.noting():
+                self._orders[number] = hazards.needed_order(plan, ref)
+        self._uses = ir.use_counts(plan.body)
         self._makers = ir.makers(plan.body)
 
     def visit(self, op: Op) -> None:
-        if op.kind in ("load", "store"):
+        if op.kind in ("load", "store", "atomic"):
             with self._refusals.noting():
                 self._memory(op)
         elif op.kind == "select":
@@ -72,17 +75,24 @@ class _Copier:
         number, access = self._accesses[id(op)]
         ref = self._plan.refs[number]
         slices = [dim for dim in access.dims if dim.lanes]
+        if op.kind == "atomic" and not (slices and access.is_regular and self._only_adds(op)):
+            message = "the only atomics on Mosaic GPU add a tile, and give no result"
+            raise RefusedError(message, op.line)
         if slices:
             self._check_tile(ref, access, slices)
         starts = [self._make.value(dim.start) for dim in access.dims]
         index = tuple("slice" if dim.lanes else "point" for dim in access.dims)
         attrs = {"ref": number, "index": index, "changes": ref.written}
-        if op.kind == "store":
-            self._store(access, ref, starts, attrs | {"ordered": self._ordered[number]})
+        order = self._orders[number]
+        if op.kind != "load":
+            self._store(access, ref, starts, attrs | {"ordered": order.stores})
         elif slices:
-            self._load_tile(access, ref, starts, attrs)
+            self._load_tile(access, ref, starts, attrs | {"in_turn": order.loads})
         else:
             self._load_scalar(op, starts, attrs | {"parameter": op.attrs["parameter"]})
+
+    def _only_adds(self, op: Op) -> bool:
+        return op.attrs["op"] == "add" and op.result.dtype in _ADDED and not self._uses[op.result]
 
     def _check_tile(self, ref: Ref, access: Access, slices: list[Dim]) -> None:
         name, line = ref.parameters[0], access.op.line
@@ -200,6 +210,8 @@ class _Copier:
         if set(axes) != set(self._indexing.axes(op.args[0])):
             raise RefusedError("several lanes store to one element", op.line)
         value, mask = op.args[1], ir.mask_of(op)
+        if op.kind == "atomic":
+            value, mask = self._addend(op), None
         tile_axes = sorted(axes)
         if len(axes) != len(value.shape):
             value = make.op(
@@ -213,9 +225,10 @@ class _Copier:
                 "dims": access.dims,
                 "parameter": op.attrs["parameter"],
                 "limit": None,
-                "masked": bool(mask),
+                "masked": bool(ir.mask_of(op)),
+                "adds": op.kind == "atomic",
             }
-            if test is None and (scalar := self._store_mask(access, ref, attrs)):
+            if mask and test is None and (scalar := self._store_mask(access, ref, attrs)):
                 test = make.test(scalar)
         kind = "tile_out" if axes else "write"
         if test is None:
@@ -223,6 +236,15 @@ class _Copier:
         else:
             with make.when(test):
                 make.effect(kind, [*starts, value], **attrs)
+
+    def _addend(self, op: Op) -> Value:
+        """The copy engine can add. A masked lane adds -0.0, which changes no number."""
+        value, mask, dtype = op.args[1], ir.mask_of(op), op.result.dtype
+        shape = op.args[0].shape
+        if mask:
+            nothing = self._make.constant(-0.0 if dtypes.is_float(dtype) else 0, dtype)
+            return self._make.op("select", [mask, value, nothing], dtype, shape)
+        return self._make.op("broadcast", [value], dtype, shape)
 
     def _store_mask(self, access: Access, ref: Ref, attrs: dict) -> list[Poly]:
         """Returns the parts that hold for a whole tile or none of it, and notes a row's limit."""

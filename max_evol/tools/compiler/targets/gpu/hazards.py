@@ -1,6 +1,7 @@
-"""Refuses a kernel whose accesses to one array would change meaning once they are asynchronous."""
+"""Finds the accesses to one array that must keep their order, although copies are asynchronous."""
 
 import itertools
+from dataclasses import dataclass
 
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.analysis.layout import Access, Ref
@@ -8,37 +9,65 @@ from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.targets.gpu.plan import Plan
 
 
-def check_order(plan: Plan, ref: Ref) -> bool:
-    """Returns whether the ref's stores may overlap, so that each must finish before the next."""
-    ops = list(ir.walk(plan.body))
-    position = {id(op): i for i, op in enumerate(ops)}
-    loops = {
-        id(a.op): [op for op in ops if op.kind == "loop" and _holds(op, a)] for a in ref.accesses
-    }
-    stores = [access for access in ref.accesses if access.op.kind != "load"]
-    loads = [access for access in ref.accesses if access.op.kind == "load"]
+@dataclass(frozen=True)
+class Order:
+    stores: bool  # each must have landed before the program goes on
+    loads: bool  # none may be issued ahead of its place
 
-    def moves_with(access: Access, loop: ir.Op) -> bool:
+
+def needed_order(plan: Plan, ref: Ref) -> Order:
+    name, flow = ref.parameters[0], _Flow(plan)
+    writes = [access for access in ref.accesses if access.op.kind != "load"]
+    meetings = [
+        (write, later)
+        for write, later in itertools.product(writes, ref.accesses)
+        if {write.op.kind, later.op.kind} != {"atomic"} and flow.may_meet(write, later)
+    ]
+    for write, later in meetings:
+        # A copy lands when it is waited for. Nothing orders a thread's own store before a copy,
+        # or empties the cache through which a thread would read what a copy wrote.
+        copy_after_element = flow.is_tile(later) and not flow.is_tile(write)
+        if copy_after_element or (later.op.kind == "load" and not flow.is_tile(later)):
+            message = f"`{name}` is accessed after it is written, and one of the two is by element"
+            raise RefusedError(message, later.op.line)
+    rereads = any(later.op.kind == "load" for _, later in meetings)
+    mixed = writes and len(set(map(flow.is_tile, ref.accesses))) > 1
+    if (rereads or mixed) and plan.structure.warpgroups > 1:
+        message = f"the accesses to `{name}` must stay in order, which takes a single warpgroup"
+        raise RefusedError(message, writes[0].op.line, "illegal_tile")
+    return Order(stores=bool(meetings), loads=rereads)
+
+
+class _Flow:
+    def __init__(self, plan: Plan) -> None:
+        self._indexing = plan.indexing
+        self._position: dict[int, int] = {}
+        self._around: dict[int, list[tuple[ir.Op, ir.Block]]] = {}
+        self._visit(plan.body, [])
+
+    def _visit(self, block: ir.Block, around: list[tuple[ir.Op, ir.Block]]) -> None:
+        for op in block.ops:
+            self._position[id(op)], self._around[id(op)] = len(self._position), around
+            for inner in op.blocks:
+                self._visit(inner, [*around, (op, inner)])
+
+    def is_tile(self, access: Access) -> bool:
+        return bool(self._indexing.axes(access.op.args[0]))
+
+    def may_meet(self, first: Access, second: Access) -> bool:
+        """Whether one program may run `second` after `first`, on the same element."""
+        pairs = zip(self._around[id(first.op)], self._around[id(second.op)], strict=False)
+        shared = [(op, mine is theirs) for (op, mine), (other, theirs) in pairs if op is other]
+        earlier = self._position[id(first.op)] < self._position[id(second.op)]
+        if earlier and all(same_side for _, same_side in shared):
+            return True
+        loops = [op for op, _ in shared if op.kind == "loop"]
+        return not all(
+            first.offset == second.offset and self._moves_with(first, loop) for loop in loops
+        )
+
+    def _moves_with(self, access: Access, loop: ir.Op) -> bool:
         """Each pass of the loop takes the next tile along some dimension."""
-        index = plan.indexing.polys[loop.blocks[0].params[0]]
+        index = self._indexing.polys[loop.blocks[0].params[0]]
         steps = ((dim.start.divmod(index)[0], dim.length) for dim in access.dims)
         return any(step.exact(length) for step, length in steps)
-
-    tiles = {bool(plan.indexing.axes(access.op.args[0])) for access in ref.accesses}
-    for load, store in itertools.product(loads, stores):
-        shared = [loop for loop in loops[id(load.op)] if _holds(loop, store)]
-        apart = load.offset == store.offset and all(moves_with(load, loop) for loop in shared)
-        if position[id(store.op)] < position[id(load.op)] or (shared and not apart):
-            message = (
-                f"`{ref.parameters[0]}` is read after it is written, and copies are asynchronous"
-            )
-            raise RefusedError(message, load.op.line)
-    if stores and len(tiles) > 1:
-        message = f"`{ref.parameters[0]}` is written, and accessed both by element and by tile"
-        raise RefusedError(message, stores[0].op.line)
-    repeated = any(not moves_with(s, loop) for s in stores for loop in loops[id(s.op)])
-    return repeated or len(stores) > 1
-
-
-def _holds(loop: ir.Op, access: Access) -> bool:
-    return any(op is access.op for op in ir.walk(loop.blocks[0]))

@@ -10,7 +10,7 @@ from max_evol.tools.compiler.emit.names import Names
 from max_evol.tools.compiler.emit.operations import ROWS, Row, call
 from max_evol.tools.compiler.emit.printer import Printer
 from max_evol.tools.compiler.ir import Op, Value
-from max_evol.tools.compiler.syntax import Code, tuple_of
+from max_evol.tools.compiler.syntax import Code, binary, tuple_of
 from max_evol.tools.compiler.targets.gpu.operations import ELEMENTWISE
 from max_evol.tools.compiler.targets.gpu.plan import Plan
 
@@ -69,6 +69,7 @@ def _tile_out(p: Any, op: Op) -> Code:
         tuple_of(_index(p, op, lengths)),
         limit=limit and p.static(limit),
         phase=p.static(op.attrs["phase"]) if op.attrs.get("phase") else None,
+        copy="_add_to_gmem" if op.attrs["adds"] else None,
     )
     return Code(f"{code}\nplgpu.wait_smem_to_gmem(0)") if op.attrs["ordered"] else code
 
@@ -117,6 +118,13 @@ def _reduce(p: Printer, op: Op) -> Code:
     return call(function, p.text(op.args[0]), axis=op.attrs["axis"])
 
 
+def _not(p: Printer, op: Op) -> Code:
+    """Mosaic lowers `~` through integers, and cannot narrow a matrix of those to booleans."""
+    if op.result.dtype == "bool" and op.result.shape:
+        return binary("^", p.text(op.args[0]), Code("True"))
+    return ROWS["not"](p, op)
+
+
 def _dot(p: Printer, op: Op) -> Code:
     meet = op.attrs.get("then_meet")
     return call("_dot", *map(p.text, op.args), then=meet and f"lambda: _meet({meet})")
@@ -131,6 +139,7 @@ class _Printer(Printer):
     plan: Plan
     rows: ClassVar[Mapping[str, Row]] = {
         **{kind: ROWS[kind] for kind in ELEMENTWISE},
+        "not": _not,
         "block_id": lambda p, op: call("lax.axis_index", repr(GRID_NAMES[op.attrs["axis"]])),
         "warpgroup": lambda p, op: call("lax.axis_index", repr(THREAD_NAME)),
         "read": lambda p, op: Code(_element(p, op)),

@@ -59,8 +59,8 @@ def dot(r: "Registers", op: Op, form: Form) -> Value:
         Form("matrix", (other, form.axes[1]), (depth, form.sizes[1])),
     )
     (x, first, x_turned), (y, second, y_turned) = (
-        _operand(r, op, left, forms[0], may_stay=True),
-        _operand(r, op, right, forms[1], may_stay=False),
+        _operand(r, op, left, forms[0], is_left=True),
+        _operand(r, op, right, forms[1], is_left=False),
     )
     if dtypes.BITS[a.dtype] != 16 and (x_turned or not y_turned):
         message = f"wgmma needs both {a.dtype} operands laid out along the contracted axis"
@@ -75,20 +75,24 @@ def dot(r: "Registers", op: Op, form: Form) -> Value:
 
 
 def _operand(
-    r: "Registers", user: Op, value: Value, form: Form, may_stay: bool
+    r: "Registers", user: Op, value: Value, form: Form, is_left: bool
 ) -> tuple[Value, Buffer | None, bool]:
     """The operand, its buffer unless it stays in registers, and whether that is transposed."""
     while (op := r.makers.get(value)) and len(moves := r.axes.moves(op) or {}) == 2:
         value, form = op.args[0], form.through({new: old for old, new in moves.items()}.get)
     turned = form.axes != r.axes(value)
-    if op and op.kind == "tile_in":
+    # wgmma transposes 16-bit types alone. Others must lie along the contracted axis.
+    misfit = value.dtype == "float32" and turned == is_left
+    if op and op.kind == "tile_in" and not misfit:
         return window(r, value, form), op.attrs["buffer"], turned
-    if may_stay and not turned and not r.is_outer(value, user):
+    turned ^= misfit
+    own_rows = is_left and not turned
+    if own_rows and value.dtype != "float32" and not r.is_outer(value, user):
         return r.full(value, form), None, False
     # A left operand that stayed in registers across a loop gave wrong products on an H200, at
     # some tile sizes only, although its code passes the simulator. So it is staged, once.
-    own_rows = may_stay and not turned
-    whole = form if own_rows else r.whole(value, r.axes(value), "matrix")
+    axes = r.axes(value)[:: -1 if misfit else 1]
+    whole = form if own_rows else r.entire(value, axes, "matrix")
     buffer = r.plan.buffer(
         r.make.names.get(value.id, "operand"), "staging", value.dtype, [*whole.sizes]
     )
@@ -115,6 +119,7 @@ def window(r: "Registers", value: Value, form: Form) -> Value:
     op = r.makers[value]
     buffer, turned = op.attrs["buffer"], form.axes == (-1, -2)
     if form.split and r.plan.structure.computing == 1:
+        buffer.columns = buffer.columns or buffer.shape[-1]
         buffer.shape[-1 if turned else 0] = form.sizes[0]
     return _view(r, r.tile(op), buffer, form, turned)
 

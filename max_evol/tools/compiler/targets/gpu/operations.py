@@ -17,6 +17,4 @@ _LACKING = {*ROWS, *MIXING, "while", "inline_asm"} - {*ELEMENTWISE, *_REBUILT}
 
 def lacking(op: Op) -> str | None:
     """Its name for a user, if the target has no such operation."""
-    if op.kind == "atomic":
-        return "atomics"
     return f"`{op.kind}`" if op.kind in _LACKING else None

@@ -123,7 +123,9 @@ def prefetch(plan: Plan) -> None:
     for ring in rings:
         needed = scalar_slice(ring.block, [arg for load in ring.loads for arg in load.args])
         used = {value for op in (*(needed or ()), *ring.loads) for value in ir.inputs(op)}
-        if ring.loop and needed is not None and used.isdisjoint(ring.block.params[1:]):
+        if needed is None or any(load.attrs["in_turn"] for load in ring.loads):
+            continue
+        if ring.loop and used.isdisjoint(ring.block.params[1:]):
             ring.slots = ring.depth(plan)
     for ring in rings:
         allocate(plan, ring)

@@ -59,6 +59,7 @@ class Buffer:
     copies: list[Expr] = field(default_factory=list)  # leading dimensions: stages or warpgroups
     peers: list["Buffer"] = field(default_factory=list)  # one wgmma reads both, so one swizzle
     condition: Expr = True  # the static branch that it is used in
+    columns: Expr | None = None  # before it was padded. Its copies start on multiples of these
 
     def width(self) -> Expr:
         """The elements in one row of its swizzle."""
@@ -68,7 +69,7 @@ class Buffer:
                 group.append(buffer)
                 pending += buffer.peers
         width: Expr = SWIZZLE_BYTES // dtypes.size(self.dtype)
-        for columns in dict.fromkeys(buffer.shape[-1] for buffer in group):
+        for columns in dict.fromkeys(buffer.columns or buffer.shape[-1] for buffer in group):
             width = static.call("min", width, columns)
         return width
 

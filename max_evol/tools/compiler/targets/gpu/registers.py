@@ -16,6 +16,7 @@ from max_evol.tools.compiler.static import Expr, call
 from max_evol.tools.compiler.targets.gpu import operands
 from max_evol.tools.compiler.targets.gpu.forms import SCALAR, Form, Kind
 from max_evol.tools.compiler.targets.gpu.plan import TILE_ROWS, WARPGROUP_ROWS, Plan
+from max_evol.tools.compiler.targets.gpu.rows import neutral
 
 
 class Registers:
@@ -162,6 +163,13 @@ class Registers:
             plan.require_multiple(sizes[-1], TILE_ROWS, "a warpgroup holds 8 columns at a time")
         return Form(kind, axes, tuple(sizes), split)
 
+    def entire(self, value: Value, axes: tuple[int, ...], kind: Kind) -> Form:
+        """All of these axes. A lone warpgroup's share is every row, so it pads a short tile."""
+        known = self.plan.on_host(value.shape[axes[0]])
+        short = not (isinstance(known, int) and known >= WARPGROUP_ROWS)
+        alone = self.plan.structure.computing == 1
+        return self.whole(value, axes, kind, short and alone and kind in ("row", "matrix"))
+
     def _share(self, rows: Expr) -> Expr:
         """One warpgroup pads a short tile to 64 rows. The rows that this adds are never stored."""
         plan, count = self.plan, self.plan.structure.computing
@@ -200,22 +208,33 @@ class Registers:
         if not gone:
             return self.get(tile, form.through(back.get))
         if form == SCALAR:
-            source = self.whole(tile, axes, "matrix" if len(axes) == 2 else self._natural(tile))
+            source = self.entire(tile, axes, "matrix" if len(axes) == 2 else self._natural(tile))
             steps = list(reversed(range(len(axes))))
         else:
-            other = self.whole(tile, gone, "column" if form.kind == "row" else "row")
+            other = self.entire(tile, gone, "column" if form.kind == "row" else "row")
             own = form.through(back.get)
             first, second = (own, other) if form.kind == "row" else (other, own)
             source = Form(
-                "matrix", first.axes + second.axes, first.sizes + second.sizes, form.split
+                "matrix", first.axes + second.axes, first.sizes + second.sizes, first.split
             )
             steps = [int(form.kind == "row")]
         value = self.full(tile, source)
+        if source.split and form.kind != "row":
+            value = self._without_padding(op, value, source)
         for axis in steps:
             shape = value.shape[:axis] + value.shape[axis + 1 :]
             attrs = op.attrs | {"axis": axis, "keep": False}
             value = self.make.op("reduce", [value], value.dtype, shape, (), **attrs)
         return value
+
+    def _without_padding(self, op: Op, value: Value, form: Form) -> Value:
+        """Keeps the rows that were added to a short tile out of a reduction."""
+        make, (tile,) = self.make, op.args
+        assert form.axes[0] is not None
+        row = make.op("iota", [], "int32", form.sizes, axis=0, form=form.kind)
+        real = make.binary("lt", row, tile.shape[form.axes[0]])
+        padding = make.constant(neutral(op, tile), tile.dtype)
+        return make.op("select", [real, value, padding], value.dtype, value.shape)
 
     def _control(self, op: Op) -> Op:
         if id(op) not in self._controls:

@@ -42,12 +42,12 @@ def _neutralise(plan: Plan, op: Op) -> None:
             real = make.binary(
                 "lt", make.placed(make.op("arange", [], "int32", (size,)), [-1], [axis]), size
             )
-            padding = make.constant(_neutral(op, tile), tile.dtype)
+            padding = make.constant(neutral(op, tile), tile.dtype)
             op.args = [make.op("padded", [real, tile, padding], tile.dtype, tile.shape)]
     make.ops.append(op)
 
 
-def _neutral(op: Op, tile: Value) -> Expr:
+def neutral(op: Op, tile: Value) -> Expr:
     name = op.attrs["op"]
     if dtypes.is_float(tile.dtype):
         return math.nan if op.attrs.get("skips_nan") else lanes.NEUTRAL.get(name, 0.0)

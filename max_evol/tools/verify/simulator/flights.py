@@ -1,0 +1,39 @@
+"""A block's copies to global memory, until it has waited for them to land."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from max_evol.tools.verify.simulator.block import Clock
+from max_evol.tools.verify.simulator.evaluate import HazardError
+from max_evol.tools.verify.simulator.memory import Buffer
+
+
+@dataclass(frozen=True)
+class _Flight:
+    buffer: Buffer
+    offsets: np.ndarray  # those that it changes, in order
+    agent: Hashable
+    epoch: int
+
+
+class Flights:
+    def __init__(self) -> None:
+        self._flights: list[_Flight] = []
+
+    def add(self, buffer: Buffer, changed: np.ndarray, agent: Hashable, epoch: int) -> None:
+        if changed.size:
+            self._flights.append(_Flight(buffer, np.sort(changed), agent, epoch))
+
+    def require_landed(self, buffer: Buffer, offsets: np.ndarray, verb: str, clock: Clock) -> None:
+        if not (offsets.size and self._flights):
+            return
+        low, high = offsets.min(), offsets.max()
+        for flight in self._flights:
+            if flight.buffer is not buffer or clock[flight.agent] >= flight.epoch:
+                continue
+            near = flight.offsets[0] <= high and low <= flight.offsets[-1]
+            if near and np.isin(offsets, flight.offsets).any():
+                message = f"{verb} {buffer}, which its own copy to GMEM may still be writing"
+                raise HazardError("race", f"{message}: a wait without wait_read_only is missing")

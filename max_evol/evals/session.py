@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import importlib.metadata
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from max_evol.evals import baseline, runner, scoring, suite, variants, writers
 from max_evol.evals.records import Results, Trial
 from max_evol.evals.suite import Suite, refusal
+from max_evol.tools.versions import installed_versions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +42,8 @@ def evaluate(order: Order, tell: Callable[[Trial, int, int], object] | None = No
         trials.append(trial)
         if tell:
             tell(trial, len(trials), len(tasks))
-    wanted = ("max-evol", "jax", "triton", "torch")
-    found = (each for name in wanted for each in importlib.metadata.distributions(name=name))
     results = Results(
-        versions={each.name: each.version for each in found},
+        versions=installed_versions("max-evol", "jax", "triton", "torch"),
         scores=scoring.score(trials, order.fast or (0.5, 0.9, 1.0)),
         comparison=baseline.compare(earlier.trials, trials) if earlier else None,
         trials=trials,

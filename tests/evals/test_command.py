@@ -8,8 +8,10 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
+from max_evol import api
 from max_evol.cli import app
 from max_evol.evals import runner
+from max_evol.tools.verify.outputs import NO_GRADIENTS
 from tests.agents.loopback import Raw
 from tests.agents.scripted import agent_of, by_agent, code, only_right_passes, port
 from tests.graph.world import GPU, refuse
@@ -149,3 +151,15 @@ def test_as_many_trials_run_at_once_as_the_executor_has_devices(world, monkeypat
     world.hooks["capture"] = threading.Barrier(2, timeout=60).wait
     write_suite()
     assert figures(evaluate("--repeats=2", "--setting=executor=ray"), "pass@2") == [1]
+
+
+@pytest.mark.parametrize(("asked", "score"), [("true", 0), ("false", 1)])
+def test_a_port_may_be_held_to_its_sources_gradients(world, monkeypatch, asked, score):
+    real = api.port
+
+    def forward_alone(*args, **options):
+        return real(*args, **options).model_copy(update={"verifier_notes": (NO_GRADIENTS,)})
+
+    monkeypatch.setattr(api, "port", forward_alone)
+    write_suite(fields=f"gradients = {asked}")
+    assert figures(evaluate(), "pass@1") == [score]

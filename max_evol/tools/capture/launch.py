@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from max_evol.tools.capture import sparse, tensors
+from max_evol.tools.capture import function_apply, sparse, tensors
 from max_evol.tools.capture.blame import is_users
 from max_evol.tools.capture.ttir.build import Bound, bind
 from max_evol.tools.capture.ttir.facts import Kernel
@@ -199,8 +199,8 @@ def _callers() -> list[str]:
 
 
 def _in_autograd_function() -> bool:
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(code.co_qualname == "Function.apply" for code in codes)
+    apply = function_apply.in_python().__code__
+    return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def call_source(function: Any, args: tuple[Any, ...]) -> object:

@@ -2,6 +2,10 @@
 
 import pytest
 import torch
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from max_evol.tools.failure import FailureError
 
 
 def integers(*values):
@@ -104,6 +108,13 @@ def test_a_lock_lets_one_program_in_at_a_time(launch):
     assert launch(body, (9,), lock=integers(0), total=integers(0))["total"].tolist() == [36]
 
 
+@pytest.mark.skipif(hasattr(tl, "advance"), reason="this Triton has block pointers")
+def test_a_block_pointer_is_refused_with_the_triton_that_it_needs(launch):
+    with pytest.raises(FailureError, match=r"pip install 'triton<3\.9'"):
+        launch("tl.make_block_ptr(x, (4,), (1,), (0,), (4,), (0,))", x=torch.zeros(4))
+
+
+@pytest.mark.skipif(not hasattr(tl, "advance"), reason="this Triton has no block pointers")
 def test_a_block_pointer_pads_past_its_declared_shape(launch):
     body = """
     block = tl.make_block_ptr(x, (3,), (2,), (-2,), (4,), (0,))
@@ -131,3 +142,10 @@ def test_descriptors_clip_their_loads_stores_and_sums(launch):
     after = launch(body, (2,), helpers, x=x, y=torch.zeros(16, 16), z=torch.zeros(8, 16))
     assert after["y"].equal(torch.cat([x[:10] + 1, torch.ones(2, 16), torch.zeros(4, 16)]))
     assert after["z"].equal(torch.cat([x[:2] + x[8:10], x[2:4], torch.zeros(4, 16)]))
+
+
+@pytest.mark.skipif(not hasattr(TensorDescriptor, "round_f32_to_tf32"), reason="an older Triton")
+def test_a_descriptor_that_rounds_is_refused(launch):
+    rounding = TensorDescriptor.from_tensor(torch.ones(16), [16], round_f32_to_tf32=True)
+    with pytest.raises(FailureError, match="round_f32_to_tf32"):
+        launch("x.store([0], x.load([0]))", x=rounding)

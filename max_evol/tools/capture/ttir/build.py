@@ -15,6 +15,7 @@ from triton.runtime import jit
 
 from max_evol.tools.capture.blame import describe
 from max_evol.tools.capture.cuda_shim import H100
+from max_evol.tools.capture.definition import place_of
 from max_evol.tools.capture.spec import refusal
 from max_evol.tools.capture.ttir import facts
 from max_evol.tools.capture.ttir.parse import parse
@@ -62,6 +63,8 @@ def _flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
         for i, pair in enumerate(zip(kind, value, strict=True)):
             yield from _flatten(f"{name}[{i}]", *pair)
     elif kind.startswith("tensordesc"):
+        if getattr(value, "round_f32_to_tf32", False):  # the IR does not show it
+            raise refusal("unsupported", f"{name} has round_f32_to_tf32: round in the kernel")
         yield from ((name, field) for field in (value, *value.shape, *value.strides))
     elif kind != "constexpr":
         yield name, value
@@ -94,7 +97,7 @@ def _build(function: Any, source: Any, options: Any) -> facts.Kernel:
 def _limited_and_located(function: Any) -> Iterator[None]:
     """Stops a kernel that unrolls without end, and gives errors their line in the file."""
     visit, statements = CodeGenerator.visit_compound_statement, 0
-    file, line = jit.get_jit_fn_file_line(function)
+    file, line = place_of(function)
     starts = {function.src: (file, line)}
 
     def counted(generator: Any, body: Any) -> None:
@@ -127,4 +130,6 @@ def _limited_and_located(function: Any) -> Iterator[None]:
                 place = path, first + getattr(cause.node, "lineno", 1) - 1
             cause = cause.__cause__ or cause.__context__
         message = f"Triton cannot compile {function.__name__}: {describe(error)}"
+        if "Block pointers have been removed" in message:
+            message += ". To port this source as it is: pip install 'triton<3.9'"
         raise refusal("source", message, *place) from error

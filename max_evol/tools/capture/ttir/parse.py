@@ -160,8 +160,9 @@ def _unquote(text: str) -> str:
 
 @functools.cache
 def _type(text: str) -> Type:
-    if window := re.fullmatch(r"!tt\.(?:ptr|tensordesc)<(tensor<.*>)>", text):
-        block = _type(window[1])
+    # Newer Triton leaves `tensor<>` out of a descriptor's type.
+    if window := re.fullmatch(r"!tt\.(?:ptr|tensordesc)<tensor<(.*)>>|!tt\.tensordesc<(.*)>", text):
+        block = _type(f"tensor<{window[1] or window[2]}>")
         return Type(block.shape, re.sub(r"^[su]i", "i", block.element), pointer=True, window=True)
     if tensor := re.fullmatch(r"tensor<((?:\d+x)*)(.*)>", text):
         inner = _type(tensor[2])

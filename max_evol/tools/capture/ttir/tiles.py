@@ -143,5 +143,7 @@ HANDLERS: dict[str, Handler] = {
     "tt.scan": _scan,
     "tt.map_elementwise": _map,
     "tt.assert": _assert,
-    **dict.fromkeys(("tt.print", "gpu.barrier", "llvm.intr.assume"), lambda *_: None),
+    **dict.fromkeys(
+        ("tt.print", "gpu.barrier", "ttg.barrier", "llvm.intr.assume"), lambda *_: None
+    ),
 }

@@ -4,8 +4,9 @@ import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from triton.runtime.jit import JITFunction, get_jit_fn_file_line
+from triton.runtime.jit import JITFunction
 
+from max_evol.tools.capture.definition import place_of
 from max_evol.tools.compiler import ir
 from max_evol.tools.compiler.frontend.builder import Builder, TooLargeError
 from max_evol.tools.compiler.frontend.objects import imported
@@ -25,7 +26,7 @@ def lower_kernel(
     sizes: Sequence[str] = (),
 ) -> ir.Kernel:
     """`args` holds a TensorArg, a ScalarArg or a Python constant for each parameter."""
-    file, line = get_jit_fn_file_line(function)
+    file, line = place_of(function)
     literal: set[Place] = set()
     while True:
         try:
@@ -70,7 +71,7 @@ def _evaluate(
 ) -> Evaluation:
     bindings: dict[str, Expr] = {n: a.value for n, a in args.items() if isinstance(a, ScalarArg)}
     b = Builder(bindings, hints, [*sizes, *(ir.grid_size(axis).name for axis in range(3))])
-    evaluation = Evaluation(b, get_jit_fn_file_line(function)[0], literal)
+    evaluation = Evaluation(b, place_of(function)[0], literal)
     given = {name: _argument(b, name, arg) for name, arg in args.items()}
     evaluation.inline(function, **{name: _whole(name, given) for name in function.arg_names})
     return evaluation

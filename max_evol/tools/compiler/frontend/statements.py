@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import triton.language as tl
-from triton.runtime.jit import JITFunction, get_jit_fn_file_line
+from triton.runtime.jit import JITFunction
 
+from max_evol.tools.capture.definition import place_of
 from max_evol.tools.compiler import static
 from max_evol.tools.compiler.frontend import arithmetic, control, objects
 from max_evol.tools.compiler.frontend.builder import Builder, TooLargeError
@@ -71,7 +72,7 @@ class _Function:
         self._all = evaluation
         self._b = evaluation.b
         self._tree = function.parse().body[0]
-        self._file, first = get_jit_fn_file_line(function)
+        self._file, first = place_of(function)
         self._offset = first - self._tree.lineno
         self._library = function.fn.__module__.startswith("triton.")
         self._read = Expressions(self._b, function.get_capture_scope(), evaluation.inline)

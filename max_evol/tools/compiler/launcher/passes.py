@@ -9,6 +9,7 @@ from types import FunctionType
 
 import torch
 
+from max_evol.tools.capture import function_apply
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import on_device
 from max_evol.tools.capture.load import Loaded
@@ -69,7 +70,7 @@ class Tracer:
                 self.session.forget = patches.restore_globals
                 hosts = [*self._divert(patches), root]
                 functions = self._autograd(hosts, differentiate=explore and self.session.gradients)
-                patches.divert(torch.autograd.Function.apply.__func__, functions.apply)
+                patches.divert(function_apply.in_python(), functions.apply)
                 self._run_cases(hosts)
                 hosts[-1:-1] = [host for pair in functions.hosts.values() for host in pair[::-1]]
                 for host in hosts if explore else ():

@@ -24,7 +24,7 @@ def _family(
     also: str = "",
     aten: str = "",
 ) -> Family:
-    evidence = f"{primitives} {also} elementwise_inline_asm_p inline_mgpu_p"
+    evidence = f"{primitives} {also} elementwise_inline_asm inline_mgpu"
     sets = [frozenset(names.split()) for names in (source, primitives, evidence, aten)]
     return Family(title, weight, sets[0], sets[1], sets[2], sets[3], "add" in sets[0])
 
@@ -33,14 +33,15 @@ _DOTS = "dot_general wgmma_ref wgmma mma tcgen05_mma"
 _ATOMICS = "atomic_rmw addupdate mgpu_atomic_store"
 _PRODUCTS = "dot_general conv_general_dilated ragged_dot_general"
 _SUMS = "dot_general reduce_sum cumsum scatter-add"
-_EXP = "exp exp2 expm1 logistic tanh sinh cosh pow erf erfc"
+_EXP = "exp exp2 expm1 exp2m1 logistic tanh sinh cosh pow erf erfc"
+_FUSED = "fma fmuladd polynomial"  # each both multiplies and adds
 
 FAMILIES = (
     _family("a dot", "heavy", "dot", _PRODUCTS, f"{_DOTS} reduce_sum", "mm bmm addmm"),
     _family("an exponential", "heavy", "exp exp2 tanh erf pow", _EXP, "log", "exp exp2 sigmoid"),
-    _family("a logarithm", "heavy", "log log2", "log log2 log1p", "pow", "log log2 log1p"),
+    _family("a logarithm", "heavy", "log log2", "log log2 log1p log2p1", "pow", "log log2 log1p"),
     _family("a root", "heavy", "sqrt rsqrt", "sqrt rsqrt", "pow", "sqrt rsqrt"),
-    _family("a sine", "heavy", "sin cos", "sin cos tan", "", "sin cos"),
+    _family("a sine", "heavy", "sin cos", "sin cos tan sinpi cospi tanpi", "", "sin cos"),
     _family("a sum", "reduction", "reduce_sum dot", _SUMS, f"{_DOTS} {_ATOMICS} add", "sum cumsum"),
     _family("an atomic", "reduction", "atomic", "scatter-add", f"{_SUMS} {_ATOMICS} add"),
     _family(
@@ -52,8 +53,17 @@ FAMILIES = (
         "amax amin argmax argmin",
     ),
     _family("a scan", "heavy", "scan", "cumsum cumprod cummax", f"{_SUMS} select_n", "cumsum"),
-    _family("an addition", "light", "add sub", "add sub", f"{_SUMS} {_DOTS} {_ATOMICS}", "add sub"),
-    _family("a product", "light", "mul div", "mul div square integer_pow", _DOTS, "mul div"),
+    _family(
+        "an addition",
+        "light",
+        "add sub",
+        f"add sub {_FUSED}",
+        f"{_SUMS} {_DOTS} {_ATOMICS}",
+        "add sub",
+    ),
+    _family(
+        "a product", "light", "mul div", f"mul div square integer_pow {_FUSED}", _DOTS, "mul div"
+    ),
     _family("a maximum", "light", "max min", "max min clamp", "select_n", "clamp maximum minimum"),
 )
 

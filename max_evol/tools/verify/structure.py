@@ -12,6 +12,7 @@ from max_evol.tools.capture.records import Case
 from max_evol.tools.failure import Failure, FailureError
 from max_evol.tools.verify import walk
 from max_evol.tools.verify.families import FAMILIES, Family, host_may
+from max_evol.tools.verify.primitives import ON_HOST, name_of
 from max_evol.tools.verify.records import Division
 
 _ESCAPES = ("pure_callback", "io_callback", "ffi_call", "buffer_callback")
@@ -59,6 +60,11 @@ def check(jaxpr: Any, division: Division, path: str) -> list[Any]:
                     f" `{use.eqn.primitive.name}` outside its kernels"
                 )
                 raise refuse(message, use.eqn)
+    for eqn in _on_host(jaxpr):
+        if name_of(eqn) not in ON_HOST:
+            message = f"the structure check does not know `{eqn.primitive.name}` outside a kernel"
+            line = walk.line_of(eqn, path)
+            raise FailureError(Failure("compile", "unchecked", message, path, line))
     return kernels
 
 
@@ -126,9 +132,17 @@ def _split(jaxpr: Any) -> tuple[list[Any], list[_Use]]:
     return kernels, uses
 
 
+def _on_host(jaxpr: Any) -> Iterator[Any]:
+    for eqn in walk.live(jaxpr):
+        if not walk.is_kernel(eqn):
+            yield eqn
+            for inner in walk.inner_jaxprs(eqn):
+                yield from _on_host(inner)
+
+
 def _work_within(kernel: Any) -> Iterator[str]:
     """Integer arithmetic is left out: every kernel has some, for its addresses."""
     for eqn in walk.live_within(kernel):
         pointwise = eqn.primitive.name in ("add", "sub", "mul", "div", "max", "min")
         if not pointwise or "float" in eqn.outvars[0].aval.dtype.name:
-            yield eqn.primitive.name
+            yield name_of(eqn)

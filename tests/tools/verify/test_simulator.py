@@ -17,6 +17,7 @@ from max_evol.tools.verify.simulator.evaluate import HazardError, Run
 
 LAUNCHERS = {"pallas_call": triton_launch.launch, "mpmd_map": mosaic_launch.launch}
 X = np.arange(8, dtype=np.float32)
+SINCE_0_12 = jax.__version_info__ >= (0, 12)
 
 
 def simulate(function, *args):
@@ -92,6 +93,33 @@ def test_a_slice_past_the_end_does_not_shift_back():
         o_ref[...] = plt.load(x_ref.at[pl.ds(start, 8)], mask=jnp.arange(8) < 2, other=-1.0)
 
     assert triton(kernel, X)[:3].tolist() == [6, 7, -1]
+
+
+def test_an_overhanging_block_reads_the_next_row_unless_jax_masks_it():
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[...]
+
+    first_row = pl.BlockSpec((None, 4), lambda: (0, 0))
+    call = pl.pallas_call(kernel, out_shape=X[:4], in_specs=[first_row])
+    got = simulate(call, X[:6].reshape(2, 3))
+    assert got[:3].tolist() == [0, 1, 2]
+    assert (got[3] == 3) != SINCE_0_12
+
+
+def test_a_barrier_between_threads_changes_nothing():
+    def kernel(x_ref, o_ref):
+        plt.debug_barrier()
+        o_ref[...] = x_ref[...]
+
+    assert triton(kernel, X).tolist() == X.tolist()
+
+
+def test_a_primitive_of_an_unknown_name_is_unchecked(monkeypatch):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = lax.cbrt(x_ref[...])
+
+    monkeypatch.setattr(lax.cbrt_p, "name", "cube_root")
+    assert hazard(triton, kernel, X) == ("unchecked", "the simulator does not know `cube_root`")
 
 
 def test_programs_may_store_the_same_value():
@@ -195,12 +223,41 @@ def test_warpgroups_hand_over_through_barriers():
     assert "hangs" in hazard(relay, arrives=False)[1]
 
 
+def test_a_skipped_copy_arrives_only_where_jax_has_it_arrive():
+    def kernel(x_ref, o_ref, smem, barrier):
+        plgpu.copy_gmem_to_smem(x_ref, smem, barrier, predicate=lax.axis_index("i") > 0)
+        plgpu.barrier_wait(barrier)
+        o_ref[...] = x_ref[...]
+
+    x = np.ones(128, np.float32)
+    scratch = [plgpu.SMEM(x.shape, x.dtype), plgpu.Barrier()]
+    grid = {"grid": (1,), "grid_names": ("i",)}
+    call = plgpu.kernel(kernel, out_type=jax.typeof(x), scratch_types=scratch, **grid)
+    if SINCE_0_12:
+        assert "hangs" in hazard(simulate, call, x)[1]
+    else:
+        assert (simulate(call, x) == 1).all()
+
+
+def test_a_swizzled_copy_is_clipped_though_it_is_contiguous():
+    def kernel(o_ref, smem):
+        smem[...] = jnp.ones(smem.shape)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem, o_ref.at[pl.ds(jnp.int32(0), 32)])
+        plgpu.wait_smem_to_gmem(0)
+
+    out = jax.ShapeDtypeStruct((16, 32), jnp.float32)
+    layout = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)
+    scratch = [plgpu.SMEM((32, 32), out.dtype, transforms=layout)]
+    assert (simulate(plgpu.kernel(kernel, out_type=out, scratch_types=scratch)) == 1).all()
+
+
 @pytest.mark.parametrize(("rows", "clipped"), [(1, False), (2, True)])
 def test_only_a_tiled_copy_is_clipped(rows, clipped):
     def kernel(o_ref, smem):
         smem[...] = jnp.ones(smem.shape)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(smem, o_ref.at[pl.ds(0, rows), pl.ds(0, 128)])
+        plgpu.copy_smem_to_gmem(smem, o_ref.at[pl.ds(0, rows), pl.ds(jnp.int32(0), 128)])
         plgpu.wait_smem_to_gmem(0)
 
     out = jax.ShapeDtypeStruct((2, 100), jnp.float32)

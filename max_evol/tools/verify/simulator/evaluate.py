@@ -10,6 +10,7 @@ from jax.core import Tracer
 from jax.extend.core import Literal
 
 from max_evol.tools.failure import Kind
+from max_evol.tools.verify.primitives import name_of
 from max_evol.tools.verify.simulator.values import Rule
 
 # Primitives that only wrap another jaxpr, and the parameter that holds it.
@@ -99,7 +100,7 @@ class Evaluator:
         steps = [
             (
                 eqn,
-                self._rules.get(eqn.primitive.name, self._otherwise),
+                self._rules.get(name_of(eqn), self._otherwise),
                 [slot(atom) for atom in eqn.invars],
                 [_dtype(variable) for variable in eqn.outvars],
             )

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Literal
 
 from max_evol.tools.verify import walk
-from max_evol.tools.verify.simulator import ptx, values
+from max_evol.tools.verify.simulator import ptx, releases, values
 from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError, Run
 from max_evol.tools.verify.simulator.host import Cell
 from max_evol.tools.verify.simulator.memory import ATOMICS, Buffer, Grid, poison
@@ -23,6 +23,7 @@ class _Block:
     buffer: Buffer
     starts: tuple[int, ...]
     sizes: tuple[int | None, ...]  # None where the dimension is squeezed
+    masked: tuple[int, ...] = ()  # the axes past whose ends a load gives no data
 
 
 def launch(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
@@ -87,7 +88,9 @@ class _Launch:
             int(index) * (dim.block_size if isinstance(dim, pl.Blocked) else 1)
             for index, dim in zip(indices, dims, strict=True)
         ]
-        return _Block(buffer, tuple(starts), tuple(getattr(d, "block_size", None) for d in dims))
+        sizes = tuple(getattr(dim, "block_size", None) for dim in dims)
+        masked = _overhanging(dims, buffer.shape) if releases.OVERHANG_IS_MASKED else ()
+        return _Block(buffer, tuple(starts), sizes, masked)
 
     def _axis_index(self, eqn: Any) -> int:
         return self._ids[self._axes[self._mapping.grid_names.index(eqn.params["axis_name"])]]
@@ -96,12 +99,15 @@ class _Launch:
         coordinates, offsets, live = _address(ref, at, mask)
         buffer = ref.buffer
         inside = live & (offsets >= 0) & (offsets < buffer.data.size)
-        if inside.all():
+        held = inside
+        for axis in ref.masked:
+            held = held & (coordinates[axis] >= 0) & (coordinates[axis] < buffer.shape[axis])
+        if held.all():
             return buffer.load(offsets.reshape(-1)).reshape(offsets.shape)
         result = poison(offsets.shape, buffer.dtype, self._turn + self._grid.now)
         if other is not None:
             np.copyto(result, other, "unsafe", where=~live)
-        result[inside] = buffer.load(offsets[inside])
+        result[held] = buffer.load(offsets[held])
         if not self._overread and (stray := live & ~inside).any():
             self._overread = self._stray(eqn, "reads", buffer, coordinates, stray)
         return result
@@ -159,6 +165,15 @@ class _Launch:
             atom for eqn in eqns for inner in walk.inner_jaxprs(eqn) for atom in inner.outvars
         ]
         return {atom for atom in atoms if not isinstance(atom, Literal)}
+
+
+def _overhanging(dims: Sequence[Any], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes that are not cut into whole blocks."""
+    return tuple(
+        axis
+        for axis, (dim, size) in enumerate(zip(dims, shape, strict=True))
+        if isinstance(dim, pl.Element) or size % getattr(dim, "block_size", 1)
+    )
 
 
 def _address(ref: _Block, at: Any, mask: Any) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
@@ -228,6 +243,6 @@ _AS_LOWERED: dict[str, values.Rule] = {
     "reduce_min": values.reduction(np.fmin),
     "dot_general": _dot,
     "multiple_of": _multiple_of,
-    "elementwise_inline_asm_p": ptx.inline_asm,
-    "debug_barrier_p": lambda _: (),
+    "elementwise_inline_asm": ptx.inline_asm,
+    "debug_barrier": lambda _: (),
 }

@@ -77,6 +77,18 @@ class View:
             view = _TRANSFORMS[name](view, transform)
         return view
 
+    def allocated_with(self, transforms: Sequence[Any]) -> "View":
+        """JAX 0.12 states a tiling and a swizzle only here. 0.11 undoes them at every access."""
+        if all(type(transform).__name__ in _TRANSFORMS for transform in transforms):
+            return self
+        view = self
+        for transform in transforms:
+            name = type(transform).__name__
+            if name not in _LAYOUTS:
+                raise HazardError("unchecked", f"the simulator cannot allocate with a {name}")
+            view = _LAYOUTS[name](view, transform)
+        return view
+
     def reshaped(self, shape: Sequence[int]) -> "View":
         whole = View.whole(self.offsets().reshape(shape))
         return replace(whole, swizzled=self.swizzled, tiling=self.tiling)
@@ -121,10 +133,18 @@ def _untile(view: View, transform: Any) -> View:
     return replace(view.reshaped(shape), tiling=transform.tiling)
 
 
+def _swizzle(view: View, transform: Any) -> View:
+    return replace(view, swizzled=transform.swizzle > 16)
+
+
+_LAYOUTS = {
+    "TilingTransform": lambda view, transform: replace(view, tiling=transform.tiling),
+    "SwizzleTransform": _swizzle,
+}
 _TRANSFORMS = {
     "NDIndexer": _index,
     "UntilingTransform": _untile,
-    "UnswizzleRef": lambda view, transform: replace(view, swizzled=transform.swizzle > 16),
+    "UnswizzleRef": _swizzle,
     "IdentityTransform": lambda view, _: view,
     "ReshapeTransform": lambda view, transform: view.reshaped(transform.shape),
     "TransposeTransform": lambda view, transform: replace(

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from max_evol.tools.verify.simulator import values
+from max_evol.tools.verify.simulator import releases, values
 from max_evol.tools.verify.simulator.block import Access, Barrier, Block, Clock, Shared
 from max_evol.tools.verify.simulator.evaluate import Evaluator, HazardError, Run
 from max_evol.tools.verify.simulator.flights import Flights
 from max_evol.tools.verify.simulator.memory import ATOMICS, Buffer, poison
 from max_evol.tools.verify.simulator.views import OUTSIDE, View
 
-_NO_EFFECT = "set_max_registers_p async_prefetch print_layout delay griddepcontrol_wait"
+_NO_EFFECT = "set_max_registers async_prefetch print_layout delay griddepcontrol_wait"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Ref:
         """Takes from `leaves` those that belong to the transforms in `tree`."""
         taken = [next(leaves) for _ in range(tree.num_leaves)] if tree else []
         return Ref(self.memory, self.view.through(tree.unflatten(taken) if tree else ()))
+
+    def allocated_with(self, transforms: Sequence[Any]) -> "Ref":
+        return Ref(self.memory, self.view.allocated_with(transforms))
 
     def offsets(self, verb: str) -> np.ndarray:
         offsets = self.view.offsets()
@@ -78,8 +81,8 @@ class Warpgroup:
             "barrier_wait": self._barrier_wait,
             "wgmma_ref": self._wgmma,
             "wgmma_wait": lambda eqn: self._drain(self._wgmmas, eqn.params["n"]),
-            "wgmma_accumulator_deref_p": self._deref,
-            "wgmma_accumulator_store_p": self._store_accumulator,
+            "wgmma_accumulator_deref": self._deref,
+            "wgmma_accumulator_store": self._store_accumulator,
         }
         self._evaluator = Evaluator(rules, run)
 
@@ -98,7 +101,10 @@ class Warpgroup:
         # The warpgroups meet at the same allocation, however far apart they are in time.
         self._issued[id(eqn)] += 1
         key = (id(eqn), self._issued[id(eqn)])
-        refs = self._program.collective.get(key) or [self._allocate(aval) for aval in avals]
+        refs = self._program.collective.get(key) or [
+            self._allocate(aval).allocated_with(transforms)
+            for aval, transforms in zip(avals, eqn.params["ref_transforms"], strict=True)
+        ]
         if eqn.params["collective_axes"]:
             self._program.collective[key] = refs
         own = [
@@ -197,6 +203,8 @@ class Warpgroup:
             tile[inside] = self._load(source.memory, offsets[inside])
             access = Access(barrier, len(barrier.phases) + 1, "a copy from GMEM", True, True)
             self._write(target, tile, access)
+        elif not releases.SKIPPED_COPY_ARRIVES:
+            return
         self._arrive(barrier)
 
     def _copy_out(self, eqn: Any, source: Ref, target: Ref, *rest: Any) -> None:

@@ -160,7 +160,7 @@ def test_a_mask_is_skipped_only_if_its_corners_decide(launch, mask, skippable):
 
 def test_a_mask_that_always_holds_does_not_lengthen_a_store(program):
     lines = "k = tl.arange(0, 32)", "tl.store(y + row * N + k, 1.0, k < 32)"
-    assert "pl.ds(0, 32)" in build.emit(program(*lines), Schedule(), "gpu")
+    assert "pl.ds(_traced(0), 32)" in build.emit(program(*lines), Schedule(), "gpu")
 
 
 def test_a_read_after_a_write_is_not_made_asynchronous(program):

@@ -32,7 +32,7 @@ def _swizzled(shape: tuple, dtype: Any, width: int) -> Any:
 
 
 def _traced(start: int) -> jax.Array:
-    """Pallas lets a slice overhang its array only if it starts at 0 or at a run-time value."""
+    """Pallas lets a slice overhang its array only if it starts at a run-time value."""
     return start + 0 * lax.axis_index("x")
 
 

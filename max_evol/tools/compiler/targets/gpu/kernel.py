@@ -29,8 +29,7 @@ def _at(p: Printer, name: str, indices: list[Value]) -> Code:
 
 
 def _start(p: Printer, start: Value) -> Code:
-    fixed = p.is_python(start) and str(p.text(start)) != "0"
-    return call("_traced", p.text(start)) if fixed else p.text(start)
+    return call("_traced", p.text(start)) if p.is_python(start) else p.text(start)
 
 
 def _index(p: Printer, op: Op, lengths: list[Any]) -> list[str]:

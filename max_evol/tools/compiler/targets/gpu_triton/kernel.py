@@ -19,11 +19,16 @@ _NO_LITERALS = {"neg": "jnp.negative", "not": "jnp.invert", "abs": "jnp.abs"}
 
 
 def _index(p: Any, op: Op, kind: str, index: Value) -> Code:
-    """Under a mask, the interpreter takes no Python number, and with x64 no 32-bit start."""
+    """Under a mask, the interpreter takes no Python number, and with x64 no 32-bit start.
+
+    A slice that starts at a Python number may not overhang its array, even under a mask.
+    """
     kinds = op.attrs["index"]
     masked = len(op.args) > ir.index_count(op) + (op.kind != "read") or op.attrs.get("hints")
     if masked and kind == "point" and p.is_python(index):
         return call("np.asarray", p.text(index))
+    if masked and kind == "slice" and p.is_python(index):
+        return call("jnp.asarray", p.text(index))
     mixed = len(kinds) > 1 and "array" not in kinds and index.dtype == "int32"
     if p.x64 and mixed and not p.is_python(index):
         return p.text(index).then(".astype(int)")

@@ -1,6 +1,8 @@
 import os
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 from max_evol.tools.executors.tpu_guard import tpu_guard
 
@@ -15,6 +17,17 @@ _THEIRS = (
     "GOOGLE_",
     "OPENROUTER_",
 )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Skips the tests of a source with block pointers, where Triton has removed them."""
+    if Version(version("triton")) < Version("3.9"):
+        return
+    for item in items:
+        given = item.callspec.params.get("path") if hasattr(item, "callspec") else None
+        path = config.rootpath / str(given)
+        if os.path.isfile(path) and "make_block_ptr" in path.read_text():
+            item.add_marker(pytest.mark.skip(reason="this Triton has no block pointers"))
 
 
 @pytest.fixture(autouse=True)

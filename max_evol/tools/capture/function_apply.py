@@ -19,4 +19,4 @@ def in_python() -> FunctionType:
             return native.__get__(None, cls)(*args, **kwargs)
 
         owner.apply = classmethod(apply)
-    return owner.apply.__func__
+    return inspect.getattr_static(owner, "apply").__func__

@@ -28,14 +28,9 @@ class Rig:
         if (path, seed) not in self._captures:
             folder = self.folder / f"capture{len(self._captures)}"
             arguments = Source(str(ROOT / path)), str(folder), seed
-            try:
-                self._captures[path, seed] = self.source.call(
-                    "max_evol.tools.capture.run:capture", Capture, *arguments, step="capture"
-                )
-            except FailureError as error:
-                if "Block pointers have been removed" in error.failure.message:
-                    pytest.skip("this Triton has no block pointers")
-                raise
+            self._captures[path, seed] = self.source.call(
+                "max_evol.tools.capture.run:capture", Capture, *arguments, step="capture"
+            )
         return self._captures[path, seed]
 
     def ladder(self, path, target="gpu-triton", **options):

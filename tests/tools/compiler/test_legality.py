@@ -165,8 +165,8 @@ def test_a_mask_that_always_holds_does_not_lengthen_a_store(program):
 
 def test_a_read_after_a_write_is_not_made_asynchronous(program):
     lines = STORE.format("1.0"), "v = tl.load(y + row * N + j, j < N)", STORE.format("v + 1")
-    with pytest.raises(FailureError, match="read after it is written"):
-        build.emit(program(*lines), Schedule(), "gpu")
+    kernel = build.emit(program(*lines), Schedule(), "gpu").partition("def kernel")[2]
+    assert kernel.index("wait_smem_to_gmem(0)\n") < kernel.index("copy_gmem_to_smem")
 
 
 def test_a_rewrite_never_spells_a_size_as_the_grids(launch):

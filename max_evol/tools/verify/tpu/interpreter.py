@@ -17,6 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from max_evol.tools.verify import walk
 from max_evol.tools.verify.simulator.evaluate import HazardError, Run
 from max_evol.tools.verify.simulator.memory import poison
+from max_evol.tools.verify.tpu import races
 
 _PARAMS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, random_seed=0)
 _HASTY = {"xla_backend_optimization_level": 0}  # callbacks take the time, not the arithmetic
@@ -35,7 +36,12 @@ def launch(eqn: Any, operands: Sequence[Any], run: Run) -> list[np.ndarray]:
     _false_claims.clear()
     printed = io.StringIO()
     try:
-        with contextlib.redirect_stdout(printed), _checking_claims(), jax.enable_x64(False):
+        with (
+            contextlib.redirect_stdout(printed),
+            _checking_claims(),
+            races.indexed(),
+            jax.enable_x64(False),
+        ):
             with jax.default_device(jax.local_devices(backend="cpu")[0] if _has_a_chip() else None):
                 results = [np.asarray(result) for result in _compiled(eqn)(*operands)]
             jax.effects_barrier()

@@ -60,8 +60,17 @@ def intercepted(launches: Launches) -> Iterator[None]:
     def tune(tuner: Any, *args: Any, **kwargs: Any) -> object:
         return _tune(launches, tuner, args, kwargs)
 
-    with mock.patch.object(JITFunction, "run", run), mock.patch.object(Autotuner, "run", tune):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(JITFunction, "run", run))
+        for tuner in _with_own_run(Autotuner):
+            stack.enter_context(mock.patch.object(tuner, "run", tune))
         yield
+
+
+def _with_own_run(tuner: type) -> set[type]:
+    """A library's own autotuner would time its configs, and may store what it finds."""
+    below = {found for each in tuner.__subclasses__() for found in _with_own_run(each)}
+    return below | {tuner} if "run" in vars(tuner) else below
 
 
 def _tune(launches: Launches, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

@@ -22,7 +22,7 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import KernelInterface
 
-from max_evol.tools.capture import function_apply, importing
+from max_evol.tools.capture import function_apply, importing, operators
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import has_gpu, on_device
 from max_evol.tools.capture.launch import Launches, intercepted
@@ -62,6 +62,7 @@ def _load(location: str, function: str | None, text: str | None) -> Loaded:
     os.environ["MPLBACKEND"] = "agg"  # a plot's window would wait to be closed
     _allow_any_path()
     function_apply.in_python()
+    operators.watch()
     torch.manual_seed(0)  # every process must build the same weights
     if function is None and text is not None and "get_inputs" not in text:
         return _script(Path(location), text)

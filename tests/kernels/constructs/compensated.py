@@ -7,7 +7,7 @@ import triton.language as tl
 
 @triton.jit
 def nearest_kernel(x_ptr, out_ptr, count_ptr, height, WIDTH: tl.constexpr):
-    rows = tl.program_id(0) * 4 + tl.arange(0, 4)[:, None]
+    rows = tl.program_id(0)[:, None] * 4 + tl.arange(0, 4)[:, None]
     at = rows * WIDTH + tl.arange(0, WIDTH)[None, :]
     nearest = (tl.load(x_ptr + at, rows < height) + 12582912.0) - 12582912.0
     tl.atomic_add(out_ptr + at, nearest, rows < height)

@@ -110,6 +110,23 @@ def test_a_custom_operator_for_cuda_is_entered(capture, write):
     assert_doubles(capture(write(KERNEL, source, MODEL)))
 
 
+def test_a_librarys_own_autotuner_times_nothing(capture, write):
+    source = """
+    class Tuner(triton.runtime.Autotuner):
+        def run(self, *args, **kwargs):
+            raise RuntimeError("it would time every config")
+
+    configs = [triton.Config({"BLOCK": size}) for size in (16, 32)]
+    tuned = Tuner(kernel, kernel.arg_names, configs, [], None, None)
+
+    def double(x):
+        out = torch.empty_like(x)
+        tuned[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x))
+        return out
+    """
+    assert_doubles(capture(write(KERNEL, source, MODEL)))
+
+
 def test_a_descriptor_made_on_the_host(capture, write):
     source = """
     from triton.tools.tensor_descriptor import TensorDescriptor

@@ -15,7 +15,6 @@ from max_evol.tools.compiler.transforms.redundancy import share_loads
 from max_evol.tools.compiler.transforms.rewriting import Draft
 from max_evol.tools.compiler.transforms.scales import fold_scales
 from max_evol.tools.compiler.transforms.wraps import unwrap
-from max_evol.tools.failure import FailureError
 from tests.tools.compiler.launcher.harness import traced
 
 KERNEL = """

@@ -139,7 +139,9 @@ def subscript(b: Builder, owner: Any, index: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
         if any(item is not None and item != slice(None) for item in items):
             raise UnsupportedError("a tile can be indexed with `None` and `:` only")
-        return arithmetic.expand(b, owner, [i for i, item in enumerate(items) if item is None])
+        axes = [i for i, item in enumerate(items) if item is None]
+        rank = len(shape_of(owner))  # Triton lets a `:` stand for an axis that a scalar lacks
+        return arithmetic.expand(b, owner, [min(axis, rank + n) for n, axis in enumerate(axes)])
     if isinstance(index, Value):
         raise UnsupportedError("indexing a tuple with a run-time value")
     return imported(owner[b.specialise(index)])

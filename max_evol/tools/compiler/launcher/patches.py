@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
+from max_evol.tools.capture.operators import body_of
 from max_evol.tools.compiler.launcher import frames, kernels, numbers, tensors
 from max_evol.tools.compiler.launcher.ops import sparse
 from max_evol.tools.compiler.launcher.ops.registry import FACTORIES, OPS
@@ -141,10 +142,10 @@ class _Operations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        custom = OPDEFS.get(getattr(func, "_qualified_op_name", None) or getattr(func, "_name", ""))
-        if custom:
+        operator = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
+        if body := OPDEFS[operator]._init_fn if operator in OPDEFS else body_of(operator):
             with self:
-                return custom._init_fn(*args, **kwargs)
+                return body(*args, **kwargs)
         if any(map(tensors.is_traced, tree_leaves((args, kwargs)))):
             return tensors.call_function(func, args, kwargs)
         if name.startswith(_RANDOM):

@@ -67,7 +67,7 @@ def intercepted(launches: Launches) -> Iterator[None]:
         yield
 
 
-def _with_own_run(tuner: type) -> set[type]:
+def _with_own_run(tuner: Any) -> set[type]:
     """A library's own autotuner would time its configs, and may store what it finds."""
     below = {found for each in tuner.__subclasses__() for found in _with_own_run(each)}
     return below | {tuner} if "run" in vars(tuner) else below

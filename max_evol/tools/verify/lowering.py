@@ -66,11 +66,10 @@ def compile_all(job: Job, cases: list[Case], division: Division) -> Compiled:
         with outputs.naming(case), candidate.running():
             with port.blamed(job, "compile", lambda text: classify(text, "exception")):
                 traced = _trace(candidate, case)
-            launches = structure.needs_launch(case)
             own = Division(*case.operations) if case.operations else division
-            found = structure.check(traced.jaxpr, own, path) if launches else []
-            if case.gradient:  # the division of work was seen in the forward pass alone
-                found = structure.launches(traced.jaxpr)
+            found = structure.check(
+                traced.jaxpr, own if structure.needs_launch(case) else None, path
+            )
             for message, eqn in (fault for kernel in found for fault in backend.illegal(kernel)):
                 line = walk.line_of(eqn, path)
                 raise FailureError(Failure("compile", "illegal_tile", message, path, line))

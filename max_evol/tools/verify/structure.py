@@ -27,8 +27,11 @@ class _Use:
     after_kernel: bool
 
 
-def check(jaxpr: Any, division: Division, path: str) -> list[Any]:
-    """Raises unless the work is where it should be. Returns the launches."""
+def check(jaxpr: Any, division: Division | None, path: str) -> list[Any]:
+    """Raises unless the work is where it should be. Returns the launches.
+
+    Without a `division` nothing is known of the source's, and the port need not launch at all.
+    """
 
     def refuse(message: str, eqn: Any = None) -> FailureError:
         return FailureError(Failure("compile", "structure", message, path, walk.line_of(eqn, path)))
@@ -37,7 +40,7 @@ def check(jaxpr: Any, division: Division, path: str) -> list[Any]:
         if eqn.primitive.name in _ESCAPES:
             raise refuse(f"`{eqn.primitive.name}` runs code that is not a Pallas kernel", eqn)
     kernels, uses = _split(jaxpr)
-    if not kernels:
+    if division and not kernels:
         dead = any(map(walk.is_kernel, walk.equations(jaxpr)))
         raise refuse("no output depends on a Pallas kernel" if dead else "it has no Pallas kernel")
     for kernel in kernels:
@@ -50,7 +53,7 @@ def check(jaxpr: Any, division: Division, path: str) -> list[Any]:
     inside = {name for kernel in kernels for name in _work_within(kernel)}
     largest = max((math.prod(out.aval.shape) for out in jaxpr.outvars), default=0)
     for family in FAMILIES:
-        if not family.source & set(division.kernel):
+        if not (division and family.source & set(division.kernel)):
             continue
         missing = not family.evidence & inside
         for use in uses:
@@ -69,7 +72,9 @@ def check(jaxpr: Any, division: Division, path: str) -> list[Any]:
 
 
 def needs_launch(case: Case) -> bool:
-    return not case.gradient and all(0 not in leaf.shape for leaf in data.leaves(case.args))
+    """The division of work is seen in forward passes. An empty input may leave none to divide."""
+    empty = any(0 in leaf.shape for leaf in data.leaves(case.args))
+    return not case.gradient and not (empty and case.purpose == "given")
 
 
 def launches(jaxpr: Any) -> list[Any]:

@@ -308,7 +308,7 @@ def test_a_pipeline_updates_a_ref_in_place():
     np.testing.assert_array_equal(simulate(increment, x), x + 1)
 
 
-@pytest.mark.parametrize("then", ["reads", "writes"])
+@pytest.mark.parametrize("then", ["reads", "writes", "updates"])
 def test_a_copy_to_global_memory_must_land_before_its_place_is_used_again(then):
     def kernel(o_ref, smem, barrier, *, read_only):
         smem[...] = jnp.ones(smem.shape)
@@ -317,6 +317,9 @@ def test_a_copy_to_global_memory_must_land_before_its_place_is_used_again(then):
         plgpu.wait_smem_to_gmem(0, wait_read_only=read_only)
         if then == "writes":
             o_ref[0] = jnp.float32(2)
+        elif then == "updates":
+            plgpu.copy_smem_to_gmem(smem, o_ref, reduction_op="add")
+            plgpu.wait_smem_to_gmem(0)
         else:
             plgpu.copy_gmem_to_smem(o_ref, smem, barrier)
             plgpu.barrier_wait(barrier)
@@ -327,6 +330,6 @@ def test_a_copy_to_global_memory_must_land_before_its_place_is_used_again(then):
         body = functools.partial(kernel, read_only=read_only)
         return simulate(plgpu.kernel(body, out_type=out, scratch_types=scratch))
 
-    assert run(read_only=False).sum() == (129 if then == "writes" else 128)
+    assert run(read_only=False).sum() == {"reads": 128, "writes": 129, "updates": 256}[then]
     kind, message = hazard(run, read_only=True)
     assert kind == "race" and f"a program {then}" in message

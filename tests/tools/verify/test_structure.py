@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 
+from max_evol.tools.capture.records import Array, Case
 from max_evol.tools.failure import FailureError
 from max_evol.tools.verify import structure
 from max_evol.tools.verify.families import FAMILIES
@@ -48,3 +49,17 @@ def test_newer_primitives_count_as_the_work_that_they_do(name, operands, work):
 
 def test_every_familys_primitives_are_known_outside_a_kernel():
     assert {name for family in FAMILIES for name in family.primitives} <= ON_HOST
+
+
+@pytest.mark.parametrize(
+    ("purpose", "needed"), [("example", True), ("size", True), ("given", False)]
+)
+def test_an_empty_placeholder_does_not_excuse_a_port_from_launching(purpose, needed):
+    args = Array("arg0", (8,), "float32"), Array("arg1", (0,), "float32")
+    assert structure.needs_launch(Case("case", purpose, 0, args, {}, None, None, None)) == needed
+
+
+def test_a_port_that_need_not_launch_may_still_not_call_back():
+    jaxpr = jax.jit(lambda x: jax.pure_callback(abs, x, x)).trace(X).jaxpr
+    with pytest.raises(FailureError, match="not a Pallas kernel"):
+        structure.check(jaxpr, None, "port.py")

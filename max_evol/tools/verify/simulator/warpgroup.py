@@ -152,14 +152,18 @@ class Warpgroup:
             ref.memory.data[offsets] = value
 
     def _load(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
-        self._program.flights.require_landed(buffer, offsets, "a program reads", self.clock)
+        self._program.flights.require_landed(buffer, offsets, "reads", self.clock)
         return buffer.load(offsets)
 
     def _store(self, buffer: Buffer, offsets: np.ndarray, tile: np.ndarray) -> np.ndarray:
         """Returns the offsets that it has changed."""
         changed = buffer.store(offsets, tile)
-        self._program.flights.require_landed(buffer, changed, "a program writes", self.clock)
+        self._program.flights.require_landed(buffer, changed, "writes", self.clock)
         return changed
+
+    def _update(self, buffer: Buffer, offsets: np.ndarray, tile: np.ndarray, how: str) -> None:
+        self._program.flights.require_landed(buffer, offsets, "updates", self.clock)
+        buffer.update(offsets, tile, ATOMICS[how], acquires=False)
 
     def _get(self, eqn: Any, ref: Ref, *leaves: Any) -> np.ndarray:
         return self._read(ref.at(eqn.params["tree"], iter(leaves)))
@@ -177,8 +181,7 @@ class Warpgroup:
             raise HazardError("unchecked", "the simulator has no atomics in shared memory")
         offsets = ref.offsets("writes")
         lanes = np.broadcast_to(value, offsets.shape).reshape(-1)
-        combine = ATOMICS[eqn.params["atomic_type"].name.lower()]
-        ref.memory.update(offsets.reshape(-1), lanes, combine, acquires=False)
+        self._update(ref.memory, offsets.reshape(-1), lanes, eqn.params["atomic_type"].name.lower())
 
     def _copy_in(self, eqn: Any, source: Ref, target: Ref, *rest: Any) -> None:
         params, leaves = eqn.params, iter(rest)
@@ -225,10 +228,12 @@ class Warpgroup:
                 changed = self._store(target.memory, offsets[inside], tile[inside])
             elif reduction in ATOMICS:
                 changed = offsets[inside]
-                target.memory.update(changed, tile[inside], ATOMICS[reduction], acquires=False)
+                self._update(target.memory, changed, tile[inside], reduction)
             else:
                 raise HazardError("unchecked", f"the simulator cannot reduce by {reduction!r}")
-            self._program.flights.add(target.memory, changed, self._landings, epoch)
+            self._program.flights.add(
+                target.memory, changed, self._landings, epoch, adds=bool(reduction)
+            )
         self._issued[self._stores] += params["commit_group"]
 
     def _wait_for_stores(self, eqn: Any) -> None:

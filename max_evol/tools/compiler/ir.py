@@ -98,6 +98,11 @@ def sources(op: Op, index: int) -> list[Value]:
     return [op.args[index - len(op.results)], op.blocks[-1].yields[index]]
 
 
+def carriers(op: Op, index: int) -> list[Value]:
+    """The parameters that hold a loop's result while it runs. A branch has none."""
+    return [block.params[index - len(op.results)] for block in op.blocks if op.kind != "if"]
+
+
 def values(block: Block) -> Iterator[Value]:
     """Every value that the block defines, at any depth."""
     yield from block.params

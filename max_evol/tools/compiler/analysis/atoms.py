@@ -48,9 +48,9 @@ class Atoms:
     def __len__(self) -> int:
         return len(self._atoms)
 
-    def is_older(self, atom: int, count: int) -> bool:
-        """Whether it existed when there were `count` atoms."""
-        return atom % _FIRST_DYNAMIC < count
+    def age(self, atom: int) -> int:
+        """How many atoms there were before it."""
+        return atom % _FIRST_DYNAMIC
 
     def is_static(self, atom: int) -> bool:
         return atom < _FIRST_DYNAMIC

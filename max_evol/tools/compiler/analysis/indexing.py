@@ -8,6 +8,7 @@ from max_evol.tools.compiler.analysis.atoms import RING, Atom, Atoms, comparison
 from max_evol.tools.compiler.analysis.axes import Axes
 from max_evol.tools.compiler.analysis.bindings import Bindings
 from max_evol.tools.compiler.analysis.poly import ZERO, Poly
+from max_evol.tools.compiler.analysis.reach import LOADS, reach
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.program import Launch
 from max_evol.tools.compiler.static import Expr, Sym
@@ -31,6 +32,8 @@ class Indexing:
         self.closed: set[Value] = set()  # loop carries that were put in closed form
         self._context: dict[int, Facts] = {}
         self._keys = itertools.count()
+        ops = list(ir.walk(body))
+        self._loaded = reach(ops, (op for op in ops if op.kind in LOADS))
         for fact in (*launch.facts, *map(self.bindings.resolve, launch.kernel.guards), *assumed):
             self.atoms.assume(self.atoms.facts_of(fact))
         self._block(body, ())
@@ -118,7 +121,7 @@ class Indexing:
         if value.dtype == "bool":
             self.conditions[value] = (None,)
         elif value.dtype in INDEX_TYPES:
-            atom = Atom("opaque", cases=cases, axes=self.axes(value), loaded=True)
+            atom = Atom("opaque", cases=cases, axes=self.axes(value), loaded=value in self._loaded)
             self.polys[value], _ = self.atoms.intern(next(self._keys), atom)
 
     def _integer(self, op: Op) -> Poly | None:
@@ -210,13 +213,17 @@ class Indexing:
             else:
                 self._unknown(result)
 
+    def is_invariant(self, poly: Poly, loop: Op) -> bool:
+        (index,) = self.polys[loop.blocks[0].params[0]].atoms
+        return self._is_invariant(poly, self.atoms.age(index))
+
     def _is_invariant(self, poly: Poly, age: int) -> bool:
         def invariant(number: int) -> bool:
             atom = self.atoms[number]
             if atom.kind == "derived":
                 return all(self._is_invariant(operand, age) for operand in atom.operands)
             fixed = atom.kind in ("static", "program", "iota")
-            return fixed or self.atoms.is_older(atom.origin or number, age)
+            return fixed or self.atoms.age(atom.origin or number) < age
 
         return all(map(invariant, poly.atoms))
 

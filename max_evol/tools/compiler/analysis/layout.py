@@ -59,6 +59,7 @@ class Ref:
     accesses: list[Access]
     shape: list[Poly | None] = field(default_factory=list)  # None is -1, in front
     guards: list[Expr] = field(default_factory=list)  # over the host's symbols
+    trusts: bool = False  # that an index from memory stays inside its own dimension
 
     @property
     def is_wide(self) -> bool:
@@ -180,11 +181,11 @@ class _Shaper:
                 self._carry(access, strides)
 
     def _is_lone_element(self, access: Access) -> bool:
-        """One element, picked by a value from memory, of an array that is otherwise in tiles."""
+        """One element, at an index without bounds, of an array that is otherwise in tiles."""
         atoms = [self._atoms[atom] for atom in access.offset.atoms]
         tiled = (a for other in self._ref.accesses for a in other.offset.atoms)
         return (
-            any(atom.loaded for atom in atoms)
+            any(atom.loaded or atom.kind == "opaque" for atom in atoms)
             and not any(atom.axes for atom in atoms)
             and any(map(self._atoms.is_tile, tiled))
         )
@@ -244,7 +245,9 @@ class _Shaper:
         if loaded:
             # A term that is scaled by a size may be a whole row's offset.
             plain = all(self._is_plain(term) for term in index.split(loaded.__contains__)[0].each())
-            return True if self._addressing == "trusting" and plain else None
+            trusted = self._addressing == "trusting" and plain
+            self._ref.trusts |= trusted
+            return True if trusted else None
         for condition in itertools.islice(prover.conditions(goal, facts, self._atoms.is_static), 8):
             values = self._values(condition)
             if values and min(values) >= 0:

@@ -49,7 +49,7 @@ class Strands:
         everything = [*op.args, *op.results]
         if op.kind in ir.CONTROL:
             for i, result in enumerate(op.results):
-                params = [b.params[i - len(op.results)] for b in op.blocks if op.kind != "if"]
+                params = ir.carriers(op, i)
                 self._align([result, *ir.sources(op, i), *params])
         elif op.kind in ir.MEMORY:
             self._align(everything)

@@ -66,9 +66,15 @@ class Host:
             for line in check(c, self.names, reason)
         ]
 
-    def index_check(self, refs: Iterable[Ref], *, follows_x64: bool = True) -> list[str]:
-        """Pallas widens addresses as needed, but each dimension has an index of JAX's own width."""
-        sizes = (self.sizes(ref) for ref in refs if ref.is_wide)
+    def index_check(
+        self, refs: Iterable[Ref], *, follows_x64: bool = True, flat_too: bool = False
+    ) -> list[str]:
+        """Pallas widens addresses as needed, but each dimension has an index of JAX's own width.
+
+        With `flat_too`, the kernel also computes with offsets into whole arrays.
+        """
+        sizes = [self.sizes(ref) for ref in refs if ref.is_wide]
+        sizes += [[static.product(each)] for each in sizes if flat_too]
         # Only a flat array may have a 64-bit index.
         ranked = (each if follows_x64 or len(each) > 1 else [1, *each] for each in sizes)
         shapes = dict.fromkeys(str(self.shape(each)) for each in ranked)

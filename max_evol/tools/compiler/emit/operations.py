@@ -137,7 +137,6 @@ _SAME_NAME = (
 )
 _SYMBOLS = {
     "mul": "*",
-    "div": "/",
     "shl": "<<",
     "shr": ">>",
     "and": "&",
@@ -157,6 +156,7 @@ ROWS: dict[str, Row] = {
     **{
         kind: _function(f"_{kind}") for kind in ("erf", "rint", "round", "max_or_nan", "min_or_nan")
     },
+    "div": lambda p, op: (_function("_divide") if p.quantises else _infix("/"))(p, op),
     "add": _sum("+"),
     "sub": _sum("-"),
     "umulhi": lambda p, op: call("_umulhi", *map(p.strong, op.args)),

@@ -1,5 +1,6 @@
 """Writes a block of IR as Python. A target subclasses it for memory and matrix products."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
@@ -30,6 +31,14 @@ class Printer:
         self._spelling = spelling
         self._width = width
         self._texts: dict[Value, Code] = {}
+
+    @functools.cached_property
+    def quantises(self) -> bool:
+        """Whether the kernel rounds so coarsely that a quotient's last bit can show."""
+        ops = self.names.makers.values()
+        casts = ((op.args[0].dtype, op.result.dtype) for op in ops if op.kind == "cast")
+        coarse = any("float" in old and ("float8" in new or "int" in new) for old, new in casts)
+        return coarse or any(op.kind in ("rint", "round", "floor", "ceil") for op in ops)
 
     def static(self, expr: Expr) -> Code:
         self.used_statics.update(static.symbols(expr))
@@ -103,6 +112,10 @@ class Printer:
     def packed(self, values: list[Value]) -> Code:
         return self.strong(values[0]) if len(values) == 1 else tuple_of(map(self.strong, values))
 
+    def returned(self, values: list[Value]) -> Code:
+        """What a region gives back."""
+        return self.packed(values)
+
     def function(self, name: str, op: Op, block: Block, loose: int) -> list[str]:
         """A `def` for a region. Parameters after the first `loose` arrive as one carry."""
         params = self.bind(block.params, self.names.start[id(op)])
@@ -112,7 +125,7 @@ class Printer:
             lines, carried = [f"{', '.join(carried)} = carry"], ["carry"]
         lines += self.block(block)
         if block.yields:
-            lines.append(f"return {self.packed(block.yields)}")
+            lines.append(f"return {self.returned(block.yields)}")
         unique = [f"_{i}" if p == "_" and i else p for i, p in enumerate([*head, *carried])]
         return [f"def {name}({', '.join(unique)}):", *indented(lines), ""]
 
@@ -153,7 +166,7 @@ class Printer:
         condition = self.text(test)
         if not then.ops and otherwise.ops and op.results:
             name = self.names.reserve(op.attrs.get("name", "otherwise"))
-            kept = f"lambda: {self.packed(then.yields)}"
+            kept = f"lambda: {self.returned(then.yields)}"
             lines = self.function(name, op, otherwise, 0)
             self.names.release(name)
             return [*lines, self.assignment(op, call("lax.cond", condition, kept, name))]

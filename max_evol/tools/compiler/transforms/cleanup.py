@@ -29,9 +29,7 @@ def _live_values(body: Block) -> set[Value]:
             always += op.blocks[0].yields if op.kind == "while" else []
             for i, result in enumerate(op.results):
                 needs[result] = [*always, *ir.sources(op, i)]
-                if op.kind != "if":
-                    for block in op.blocks:
-                        needs[block.params[i - len(op.results)]] = [result]
+                needs.update({param: [result] for param in ir.carriers(op, i)})
         else:
             inner = [value for block in op.blocks for value in block.yields]
             needs.update({result: [*op.args, *inner] for result in op.results})

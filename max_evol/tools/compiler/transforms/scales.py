@@ -95,12 +95,21 @@ class _Folder:
         axes = self.draft.indexing.axes
         return len(axes(value)) < len(axes(tile)) and self._static(value) is None
 
+    def _is_product(self, value: Value) -> bool:
+        """Anything else may hold a mask's fill, such as -3e38, which a factor would overflow."""
+        maker = self._makers.get(value)
+        if maker is None or maker.kind not in ("mul", "select"):
+            return maker is not None and maker.kind == "dot" and len(maker.args) == 2
+        if maker.kind == "mul":
+            return all(self._static(x) is not None or self._is_product(x) for x in maker.args)
+        return all(self._static(x) == -math.inf or self._is_product(x) for x in maker.args[1:])
+
     def _exp(self, op: Op) -> Value | None:
         difference = self._makers.get(op.args[0])
         if not difference or difference.kind != "sub" or len(op.result.shape) < 2:
             return None
         tile, shift = difference.args
-        if not self._is_smaller(shift, tile):
+        if not (self._is_smaller(shift, tile) and self._is_product(tile)):
             return None
         base, factor = self._scaled.get(tile, (tile, 1))
         make, log2e = self._make, math.log2(math.e)

@@ -1,9 +1,9 @@
 """Decides how wide the source's int64 arithmetic must be. JAX has 64 bits only on request."""
 
-from collections.abc import Iterator
 from typing import Literal
 
 from max_evol.tools.compiler import ir
+from max_evol.tools.compiler.analysis.reach import LOADS, reach
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.transforms.cleanup import replace_uses
 
@@ -16,7 +16,7 @@ type Width = Literal[
 _WIDE = ("int64", "uint64")
 _GROWING = ("mul", "shl", "shr", "bitcast", "dot", "popc", "clz", "fold", "scan", "inline_asm")
 _FOLDING = ("rem", "idiv", "and", "xor", "shr")
-_LOADS, _STORES = ("read", "tile_in"), ("write", "update", "tile_out")
+_STORES = ("write", "update", "tile_out")
 
 
 def needed_width(body: Block) -> Width:
@@ -34,7 +34,7 @@ def wide_operation(body: Block) -> Op | None:
 
     An index fits its array, so a product that only addresses memory needs none. One that is stored
     or folded back into a smaller range may be there to pass 32 bits, and so may a product of data
-    that is compared.
+    that is compared, or a sum of data that is stored.
     """
     ops = list(ir.walk(body))
     for op in ops:
@@ -42,47 +42,59 @@ def wide_operation(body: Block) -> Op | None:
             return op
         if op.kind == "static" and _is_source(op):
             return op
-    starts = _tile_starts(ops)
-    sources = [op for op in ops if _is_source(op) and op.results[0] not in starts]
-    products = [op for op in sources if op.kind in ("mul", "shl")]
-    data = _reach(ops, [op for op in ops if op.kind in _LOADS and op.result.shape])
-    used_by = (
-        (sources, _STORES),
-        (products, _FOLDING),
-        ([op for op in products if data.keys() & op.args], ir.COMPARISONS),
+    sources, products = _sources(ops), _products(ops)
+    loads = [op for op in ops if op.kind in LOADS]
+    loaded, data = reach(ops, loads), reach(ops, (op for op in loads if op.result.shape))
+    # Dividing a loop's range by its step folds nothing: the loop counts all the way back up.
+    trips = [op for op in ops if op.attrs.get("counts_trips")]
+    folds = [op for op in ops if op.kind in _FOLDING and not op.attrs.get("counts_trips")]
+    compared = [op for op in ops if op.kind in ir.COMPARISONS]
+    stored = [op.args[ir.index_count(op)] for op in ops if op.kind in _STORES]
+    used_as = (
+        ([*sources, *_long_sums(ops, data)], stored),
+        (products, _arguments(folds)),
+        ([op for op in products if loaded.keys() & op.args], _arguments(trips)),
+        ([op for op in products if data.keys() & op.args], _arguments(compared)),
     )
-    for origins, kinds in used_by:
-        large = _reach(ops, origins)
-        # Dividing a loop's range by its step folds nothing: the loop counts all the way back up.
-        for op in (op for op in ops if op.kind in kinds and not op.attrs.get("counts_trips")):
-            values = [op.args[ir.index_count(op)]] if op.kind in _STORES else op.args
-            if found := next((large[value] for value in values if value in large), None):
-                return found
+    for origins, values in used_as:
+        large = reach(ops, origins)
+        if found := next((large[value] for value in values if value in large), None):
+            return found
     return None
 
 
-def _reach(ops: list[Op], origins: list[Op]) -> dict[Value, Op]:
-    """The numbers that are computed from these operations' results, each with its origin."""
-    found = {value: op for op in origins for value in op.results}
-    known = 0
-    while known != len(found):
-        known = len(found)
-        for op in (op for op in ops if op.kind not in (*ir.MEMORY, *_LOADS)):
-            for inputs, outputs in _flows(op):
-                if origin := next((found[value] for value in inputs if value in found), None):
-                    found |= {v: found.get(v, origin) for v in outputs if v.dtype != "bool"}
-    return found
+def measures_offsets(body: Block) -> bool:
+    """Whether a flat offset is compared, or bounds a loop. Each dimension fitting is not enough."""
+    ops = list(ir.walk(body))
+    measures = [op for op in ops if op.kind in (*ir.COMPARISONS, "min", "max")]
+    bounds = [bound for op in ops if op.kind == "loop" for bound in op.args[:2]]
+    return not reach(ops, _products(ops)).keys().isdisjoint([*_arguments(measures), *bounds])
 
 
-def _flows(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:
-    """Which values are computed from which. A loop's carries are each followed apart."""
-    if op.kind not in ir.CONTROL:
-        inner = [value for block in op.blocks for value in (*block.params, *block.yields)]
-        yield [*op.args, *inner], [*op.results, *inner]
-        return
-    for i, result in enumerate(op.results):
-        params = [block.params[i - len(op.results)] for block in op.blocks if op.kind != "if"]
-        yield ir.sources(op, i), [result, *params]
+def _arguments(ops: list[Op]) -> list[Value]:
+    return [arg for op in ops for arg in op.args]
+
+
+def _sources(ops: list[Op]) -> list[Op]:
+    starts = _tile_starts(ops)
+    return [op for op in ops if _is_source(op) and op.results[0] not in starts]
+
+
+def _products(ops: list[Op]) -> list[Op]:
+    return [op for op in _sources(ops) if op.kind in ("mul", "shl")]
+
+
+def _long_sums(ops: list[Op], data: dict[Value, Op]) -> list[Op]:
+    """Sums of 32-bit data that the source has widened, as it would to keep them from wrapping."""
+    casts = (op for op in ops if op.kind == "cast" and op.args[0] in data)
+    types = "int32", "int64"
+    widened = reach(ops, (op for op in casts if (op.args[0].dtype, op.result.dtype) == types))
+    return [
+        op
+        for op in ops
+        if op.kind in ("add", "sub", "cumsum") or (op.kind, op.attrs.get("op")) == ("reduce", "sum")
+        if op.result.dtype == "int64" and all(arg in widened for arg in op.args)
+    ]
 
 
 def _tile_starts(ops: list[Op]) -> set[Value]:

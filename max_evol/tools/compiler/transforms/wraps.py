@@ -51,7 +51,7 @@ def _affected_loads(draft: Draft, wrap: Op, inside: Poly) -> list[tuple[Op, Poly
         for position, arg in enumerate(op.args):
             users.setdefault(arg, []).append((op, position))
         for i, result in enumerate(op.results if op.kind in ir.CONTROL else ()):
-            params = [b.params[i - len(op.results)] for b in op.blocks if op.kind != "if"]
+            params = ir.carriers(op, i)
             for source in ir.sources(op, i):
                 carried.setdefault(source, []).extend([result, *params])
     loads, pending, seen = [], [(wrap.result, first)], set()

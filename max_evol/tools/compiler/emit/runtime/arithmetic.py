@@ -19,6 +19,14 @@ def _minus(x: jax.Array, number: float) -> jax.Array:
     return 0.0 - (number - x)
 
 
+def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`x / y`. On a CPU, XLA would multiply by a reciprocal, which moves a tie in the rounding."""
+    if jax.default_backend() != "cpu":
+        return x / y
+    shape = jnp.broadcast_shapes(jnp.shape(x), jnp.shape(y))
+    return x / jax.lax.optimization_barrier(jnp.full(shape, y, jnp.result_type(x, y)))
+
+
 def _erf(x: jax.Array) -> jax.Array:
     """A Taylor series near zero, and formula 7.1.26 of Abramowitz and Stegun beyond."""
     s = x * x

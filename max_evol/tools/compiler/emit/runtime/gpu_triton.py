@@ -17,6 +17,11 @@ def _min(x: jax.Array, **options: Any) -> jax.Array:
     return (jnp.nanmin if jax.default_backend() == "cpu" else jnp.min)(x, **options)
 
 
+def _computed(x: jax.Array) -> jax.Array:
+    """`x`, as the result of an operation: in some places Pallas cannot lower a literal."""
+    return jnp.maximum(x, x)
+
+
 def _live(ref: Any, index: tuple, mask: jax.Array | None) -> tuple:
     """Sends masked lanes out of range, where the interpreter drops them."""
     return index if mask is None else (jnp.where(mask, index[0], ref.shape[0]), *index[1:])

@@ -26,16 +26,20 @@ def needed_order(plan: Plan, ref: Ref) -> Order:
     for write, later in meetings:
         # A copy lands when it is waited for. Nothing orders a thread's own store before a copy,
         # or empties the cache through which a thread would read what a copy wrote.
-        copy_after_element = flow.is_tile(later) and not flow.is_tile(write)
-        if copy_after_element or (later.op.kind == "load" and not flow.is_tile(later)):
+        copy_after_element = _is_tile(later) and not _is_tile(write)
+        if copy_after_element or (later.op.kind == "load" and not _is_tile(later)):
             message = f"`{name}` is accessed after it is written, and one of the two is by element"
             raise RefusedError(message, later.op.line)
     rereads = any(later.op.kind == "load" for _, later in meetings)
-    mixed = writes and len(set(map(flow.is_tile, ref.accesses))) > 1
+    mixed = writes and len(set(map(_is_tile, ref.accesses))) > 1
     if (rereads or mixed) and plan.structure.warpgroups > 1:
         message = f"the accesses to `{name}` must stay in order, which takes a single warpgroup"
         raise RefusedError(message, writes[0].op.line, "illegal_tile")
     return Order(stores=bool(meetings), loads=rereads)
+
+
+def _is_tile(access: Access) -> bool:
+    return any(dim.lanes for dim in access.dims)
 
 
 class _Flow:
@@ -51,9 +55,6 @@ class _Flow:
             for inner in op.blocks:
                 self._visit(inner, [*around, (op, inner)])
 
-    def is_tile(self, access: Access) -> bool:
-        return bool(self._indexing.axes(access.op.args[0]))
-
     def may_meet(self, first: Access, second: Access) -> bool:
         """Whether one program may run `second` after `first`, on the same element."""
         pairs = zip(self._around[id(first.op)], self._around[id(second.op)], strict=False)
@@ -67,7 +68,13 @@ class _Flow:
         )
 
     def _moves_with(self, access: Access, loop: ir.Op) -> bool:
-        """Each pass of the loop takes the next tile along some dimension."""
-        index = self._indexing.polys[loop.blocks[0].params[0]]
-        steps = ((dim.start.divmod(index)[0], dim.length) for dim in access.dims)
-        return any(step.exact(length) for step, length in steps)
+        """Each pass of the loop takes another tile along some dimension."""
+        indexing = self._indexing
+        index, holds = indexing.polys[loop.blocks[0].params[0]], indexing.atoms.prover.holds
+        for dim in access.dims:
+            step, rest = dim.start.divmod(index)
+            tiles = step.exact(dim.length) if dim.is_regular else None
+            steady = indexing.is_invariant(step, loop) and indexing.is_invariant(rest, loop)
+            if tiles and steady and (holds(tiles - 1) or holds(-tiles - 1)):
+                return True
+        return False

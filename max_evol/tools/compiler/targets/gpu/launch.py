@@ -48,7 +48,7 @@ def _launch(module: Module, schedule: Schedule, lowered: Lowered) -> list[str]:
         return lines
     needs = [plan.on_host(need.condition) for need in plan.requirements if need.silent]
     lines += host.checks([*(guard for ref in plan.refs for guard in ref.guards), *needs])
-    lines += host.index_check(plan.refs, follows_x64=False)
+    lines += host.index_check(plan.refs, follows_x64=False, flat_too=lowered.measures_offsets)
     grid = [host.code(size) for size in reversed(launch.grid)]
     if lowered.sharing.is_linear:
         grid = [_block_count(module, lowered, host, lines)]

@@ -29,6 +29,7 @@ class Lowered:
     plan: Plan
     sharing: grid.Sharing
     multiples: list[list[Expr]]  # that the host pads each ref's dimensions to
+    measures_offsets: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,6 +63,7 @@ def _lower(plan: Plan) -> Lowered:
     operands.fuse_accumulators(body)
     if wide := widths.wide_operation(body):
         raise RefusedError("the Mosaic GPU target has no 64-bit arithmetic", wide.line)
+    measures_offsets = widths.measures_offsets(body)
     widths.narrow(body, make.names)
     registers = Registers(plan)
     registers.rebuild()
@@ -81,7 +83,7 @@ def _lower(plan: Plan) -> Lowered:
     cleanup.remove_dead_code(body)
     used = {op.attrs["buffer"] for op in ir.walk(body) if "buffer" in op.attrs}
     plan.buffers = [buffer for buffer in plan.buffers if buffer in used]
-    return Lowered(plan, sharing, multiples)
+    return Lowered(plan, sharing, multiples, measures_offsets)
 
 
 def _share_out(plan: Plan, warpgroup: Value) -> grid.Sharing:

@@ -18,12 +18,15 @@ _ROUNDING = 256  # at least two elements a thread, so that 16-bit types move in 
 
 def choose_lengths(plan: Plan) -> None:
     indexing = plan.indexing
+    atomics = (op for op in ir.walk(plan.body) if op.kind == "atomic")
+    added = {indexing.static(size) for op in atomics for size in op.args[0].shape}
     for value in ir.values(plan.body):
         for size in (value.shape[axis] for axis in indexing.axes(value)):
             length = indexing.static(size)
             if length in plan.lengths:
                 continue
-            if live := lanes.live_length(plan.body, indexing, length):
+            # An atomic adds all of its lanes, so its copy must be as long as its tile.
+            if length not in added and (live := lanes.live_length(plan.body, indexing, length)):
                 plan.fitted[length] = plan.make.expr(live)
                 held = call("mul", call("cdiv", plan.fitted[length], _ROUNDING), _ROUNDING)
             else:

@@ -132,8 +132,7 @@ class _Printer(Printer):
         if "ptx" in op.attrs:
             return _assembly(self, op)
         if op.kind in _NO_LITERALS and self._is_literal(op.args[0]):
-            x = self.strong(op.args[0])
-            return call(_NO_LITERALS[op.kind], call("jnp.maximum", x, x))
+            return call(_NO_LITERALS[op.kind], call("_computed", self.strong(op.args[0])))
         return super().expression(op)
 
     def _is_literal(self, value: Value) -> bool:
@@ -141,6 +140,25 @@ class _Printer(Printer):
         return self.is_python(value) or bool(
             maker and maker.kind == "cast" and self._is_literal(maker.args[0])
         )
+
+    def returned(self, values: list[Value]) -> Code:
+        """Pallas fails to lower a region that returns a literal."""
+        codes = [
+            call("_computed", self.strong(value))
+            if self._may_be_literal(value)
+            else self.strong(value)
+            for value in values
+        ]
+        return codes[0] if len(codes) == 1 else tuple_of(codes)
+
+    def _may_be_literal(self, value: Value) -> bool:
+        maker = self.names.makers.get(value)
+        if value.shape or maker is None or self._is_literal(value):
+            return self._is_literal(value)
+        if maker.kind not in ("select", "if") or not self.is_python(maker.args[0]):
+            return False
+        sides = ir.sources(maker, maker.results.index(value)) if maker.blocks else maker.args[1:]
+        return any(map(self._may_be_literal, sides))
 
     def bounds(self, op: Op) -> list[Code]:
         """Python's integers give a weakly typed index. Pallas selects among those as booleans."""

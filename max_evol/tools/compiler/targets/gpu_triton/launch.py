@@ -31,8 +31,9 @@ def _prepared(launch: Launch, addressing: Addressing, wide: bool) -> tuple[Addre
     width = widths.needed_width(addressed.body)
     if wide and any(value.dtype == "int64" for value in ir.values(addressed.body)):
         width = "wide"
-    if width == "narrow" and any(ref.is_wide and len(ref.shape) == 1 for ref in addressed.refs):
-        width = "either"  # with x64 on, the index may then pass 2**31
+    flat = any(ref.is_wide and len(ref.shape) == 1 for ref in addressed.refs)
+    if width == "narrow" and (flat or widths.measures_offsets(addressed.body)):
+        width = "either"  # with x64 on, an offset may then pass 2**31
     if width == "narrow":
         widths.narrow(addressed.body, addressed.names)
     return addressed, width
@@ -63,7 +64,7 @@ def write_launch(module: Module, schedule: Schedule, launch: Launch) -> list[str
         ref for ref in written if not ref.arg.fresh
     ]
     lines += host.checks(guard for ref in refs for guard in ref.guards)
-    lines += host.index_check(refs)
+    lines += host.index_check(refs, flat_too=widths.measures_offsets(addressed.body))
     pairs = zip(refs, addressed.windows, strict=True)
     specs = {id(ref): _spec(module, launch, host, addressed, ref, w) for ref, w in pairs}
     lines += _share(specs, refs, module.host_names)

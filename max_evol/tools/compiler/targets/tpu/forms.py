@@ -61,7 +61,7 @@ def keep_columns(body: Block) -> None:
         everything = [*op.args, *op.results]
         if op.kind in ir.CONTROL:
             for i, result in enumerate(op.results):
-                params = [b.params[i - len(op.results)] for b in op.blocks if op.kind != "if"]
+                params = ir.carriers(op, i)
                 join([result, *ir.sources(op, i), *params])
         elif op.kind == "reduce" and op.attrs["axis"] == 1 and len(op.args[0].shape) == 2:
             seeds.update(value for value in op.results if len(value.shape) == 1)

@@ -36,7 +36,8 @@ def write_launch(module: Module, schedule: Schedule, source: Launch) -> list[str
     handovers = {operand: Handover(operand, placement, host) for operand in placement.operands}
     module.notes += [*planned.notes, *decisions(launch, lowered, handovers)]
     specs = {operand: handovers[operand].spec(maps) for operand in (*inputs, *outputs)}
-    lines += [*host.checks(placement.guards), *host.index_check(o.ref for o in specs)]
+    lines += host.checks(placement.guards)
+    lines += host.index_check((o.ref for o in specs), flat_too=lowered.measures_offsets)
     lines += maps.definitions
     for operand in specs:
         spec, users = specs[operand], [specs[each] for each in (*inputs, *outputs)]
@@ -92,6 +93,8 @@ def decisions(launch: Launch, lowered: Lowered, handovers: dict[Operand, Handove
             notes.append(
                 f"Slow: {name} is copied outside the kernel, into tiles that a TPU accepts."
             )
+        if operand.ref.trusts and operand.kind in ("block", "fetched"):
+            notes.append(f"An index from memory must stay inside its own dimension of {name}.")
         if operand.ref.arg.dtype == "float16":
             notes.append(
                 "A TPU has no float16: it is held as float32, and rounded after each step."

@@ -34,6 +34,7 @@ class Lowered:
     placement: Placement
     scratch: list[Value]  # their refs are numbered after the operands'
     parameters: dict[str, Expr]
+    measures_offsets: bool
 
 
 def place(launch: Launch, body: Block, options: Options) -> Placement:
@@ -61,6 +62,7 @@ def lower(launch: Launch, options: Options) -> Lowered:
     cleanup.remove_dead_code(body)
     if wide := widths.wide_operation(body):
         raise RefusedError("a TPU kernel has no 64-bit arithmetic, and this needs it", wide.line)
+    measures_offsets = widths.measures_offsets(body)
     widths.narrow(body, names)
     waits.rotate(body, make)
     forms.shape_indices(body, make)
@@ -81,7 +83,8 @@ def lower(launch: Launch, options: Options) -> Lowered:
                 op.kind, op.exprs = "static", (0,)
     _sink(body)
     cleanup.remove_dead_code(body)
-    return Lowered(body, names, placement, scratch, indexing.bindings.parameters | make.parameters)
+    parameters = indexing.bindings.parameters | make.parameters
+    return Lowered(body, names, placement, scratch, parameters, measures_offsets)
 
 
 def _start_outputs(body: Block, make: Materialiser, placement: Placement) -> None:

@@ -44,7 +44,7 @@ def _knob(launch: Launch, name: str) -> Knob:
         return Knob(launch.prefix + name, "option", values[0], tuple(sorted(set(values))), "layout")
     statics = {op.result: bindings.resolve(op.exprs[0]) for op in ops if op.kind == "static"}
     trips = [statics[op.args[1]] for op in ops if op.kind == "loop" and op.args[1] in statics]
-    counts = {op for expr in (*launch.grid, *trips) for op in _divisions(expr, symbol)}
+    counts = {found.op for expr in (*launch.grid, *trips) for found in divisions(expr, symbol)}
     accesses = [op for op in ops if op.kind in ir.MEMORY and spans(op.args[0])]
     low, high = int(min(values)), int(max(values))
     if counts:
@@ -55,9 +55,9 @@ def _knob(launch: Launch, name: str) -> Knob:
     return Knob(launch.prefix + name, "tile", values[0], tuple(sorted({*values, *powers})))
 
 
-def _divisions(expr: Expr, symbol: Sym) -> Iterator[str]:
+def divisions(expr: Expr, symbol: Sym) -> Iterator[Call]:
     if isinstance(expr, Call):
         if expr.op in ("cdiv", "floordiv") and symbol.name in static.symbols(expr.args[1]):
-            yield expr.op
+            yield expr
         for arg in expr.args:
-            yield from _divisions(arg, symbol)
+            yield from divisions(arg, symbol)

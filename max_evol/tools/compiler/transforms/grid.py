@@ -28,7 +28,7 @@ class Sharing:
 def share_out(body: Block, make: Maker, rank: int, sharing: Sharing) -> Block | None:
     """Replaces `program_id` with `block_id`. Returns the body of the new loop, if there is one.
 
-    Programs may run in any order, so every order is legal for a kernel without atomics.
+    Programs may run in any order, so every order is legal unless they wait for each other.
     """
     sizes: list[Expr] = [ir.grid_size(axis) for axis in range(rank)]
     old, body.ops = body.ops, []

@@ -45,7 +45,9 @@ def _check_start(plan: Plan, op: Op, dim: Dim, step: Expr) -> None:
         if (factor := _static_factor(plan, term, dim.length)) is not None:
             name = plan.refs[op.attrs["ref"]].parameters[0]
             reason = f"a tile of `{name}` has an aligned start"
-            plan.require_multiple(plan.make.expr(factor), step, reason, op.line, silent=True)
+            plan.require_multiple(
+                plan.make.expr(factor), step, reason, op.line, checked_by_port=True
+            )
 
 
 def _static_factor(plan: Plan, term: Poly, length: Poly) -> Poly | None:

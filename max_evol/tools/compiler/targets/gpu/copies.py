@@ -4,14 +4,13 @@ A copy takes no mask. It fills with zeros, or stops, at the array's edge, which 
 that says the same. Any other mask on a load is applied in registers.
 """
 
-from max_evol.tools.compiler import dtypes, ir, static
-from max_evol.tools.compiler.analysis import poly as polys
+from max_evol.tools.compiler import dtypes, ir
 from max_evol.tools.compiler.analysis.layout import Access, Dim, Ref
 from max_evol.tools.compiler.analysis.poly import Poly
 from max_evol.tools.compiler.emit.refusals import Refusals, RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.static import Expr, call
-from max_evol.tools.compiler.targets.gpu import hazards
+from max_evol.tools.compiler.targets.gpu import edges, hazards, stores
 from max_evol.tools.compiler.targets.gpu.operations import lacking
 from max_evol.tools.compiler.targets.gpu.plan import COPY_BYTES, Plan
 from max_evol.tools.compiler.transforms import cleanup, masks
@@ -85,7 +84,7 @@ class _Copier:
         attrs = {"ref": number, "index": index, "changes": ref.written}
         order = self._orders[number]
         if op.kind != "load":
-            self._store(access, ref, starts, attrs | {"ordered": order.stores})
+            stores.store(self._plan, access, ref, starts, attrs | {"ordered": order.stores})
         elif slices:
             self._load_tile(access, ref, starts, attrs | {"in_turn": order.loads})
         else:
@@ -112,38 +111,6 @@ class _Copier:
             if ir.mask_of(access.op) and not self._atoms.prover.holds(dim.start, given):
                 raise RefusedError(f"a tile of `{name}` may start before its row does", line)
 
-    def _sizes(self, ref: Ref) -> list[Poly]:
-        inner = [size for size in ref.shape[1:] if size is not None]
-        whole = static.product(ref.arg.buffer_shape), self._atoms.to_expr(polys.product(inner))
-        return [ref.shape[0] or self._atoms.of_expr(call("floordiv", *whole)), *inner]
-
-    def _beyond_edges(self, access: Access, ref: Ref) -> list[Poly | None]:
-        """The parts of the mask that say more than that a lane is inside the array."""
-        mask, rest = ir.mask_of(access.op), []
-        dims = zip(access.dims, self._sizes(ref), strict=True)
-        edges = [(size - 1 - dim.start - dim.lanes, size) for dim, size in dims if dim.lanes]
-        for part in self._indexing.conditions[mask] if mask else ():
-            if part is None or not (
-                self._atoms.prover.holds(part, self._indexing.facts(access.op))
-                or any(self._is_edge(part - edge, size) for edge, size in edges)
-            ):
-                rest.append(part)
-        return rest
-
-    def _is_edge(self, excess: Poly, size: Poly) -> bool:
-        """Sizes that are equal in every traced call are required to be."""
-        if not all(map(self._atoms.is_static, excess.atoms)):
-            return False
-        if excess and set(self._indexing.examples(excess)) == {0}:
-            same = call("eq", self._make.expr(size + excess), self._make.expr(size))
-            self._plan.require(same, "a mask ends where its array does")
-            return True
-        return not excess
-
-    def _tile_shape(self, access: Access) -> tuple[list[int], list[Expr]]:
-        axes = [dim.axis for dim in access.dims if dim.axis is not None]
-        return axes, [access.op.args[0].shape[axis] for axis in axes]
-
     def _finish_load(self, op: Op, value: Value, masked: bool) -> None:
         if value.shape != op.result.shape:
             value = self._make.op("broadcast", [value], value.dtype, op.result.shape)
@@ -153,13 +120,13 @@ class _Copier:
             self._make.ops.append(Op("broadcast", [value], op.results, op.line))
 
     def _load_tile(self, access: Access, ref: Ref, starts: list[Value], attrs: dict) -> None:
-        op, (axes, shape) = access.op, self._tile_shape(access)
+        op, (axes, shape) = access.op, edges.tile_shape(access)
         held = (
             shape if len(axes) == 2 else [self._plan.lengths.get(access.dims[-1].length, shape[0])]
         )
-        buffer = self._plan.buffer(op.attrs["parameter"], "in", ref.arg.dtype, list(held))
+        buffer = self._plan.buffer(op.attrs["parameter"], ref.arg.dtype, list(held))
         tile = self._make.op("tile_in", starts, ref.arg.dtype, tuple(shape), buffer=buffer, **attrs)
-        width = self._sizes(ref)[-1]
+        width = edges.sizes(self._plan, ref)[-1]
         room = width - 1 - access.dims[-1].start
         inside = not ir.mask_of(op) or self._atoms.prover.holds(room, self._indexing.facts(op))
         self._make.ops[-1].attrs |= {
@@ -174,7 +141,7 @@ class _Copier:
             zero = other is not None and other.kind == "static" and other.exprs[0] == 0
             # Only a matrix is filled with zeros, and an output's padding may hold anything.
             if zero and len(axes) == 2 and not ref.written:
-                masked = bool(self._beyond_edges(access, ref))
+                masked = bool(edges.beyond(self._plan, access, ref))
             else:
                 parts, facts = self._indexing.conditions[mask], self._indexing.facts(op)
                 masked = not all(
@@ -204,70 +171,3 @@ class _Copier:
             Op("if", [mask], [value], op.line, blocks=[then, Block(yields=op.args[2:])])
         )
         self._finish_load(op, value, False)
-
-    def _store(self, access: Access, ref: Ref, starts: list[Value], attrs: dict) -> None:
-        op, make, (axes, shape) = access.op, self._make, self._tile_shape(access)
-        if set(axes) != set(self._indexing.axes(op.args[0])):
-            raise RefusedError("several lanes store to one element", op.line)
-        value, mask = op.args[1], ir.mask_of(op)
-        if op.kind == "atomic":
-            value, mask = self._addend(op), None
-        tile_axes = sorted(axes)
-        if len(axes) != len(value.shape):
-            value = make.op(
-                "reshape", [value], value.dtype, tuple(value.shape[a] for a in tile_axes)
-            )
-        if axes != tile_axes:
-            value = make.op("transpose", [value], value.dtype, tuple(shape), order=[1, 0])
-        test = mask if mask and not self._indexing.axes(mask) else None
-        if axes:
-            attrs |= {
-                "dims": access.dims,
-                "parameter": op.attrs["parameter"],
-                "limit": None,
-                "masked": bool(ir.mask_of(op)),
-                "adds": op.kind == "atomic",
-            }
-            if mask and test is None and (scalar := self._store_mask(access, ref, attrs)):
-                test = make.test(scalar)
-        kind = "tile_out" if axes else "write"
-        if test is None:
-            make.effect(kind, [*starts, value], **attrs)
-        else:
-            with make.when(test):
-                make.effect(kind, [*starts, value], **attrs)
-
-    def _addend(self, op: Op) -> Value:
-        """The copy engine can add. A masked lane adds -0.0, which changes no number."""
-        value, mask, dtype = op.args[1], ir.mask_of(op), op.result.dtype
-        shape = op.args[0].shape
-        if mask:
-            nothing = self._make.constant(-0.0 if dtypes.is_float(dtype) else 0, dtype)
-            return self._make.op("select", [mask, value, nothing], dtype, shape)
-        return self._make.op("broadcast", [value], dtype, shape)
-
-    def _store_mask(self, access: Access, ref: Ref, attrs: dict) -> list[Poly]:
-        """Returns the parts that hold for a whole tile or none of it, and notes a row's limit."""
-        last, scalar = access.dims[-1], []
-        is_row = sum(bool(dim.lanes) for dim in access.dims) == 1
-        for part in self._beyond_edges(access, ref):
-            limit = None if part is None else part + last.start + last.lanes + 1
-            if part is not None and not any(map(self._atoms.is_tile, part.atoms)):
-                scalar.append(part)
-            elif (
-                limit
-                and is_row
-                and not attrs["limit"]
-                and all(map(self._atoms.is_static, limit.atoms))
-            ):
-                attrs["limit"] = self._make.expr(limit)
-                step = COPY_BYTES // dtypes.size(ref.arg.dtype)
-                self._plan.require_multiple(
-                    attrs["limit"], step, "a copy ends on 16 bytes", silent=True
-                )
-            else:
-                message = (
-                    f"the store to `{ref.parameters[0]}` is masked by more than the array's edges"
-                )
-                raise RefusedError(message, access.op.line)
-        return scalar

@@ -46,7 +46,7 @@ def _launch(module: Module, schedule: Schedule, lowered: Lowered) -> list[str]:
     lines = host.untouched(written)
     if not written:
         return lines
-    needs = [plan.on_host(need.condition) for need in plan.requirements if need.silent]
+    needs = [plan.on_host(need.condition) for need in plan.requirements if need.checked_by_port]
     lines += host.checks([*(guard for ref in plan.refs for guard in ref.guards), *needs])
     lines += host.index_check(plan.refs, follows_x64=False, flat_too=lowered.measures_offsets)
     grid = [host.code(size) for size in reversed(launch.grid)]

@@ -93,9 +93,7 @@ def _operand(
     # some tile sizes only, although its code passes the simulator. So it is staged, once.
     axes = r.axes(value)[:: -1 if misfit else 1]
     whole = form if own_rows else r.entire(value, axes, "matrix")
-    buffer = r.plan.buffer(
-        r.make.names.get(value.id, "operand"), "staging", value.dtype, [*whole.sizes]
-    )
+    buffer = r.plan.buffer(r.make.names.get(value.id, "operand"), value.dtype, [*whole.sizes])
     own = _own_copy(r, buffer)
     with r.beside(op if op and not op.blocks else None):
         args = [r.full(value, whole), *own]
@@ -143,7 +141,7 @@ def describe_store(
     shape = list(form.sizes)
     if form.kind == "lanes" and plan.indexing.static(lengths[0]) in plan.fitted:
         lengths = shape[:]
-    buffer = plan.buffer(attrs["parameter"], "out", value.dtype, shape)
+    buffer = plan.buffer(attrs["parameter"], value.dtype, shape)
     args += _own_copy(r, buffer)
     if form.kind == "matrix":  # it goes out a few columns at a time, through two slots
         shape[1] = plan.named_static("CHUNK", call("min", shape[1], plan.tuned("store_columns")))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Literal, Self
+from typing import Self
 
 from max_evol.tools.compiler import dtypes, ir, static
 from max_evol.tools.compiler.analysis import layout
@@ -53,7 +53,6 @@ class Buffer:
     """A tile's place in shared memory."""
 
     name: str
-    role: Literal["in", "out", "staging"]
     dtype: str
     shape: list[Expr]
     copies: list[Expr] = field(default_factory=list)  # leading dimensions: stages or warpgroups
@@ -79,7 +78,7 @@ class Requirement:
     condition: Expr  # over the kernel's names
     reason: str
     line: int
-    silent: bool
+    checked_by_port: bool
 
 
 class Plan:
@@ -104,10 +103,8 @@ class Plan:
         self._taken.add(name := free_name(wish, (*self._taken, *self.make.parameters)))
         return name
 
-    def buffer(
-        self, parameter: str, role: Literal["in", "out", "staging"], dtype: str, shape: list[Expr]
-    ) -> Buffer:
-        self.buffers.append(Buffer(self.name(ref_name(parameter, (), "smem")), role, dtype, shape))
+    def buffer(self, parameter: str, dtype: str, shape: list[Expr]) -> Buffer:
+        self.buffers.append(Buffer(self.name(ref_name(parameter, (), "smem")), dtype, shape))
         return self.buffers[-1]
 
     def parameter(self, wish: str, value: Expr) -> Sym:
@@ -133,15 +130,21 @@ class Plan:
             expr = static.substitute(expr, {name: value})
         return static.substitute(expr, self.indexing.bindings.parameters | self.make.parameters)
 
-    def require(self, condition: Expr, reason: str, line: int = 0, *, silent: bool = True) -> None:
-        """`silent` if Mosaic would go wrong without a word, so that the port must check it."""
+    def require(
+        self, condition: Expr, reason: str, line: int = 0, *, checked_by_port: bool = True
+    ) -> None:
+        """The port must check for itself wherever Mosaic would go wrong without a word."""
         if self.on_host(condition) is not True:
-            self.requirements.append(Requirement(condition, reason, line or self.make.line, silent))
+            self.requirements.append(
+                Requirement(condition, reason, line or self.make.line, checked_by_port)
+            )
 
     def require_multiple(
-        self, size: Expr, factor: Expr, reason: str, line: int = 0, *, silent: bool = False
+        self, size: Expr, factor: Expr, reason: str, line: int = 0, *, checked_by_port: bool = False
     ) -> None:
         whole, part = (self.indexing.atoms.of_expr(self.on_host(expr)) for expr in (size, factor))
         if whole.exact(part) is None:
             remainder = static.call("mod", size, factor)
-            self.require(static.call("eq", remainder, 0), reason, line, silent=silent)
+            self.require(
+                static.call("eq", remainder, 0), reason, line, checked_by_port=checked_by_port
+            )

@@ -13,10 +13,9 @@ from max_evol.tools.compiler.analysis.axes import REARRANGING
 from max_evol.tools.compiler.emit.refusals import RefusedError
 from max_evol.tools.compiler.ir import Block, Op, Value
 from max_evol.tools.compiler.static import Expr, call
-from max_evol.tools.compiler.targets.gpu import operands
+from max_evol.tools.compiler.targets.gpu import operands, reductions
 from max_evol.tools.compiler.targets.gpu.forms import SCALAR, Form, Kind
 from max_evol.tools.compiler.targets.gpu.plan import TILE_ROWS, WARPGROUP_ROWS, Plan
-from max_evol.tools.compiler.targets.gpu.rows import neutral
 
 
 class Registers:
@@ -101,7 +100,7 @@ class Registers:
         if op.kind == "arange":
             return self._iota(form)
         if op.kind == "reduce":
-            return self._reduce(op, form)
+            return reductions.reduce(self, op, form)
         if op.kind == "dot":
             return operands.dot(self, op, form)
         if op.kind == "tile_in":
@@ -175,66 +174,15 @@ class Registers:
         plan, count = self.plan, self.plan.structure.computing
         if count > 1:
             plan.require_multiple(
-                rows, WARPGROUP_ROWS * count, "each warpgroup takes 64 rows or more", silent=True
+                rows,
+                WARPGROUP_ROWS * count,
+                "each warpgroup takes 64 rows or more",
+                checked_by_port=True,
             )
             return plan.named_static("OWN_ROWS", call("floordiv", rows, count))
         known = plan.on_host(rows)
         enough = isinstance(known, int) and known >= WARPGROUP_ROWS
         return rows if enough else plan.named_static("OWN_ROWS", call("max", rows, WARPGROUP_ROWS))
-
-    def _natural(self, value: Value) -> Kind:
-        """For a vector: the form in which the reductions behind it leave it."""
-        if not self.plan.has_matrices:
-            return "lanes"
-        pending, seen = [value], set()
-        while pending:
-            if (value := pending.pop()) in seen or len(self.axes(value)) != 1:
-                continue
-            seen.add(value)
-            if (op := self.makers.get(value)) is None:
-                continue
-            if op.kind == "reduce":
-                first = self.axes(op.args[0])[0]
-                return "column" if self.axes.follow(op, 0, first) is None else "row"
-            pending += ir.sources(op, op.results.index(value)) if op.blocks else op.args
-        return "row"
-
-    def _reduce(self, op: Op, form: Form) -> Value:
-        (tile,), axes = op.args, self.axes(op.args[0])
-        gone = tuple(axis for axis in axes if self.axes.follow(op, 0, axis) is None)
-        if len(axes) > 2:
-            raise RefusedError("the Mosaic GPU target reduces tiles of two axes at most", op.line)
-        back = {self.axes.follow(op, 0, axis): axis for axis in axes}
-        if not gone:
-            return self.get(tile, form.through(back.get))
-        if form == SCALAR:
-            source = self.entire(tile, axes, "matrix" if len(axes) == 2 else self._natural(tile))
-            steps = list(reversed(range(len(axes))))
-        else:
-            other = self.entire(tile, gone, "column" if form.kind == "row" else "row")
-            own = form.through(back.get)
-            first, second = (own, other) if form.kind == "row" else (other, own)
-            source = Form(
-                "matrix", first.axes + second.axes, first.sizes + second.sizes, first.split
-            )
-            steps = [int(form.kind == "row")]
-        value = self.full(tile, source)
-        if source.split and form.kind != "row":
-            value = self._without_padding(op, value, source)
-        for axis in steps:
-            shape = value.shape[:axis] + value.shape[axis + 1 :]
-            attrs = op.attrs | {"axis": axis, "keep": False}
-            value = self.make.op("reduce", [value], value.dtype, shape, (), **attrs)
-        return value
-
-    def _without_padding(self, op: Op, value: Value, form: Form) -> Value:
-        """Keeps the rows that were added to a short tile out of a reduction."""
-        make, (tile,) = self.make, op.args
-        assert form.axes[0] is not None
-        row = make.op("iota", [], "int32", form.sizes, axis=0, form=form.kind)
-        real = make.binary("lt", row, tile.shape[form.axes[0]])
-        padding = make.constant(neutral(op, tile), tile.dtype)
-        return make.op("select", [real, value, padding], value.dtype, value.shape)
 
     def _control(self, op: Op) -> Op:
         if id(op) not in self._controls:
@@ -277,7 +225,13 @@ class Registers:
     def _store(self, op: Op) -> None:
         *starts, value = op.args
         axes = self.axes(value)
-        kind: Kind = "scalar" if not axes else "matrix" if len(axes) == 2 else self._natural(value)
+        kind: Kind = (
+            "scalar"
+            if not axes
+            else "matrix"
+            if len(axes) == 2
+            else reductions.natural_kind(self, value)
+        )
         form = self.whole(value, axes, kind, kind in ("matrix", "row")) if axes else SCALAR
         args = [*map(self.get, starts), self.full(value, form)]
         attrs = dict(op.attrs)

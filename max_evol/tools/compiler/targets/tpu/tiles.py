@@ -1,16 +1,15 @@
 """Lets autotuned tiles grow to a TPU's sizes, where the kernel steps by them."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.analysis.axes import MIXING
 from max_evol.tools.compiler.analysis.bindings import Bindings
-from max_evol.tools.compiler.analysis.tuning import source_knobs
+from max_evol.tools.compiler.analysis.tuning import divisions, source_knobs
 from max_evol.tools.compiler.program import Branch, Launch, Program, ScalarArg, Statement, launches
 from max_evol.tools.compiler.schedule import Knob
-from max_evol.tools.compiler.static import Call, Expr, Sym
+from max_evol.tools.compiler.static import Expr, Sym
 
 _SIZES = (128, 256, 512, 1024)
 _USUAL = 512
@@ -54,7 +53,7 @@ def _steps(launch: Launch, symbol: Sym) -> Expr | None:
     bindings, ops = Bindings(launch), list(ir.walk(launch.kernel.body))
     statics = {op.result: bindings.resolve(op.exprs[0]) for op in ops if op.kind == "static"}
     trips = [statics[op.args[1]] for op in ops if op.kind == "loop" and op.args[1] in statics]
-    counts = {found for expr in (*launch.grid, *trips) for found in _divisions(expr, symbol)}
+    counts = {found for expr in (*launch.grid, *trips) for found in divisions(expr, symbol)}
     guards = (static.symbols(bindings.resolve(guard)) for guard in launch.kernel.guards)
     if not counts or any(symbol.name in names for names in guards):
         return None
@@ -66,14 +65,6 @@ def _steps(launch: Launch, symbol: Sym) -> Expr | None:
         return True
     extents = {count.args[0] for count in counts}
     return extents.pop() if len(extents) == 1 and all(o.kind not in MIXING for o in ops) else None
-
-
-def _divisions(expr: Expr, symbol: Sym) -> Iterator[Call]:
-    if isinstance(expr, Call):
-        if expr.op in ("cdiv", "floordiv") and symbol.name in static.symbols(expr.args[1]):
-            yield expr
-        for arg in expr.args:
-            yield from _divisions(arg, symbol)
 
 
 def _host_reads(program: Program, name: str) -> bool:

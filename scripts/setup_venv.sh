@@ -28,9 +28,9 @@ if ! recent .venv/bin/python || ! .venv/bin/python -m pip --version >/dev/null 2
     "$python" -m venv --clear .venv
 fi
 
-extras=dev,tpu
+extras=dev,libraries,tpu
 if nvidia-smi -L >/dev/null 2>&1; then
-    extras=dev,tpu,cuda
+    extras=$extras,cuda
 fi
 
 # uv is ten times faster, but ignores pip's configuration, so pip remains the fallback.

@@ -51,9 +51,7 @@ class Launch:
     # The host's symbols, tuned ones aside, in each traced call that reaches this launch,
     # by case name. The first is the one that the kernel was specialised on.
     hints: dict[str, dict[str, Number]]
-    sizes: tuple[
-        str, ...
-    ]  # the symbols that are array sizes, which the analysis takes to be positive
+    sizes: tuple[str, ...]  # the symbols that are array sizes, which are taken to be positive
     names: tuple[tuple[str, Expr], ...] = ()  # host variables that hold these subexpressions
 
 

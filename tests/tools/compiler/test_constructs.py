@@ -3,7 +3,6 @@
 import importlib.util
 from pathlib import Path
 
-import jax
 import pytest
 import torch
 
@@ -119,20 +118,28 @@ def test_a_sparse_call_into_pytorch_ports(tmp_path):
     assert_matches(simulate, ported(program), found.cases[0])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["liger_cross_entropy", "fla_chunk_linear_attn"])
-def test_a_call_into_a_library_ports(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("liger_softmax", "gpu-triton"),
+        pytest.param("liger_cross_entropy", "gpu", marks=pytest.mark.slow),
+        pytest.param("fla_chunk_linear_attn", "gpu-triton", marks=pytest.mark.slow),
+        pytest.param("fla_rms_norm", "tpu", marks=pytest.mark.slow),
+    ],
+)
+def test_a_call_into_a_library_ports(name, target, tmp_path):
     library = {"liger": "liger_kernel"}.get(name.split("_")[0], name.split("_")[0])
     if not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")
     rig = Rig(tmp_path)
     try:
         path = f"tests/kernels/libraries/{name}.py"
-        candidate = rig.write(rig.emit(path))
-        proof = rig.ladder(path).verify(candidate)
+        candidate = rig.write(rig.emit(path, target))
+        proof = rig.ladder(path, target).verify(candidate)
     finally:
         rig.close()
-    assert proof.status == ("checked" if jax.default_backend() == "cpu" else "verified")
+    assert proof.status == ("checked" if proof.device == "cpu" else "verified")
+    assert any(each.case.startswith("gradient") for each in proof.agreements)
     assert not any(note.startswith(outputs.NOT_CHECKED) for note in proof.notes)
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 from max_evol.tools.compiler import ir, static
-from max_evol.tools.compiler.program import Launch, ScalarArg
+from max_evol.tools.compiler.program import Launch, ScalarArg, TensorArg
 from max_evol.tools.compiler.static import Expr, Number
 
 
@@ -17,6 +17,8 @@ class Bindings:
             **{name: arg.value for name, arg in launch.args.items() if isinstance(arg, ScalarArg)},
             **{ir.grid_size(axis).name: size for axis, size in enumerate(grid)},
         }
+        # Where each view starts in its array, by the parameter that points there.
+        self.offsets = {n: a.offset for n, a in launch.args.items() if isinstance(a, TensorArg)}
         self.names = dict(self.parameters)
         for name, expr in launch.kernel.statics:
             self.names[name] = self.resolve(expr)

@@ -45,7 +45,9 @@ class Poly:
 
     @property
     def constant(self) -> int | None:
-        return None if self.atoms else sum(coefficient for _, coefficient in self.terms)
+        if self.terms and self.terms[-1][0]:  # they are sorted, so only the first can be a number
+            return None
+        return self.terms[0][1] if self.terms else 0
 
     @property
     def atoms(self) -> set[int]:
@@ -63,13 +65,15 @@ class Poly:
         """Divides the terms that a one-term `divisor` divides, and leaves the others."""
         if len(divisor.terms) != 1:
             return ZERO, self
-        factors, scale = Counter(divisor.terms[0][0]), divisor.terms[0][1]
-        quotient = Poly.of(
-            (tuple(sorted((Counter(monomial) - factors).elements())), coefficient // scale)
-            for monomial, coefficient in self.terms
-            if coefficient % scale == 0 and factors <= Counter(monomial)
-        )
-        return quotient, self - quotient * divisor
+        ((factors, scale),) = divisor.terms
+        quotient, rest = [], []
+        for monomial, coefficient in self.terms:
+            left = None if coefficient % scale else _without(monomial, factors)
+            if left is None:
+                rest.append((monomial, coefficient))
+            else:
+                quotient.append((left, coefficient // scale))
+        return Poly(tuple(sorted(quotient))), Poly(tuple(rest))
 
     def exact(self, divisor: "Poly") -> "Poly | None":
         if self == divisor:
@@ -103,6 +107,15 @@ def common_factor(*polys: Poly) -> Poly:
     for monomial, _ in terms:
         shared &= Counter(monomial)
     return Poly(((tuple(sorted(shared.elements())), math.gcd(*(c for _, c in terms))),))
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    left = list(monomial)
+    for atom in factors:
+        if atom not in left:
+            return None
+        left.remove(atom)
+    return tuple(left)
 
 
 def _poly(value: Poly | int) -> Poly:

@@ -25,6 +25,8 @@ class Materialiser(Maker):
         self._on_host = on_host
         self._known: dict[Poly, list[Value]] = {}
         self._statics: dict[Poly, Expr] = {}
+        offsets = indexing.bindings.offsets.items()
+        self._views = {self._atoms.of_expr(offset): name for name, offset in offsets}
         # A rewrite may change the grid, and with it what the names of its sizes mean.
         grid = {grid_size(axis).name for axis in range(3)}
         for name in sorted(indexing.bindings.names, key=lambda name: "stride" in name.lower()):
@@ -88,6 +90,8 @@ class Materialiser(Maker):
             return self._atoms.to_expr(poly)
         if poly in self._statics:
             return self._statics[poly]
+        if poly in self._views:  # passed in, so that the launches of a host loop share a kernel
+            return self._parameter(f"{self._views[poly].removesuffix('_ptr')}_offset", poly)
         total: Expr = 0
         for monomial, number in sorted(poly.terms, key=lambda term: (term[1] < 0, not term[0])):
             term = static.product([abs(number), *map(self._static_atom, monomial)])
@@ -101,10 +105,12 @@ class Materialiser(Maker):
         if atom.operands and atom.op != "if":
             return static.call(atom.op, *map(self.expr, atom.operands))
         wish = re.sub(r"\W+", "_", str(static.code(atom.expr)).removeprefix("config.")).strip("_")
-        name = wish if wish.isidentifier() and len(wish) < 24 else "size"
+        return self._parameter(wish if wish.isidentifier() and len(wish) < 24 else "size", poly)
+
+    def _parameter(self, name: str, poly: Poly) -> Sym:
         while name in self._indexing.bindings.names or name in self.parameters:
             name += "_"
-        self.parameters[name] = atom.expr
+        self.parameters[name] = self._atoms.to_expr(poly)
         self._statics[poly] = Sym(name)
         return Sym(name)
 

@@ -155,7 +155,8 @@ class _Copier:
             # Lanes that the source lacks may belong to another program.
             return length if ref.written else None
         step = COPY_BYTES // dtypes.size(ref.arg.dtype)
-        return call("mul", call("cdiv", self._plan.fitted[dim.length], step), step)
+        rounded = call("mul", call("cdiv", self._plan.fitted[dim.length], step), step)
+        return self._plan.named_static("COPIED", rounded)
 
     def _load_scalar(self, op: Op, starts: list[Value], attrs: dict) -> None:
         make, mask, dtype = self._make, ir.mask_of(op), op.result.dtype

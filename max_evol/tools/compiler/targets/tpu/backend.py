@@ -32,10 +32,11 @@ def _written(program: Program, schedule: Schedule) -> tuple[str, Module]:
     text = module.text(schedule.values, functools.partial(write_launch, module, schedule))
     if program.needs_x64:
         raise RefusedError("the launcher computes in 64 bits, under which no TPU kernel compiles")
+    free = _free_tiles(program)
     small = [
         f"{knob.name}={knob.choices[0]}"
         for knob in knobs(program)
-        if knob.name in _free_tiles(program) and re.search(rf"config\.{knob.name}\b", text)
+        if knob.name in free and re.search(rf"config\.{knob.name}\b", text)
         if knob.choices[0] < schedule.values.get(knob.name, knob.default)
     ]
     if small:

@@ -82,7 +82,7 @@ _plans: dict[Launch, Plan] = {}
 
 def plan(program: Program, source: Launch) -> Plan:
     if source not in _plans:
-        if len(_plans) > 64:
+        if len(_plans) > 512:
             _plans.clear()
         _plans[source] = _plan(program, source)
     return _plans[source]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from max_evol.tools.compiler import dtypes, static
+from max_evol.tools.compiler.frontend import precision
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.values import Operand, Static, UnsupportedError, shape_of
 from max_evol.tools.compiler.ir import COMPARISONS, Shape, Value
@@ -27,39 +28,27 @@ def cast(b: Builder, operand: Operand, dtype: str) -> Operand:
     source = b.dtype(operand)
     if source == dtype:
         return typed(b, operand)
-    if not isinstance(operand, Value):
-        expr = _static_cast(b, b.static(operand), dtype)
-        if expr is not None:
-            return Static(expr, dtype)
+    if not isinstance(operand, Value) and source in _STATIC_TYPES:
+        return _static_cast(b, b.static(operand), dtype)
     if dtype == "bool":
         return binary(b, "ne", operand, 0)
+    if isinstance(operand, Value) and not dtypes.is_float(dtype):
+        b.round_exactly(operand)
     return b.op("cast", [operand], dtype, shape_of(operand))
 
 
-def _static_cast(b: Builder, scalar: Static, dtype: str) -> Expr | None:
-    expr = scalar.expr
-    if scalar.dtype not in _STATIC_TYPES:
-        return None
+def _static_cast(b: Builder, scalar: Static, dtype: str) -> Static:
     if dtype == "bool":
-        return call("ne", expr, 0)
+        return Static(call("ne", *precision.compared(b, scalar, Static(0, scalar.dtype))), dtype)
+    narrows = dtypes.BITS[dtype] <= dtypes.BITS[scalar.dtype]
+    alike = dtypes.is_float(dtype) == dtypes.is_float(scalar.dtype)
+    expr = scalar.expr if narrows and alike else precision.exact(b, scalar)
     if dtypes.is_float(dtype):
-        return call("float", expr) if static.is_number(expr) else expr
+        return Static(call("float", expr) if static.is_number(expr) else expr, dtype)
     if scalar.dtype == "bool" or dtypes.is_float(scalar.dtype):
         expr = call("int", expr)
-    widens = dtypes.BITS[dtype] > dtypes.BITS[scalar.dtype]
     keeps_sign = dtypes.is_signed(dtype) or b.is_nonnegative(expr)
-    return expr if widens and keeps_sign else _wrap(b, expr, dtype)
-
-
-def _wrap(b: Builder, expr: Expr, dtype: str) -> Expr:
-    """Sizes are taken to fit in 32 bits. Anything narrower, unsigned or seen to overflow wraps."""
-    bits = dtypes.BITS[dtype]
-    half = 1 << (bits - 1)
-    if not dtypes.is_signed(dtype):
-        return call("bitand", expr, 2 * half - 1)
-    if bits >= 32 and -half <= b.hint(expr) < half:
-        return expr
-    return call("sub", call("mod", call("add", expr, half), 2 * half), half)
+    return Static(expr, dtype) if keeps_sign and not narrows else precision.wrapped(b, expr, dtype)
 
 
 def unify(b: Builder, x: Operand, y: Operand, dividing: bool = False) -> tuple[Operand, Operand]:
@@ -82,9 +71,11 @@ def binary(b: Builder, op: str, x: Operand, y: Operand) -> Operand:
         op = {"add": "xor", "sub": "xor", "mul": "and", "min": "and", "max": "or"}.get(op, op)
     result_dtype = "bool" if op in COMPARISONS else dtype
     if isinstance(x, Static) and isinstance(y, Static) and dtype in _STATIC_TYPES:
-        expr = _static_binary(b, op, x.expr, y.expr, dtype)
-        if expr is not None:
-            return Static(expr, result_dtype)
+        known = _static_binary(b, op, x, y)
+        if known is not None:
+            return known
+    if op in COMPARISONS:
+        x, y = (_as_rounded(side) for side in (x, y))
     if not dtypes.is_float(dtype):
         identity = {
             "add": 0,
@@ -101,6 +92,10 @@ def binary(b: Builder, op: str, x: Operand, y: Operand) -> Operand:
     return b.op(op, [x, y], result_dtype, b.broadcast_shapes(shape_of(x), shape_of(y)))
 
 
+def _as_rounded(x: Operand) -> Operand:
+    return Static(x.rounded, x.dtype) if isinstance(x, Static) and x.rounded is not None else x
+
+
 def _rule_out_zero(b: Builder, divisor: Expr) -> None:
     """A ratio of sizes, such as query heads to key heads, bounds an index only if it is not 0."""
     ratio = b.resolve(divisor)
@@ -108,21 +103,35 @@ def _rule_out_zero(b: Builder, divisor: Expr) -> None:
         b.require(call("ge", divisor, 1))
 
 
-def _static_binary(b: Builder, op: str, x: Expr, y: Expr, dtype: str) -> Expr | None:
+def _static_binary(b: Builder, op: str, x: Static, y: Static) -> Static | None:
+    dtype, python = x.dtype, _PYTHON.get(op, op)
     if op in COMPARISONS:
-        return call(op, x, y)
+        return Static(call(op, *precision.compared(b, x, y)), "bool")
     if dtype == "bool":
-        return call(op, x, y) if op in ("and", "or", "xor") else None
-    if op in ("div", "idiv", "rem") and b.hint(y) == 0:
+        return Static(call(op, x.expr, y.expr), dtype) if op in ("and", "or", "xor") else None
+    if op in ("div", "idiv", "rem") and b.hint(y.expr) == 0:
         return None
     if dtypes.is_float(dtype):
-        return call(_PYTHON.get(op, op), x, y) if op in ("add", "sub", "mul", "div") else None
+        if op not in ("add", "sub", "mul", "div"):
+            return None
+        steps = call(python, precision.exact(b, x), precision.exact(b, y))
+        rounded = precision.to_float32(steps) if dtype == "float32" else None
+        return Static(call(python, x.expr, y.expr), dtype, rounded=rounded)
+    if op in ("add", "sub", "mul", "shl"):
+        hashing = precision.is_hashing(x.expr, y.expr)
+        return precision.wrapped(b, call(op, x.expr, y.expr), dtype, hashing)
+    if op in ("and", "or", "xor"):
+        overflows = x.may_overflow or y.may_overflow
+        return Static(call(python, x.expr, y.expr), dtype, may_overflow=overflows)
+    return Static(_static_integer(b, op, precision.exact(b, x), precision.exact(b, y)), dtype)
+
+
+def _static_integer(b: Builder, op: str, x: Expr, y: Expr) -> Expr:
     if op in ("idiv", "rem") and not (b.is_nonnegative(x) and b.is_nonnegative(y)):
         sign = call("if", call("ge", call("mul", x, y), 0), 1, -1)
         quotient = call("mul", call("floordiv", call("abs", x), call("abs", y)), sign)
         return quotient if op == "idiv" else call("sub", x, call("mul", quotient, y))
-    expr = call(_PYTHON.get(op, op), x, y)
-    return _wrap(b, expr, dtype) if op in ("add", "sub", "mul", "shl") else expr
+    return call(_PYTHON.get(op, op), x, y)
 
 
 def unary(b: Builder, op: str, x: Operand) -> Operand:
@@ -135,7 +144,8 @@ def unary(b: Builder, op: str, x: Operand) -> Operand:
     if dtype == "bool" and op == "neg":
         return x
     if isinstance(x, Static) and dtype in _STATIC_TYPES and not dtype.startswith("uint"):
-        return Static(call("not" if dtype == "bool" else op, x.expr), dtype)
+        rounded = None if x.rounded is None else call(op, x.rounded)
+        return replace(x, expr=call("not" if dtype == "bool" else op, x.expr), rounded=rounded)
     return b.op("neg" if op == "neg" else "not", [x], dtype, shape_of(x))
 
 
@@ -143,7 +153,12 @@ def select(b: Builder, condition: Operand, x: Operand, y: Operand) -> Operand:
     condition = cast(b, condition, "bool")
     x, y = unify(b, x, y)
     if isinstance(condition, Static) and isinstance(x, Static) and isinstance(y, Static):
-        return Static(call("if", condition.expr, x.expr, y.expr), x.dtype)
+        rounded = None
+        if x.rounded is not None or y.rounded is not None:
+            rounded = call("if", condition.expr, precision.exact(b, x), precision.exact(b, y))
+        chosen = call("if", condition.expr, x.expr, y.expr)
+        overflows = x.may_overflow or y.may_overflow
+        return Static(chosen, x.dtype, rounded=rounded, may_overflow=overflows)
     shape = b.broadcast_shapes(*map(shape_of, (condition, x, y)))
     return b.op("select", [condition, x, y], b.dtype(x), shape)
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from max_evol.tools.compiler import dtypes, static
@@ -20,6 +21,8 @@ from max_evol.tools.compiler.ir import Block, Op, Shape, Value
 from max_evol.tools.compiler.static import Expr, Number, Sym
 
 MAX_OPERATIONS = 50_000
+# An error in the last bit of an operand of these is one in the last bits of their result.
+_SMOOTH = ("add", "sub", "mul", "div", "neg", "abs", "min", "max", "select", "broadcast", "expand")
 
 
 class TooLargeError(Exception):
@@ -41,6 +44,10 @@ class Builder:
         self._ids = itertools.count()
         self._path: list[Expr] = []  # the static conditions around the current operation
         self._size = 0
+        self._makers: dict[Value, Op] = {}  # of the floats that `round_exactly` has yet to visit
+        self._rounded: dict[Value, Expr] = {}
+        # The integer arguments that may have any value, as a seed does, with their types.
+        self.unbounded: dict[str, str] = {}
 
     def new(self, dtype: str, shape: Shape) -> Value:
         return Value(next(self._ids), dtype, tuple(shape))
@@ -63,13 +70,32 @@ class Builder:
     ) -> Value:
         result = self.new(dtype, shape)
         self.append(Op(kind, [self.value(arg) for arg in args], [result], 0, attrs, exprs))
+        if dtype == "float32" and kind in ("static", *_SMOOTH):
+            self._makers[result] = self.block.ops[-1]
         return result
 
     def value(self, operand: Operand) -> Value:
         if isinstance(operand, Value):
             return operand
         scalar = self.static(operand)
-        return self.op("static", [], scalar.dtype, (), (scalar.expr,))
+        result = self.op("static", [], scalar.dtype, (), (scalar.expr,))
+        if scalar.rounded is not None:
+            self._rounded[result] = scalar.rounded
+        return result
+
+    def round_exactly(self, value: Value) -> None:
+        """The last bit of `value` matters: the static floats in it take Triton's roundings."""
+        pending = [value]
+        while pending:
+            if op := self._makers.pop(pending.pop(), None):
+                pending += op.args
+                if op.result in self._rounded:
+                    op.exprs = (self._rounded[op.result],)
+
+    def unbounded_in(self, expr: Expr) -> list[str]:
+        for name, named in reversed(self.statics):
+            expr = static.substitute(expr, {name: named})
+        return [name for name in dict.fromkeys(static.symbols(expr)) if name in self.unbounded]
 
     def static(self, operand: object) -> Static:
         if isinstance(operand, Static):
@@ -138,7 +164,7 @@ class Builder:
         if unique not in known:
             self._bindings[unique] = self.resolve(scalar.expr)
             self.statics.append((unique, scalar.expr))
-        return Static(Sym(unique), scalar.dtype, scalar.weak)
+        return replace(scalar, expr=Sym(unique))
 
     def broadcast_shapes(self, *shapes: Shape) -> Shape:
         columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)

@@ -10,7 +10,13 @@ import triton.language as tl
 from triton.runtime.jit import ConstexprFunction
 
 from max_evol.tools.compiler import static
-from max_evol.tools.compiler.frontend import arithmetic, assembly, elementwise  # noqa: F401
+from max_evol.tools.compiler.frontend import (  # noqa: F401
+    arithmetic,
+    assembly,
+    elementwise,
+    products,
+    reductions,
+)
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.objects import attribute, imported
 from max_evol.tools.compiler.frontend.registry import RULES, Rule, rule

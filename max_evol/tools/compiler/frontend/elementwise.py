@@ -7,7 +7,7 @@ from typing import Any
 import triton.language as tl
 
 from max_evol.tools.compiler import dtypes, static
-from max_evol.tools.compiler.frontend import arithmetic, pointers
+from max_evol.tools.compiler.frontend import arithmetic, pointers, precision
 from max_evol.tools.compiler.frontend.arithmetic import binary, cast, select, typed, unify
 from max_evol.tools.compiler.frontend.builder import Builder
 from max_evol.tools.compiler.frontend.registry import RULES, Rule, dtype_name, rule
@@ -24,6 +24,9 @@ def _function(kind: str, b: Builder, *args: Operand, **named: Operand) -> Operan
     operands = [typed(b, arg) for arg in (*args, *named.values())]
     if len(operands) == 2:
         operands = list(unify(b, operands[0], operands[1]))
+    if kind in ("floor", "ceil", "trunc", "rint", "round"):
+        operands[0] = value = b.value(operands[0])
+        b.round_exactly(value)
     dtype = "bool" if kind in ("isnan", "isinf", "isfinite", "signbit") else b.dtype(operands[0])
     return b.op(kind, operands, dtype, b.broadcast_shapes(*map(shape_of, operands)))
 
@@ -106,7 +109,8 @@ def cdiv(b: Builder, x: Operand, div: Operand) -> Operand:
         top, bottom = b.static(x), b.static(div)
         if b.is_nonnegative(top.expr) and b.is_nonnegative(bottom.expr):
             dtype = b.dtype(unify(b, x, div)[0])
-            return Static(static.call("cdiv", top.expr, bottom.expr), dtype)
+            exact = precision.exact(b, top), precision.exact(b, bottom)
+            return Static(static.call("cdiv", *exact), dtype)
     return typed(b, binary(b, "idiv", binary(b, "add", x, binary(b, "sub", div, 1)), div))
 
 
@@ -161,6 +165,22 @@ def _rounded_to(kind: str, dtype: str) -> Rule:
     return lambda b, x: cast(b, _function(kind, b, x), dtype)
 
 
+def _ldexp(b: Builder, x: Operand, n: Operand) -> Operand:
+    """2**n may overflow where the result does not, so it is applied as three exact factors."""
+    double = b.dtype(x) == "float64"
+    whole, real, bias, fraction = (
+        ("int64", tl.float64, 1023, 52) if double else ("int32", tl.float32, 127, 23)
+    )
+    limit = 3 * (bias - 3)
+    n = _clamp(b, cast(b, n, whole), -limit, limit)
+    third = binary(b, "idiv", n, 3)
+    for part in (third, third, binary(b, "sub", n, binary(b, "mul", third, 2))):
+        bits = binary(b, "shl", binary(b, "add", part, bias), fraction)
+        product = binary(b, "mul", x, _cast(b, bits, real, bitcast=True))
+        x = select(b, binary(b, "eq", x, 0), x, product)  # or XLA would join constant factors
+    return x
+
+
 _ROUNDINGS = {"rn": "rint", "rz": "trunc", "rd": "floor", "ru": "ceil"}
 
 LIBDEVICE: dict[str, Rule] = {
@@ -191,7 +211,7 @@ LIBDEVICE: dict[str, Rule] = {
     "fma_rn": _fma,
     "rcp_rn": lambda b, x: binary(b, "div", 1.0, x),
     "saturatef": lambda b, x: _clamp(b, x, 0.0, 1.0),
-    "ldexp": lambda b, x, n: binary(b, "mul", x, _function("exp2", b, cast(b, n, b.dtype(x)))),
+    **dict.fromkeys(("ldexp", "scalbn"), _ldexp),
     "float_as_int": lambda b, x: _cast(b, x, tl.int32, bitcast=True),
     "float_as_uint": lambda b, x: _cast(b, x, tl.uint32, bitcast=True),
     "int_as_float": lambda b, x: _cast(b, x, tl.float32, bitcast=True),

@@ -7,7 +7,7 @@ from typing import Any
 from triton.runtime.jit import JITFunction
 
 from max_evol.tools.capture.definition import place_of
-from max_evol.tools.compiler import ir
+from max_evol.tools.compiler import ir, static
 from max_evol.tools.compiler.frontend.builder import Builder, TooLargeError
 from max_evol.tools.compiler.frontend.objects import imported
 from max_evol.tools.compiler.frontend.registry import RULES
@@ -24,13 +24,17 @@ def lower_kernel(
     args: Mapping[str, Any],
     hints: Mapping[str, Number],
     sizes: Sequence[str] = (),
+    narrowed: Sequence[str] = (),
 ) -> ir.Kernel:
-    """`args` holds a TensorArg, a ScalarArg or a Python constant for each parameter."""
+    """`args` holds a TensorArg, a ScalarArg or a Python constant for each parameter.
+
+    Those in `narrowed` are passed by value as int64, and the kernel takes them as int32.
+    """
     file, line = place_of(function)
     literal: set[Place] = set()
     while True:
         try:
-            evaluation = _evaluate(function, args, hints, sizes, literal)
+            evaluation = _evaluate(function, args, hints, sizes, narrowed, literal)
             break
         except RetryError as retry:
             if retry.place in literal:
@@ -67,18 +71,40 @@ def _evaluate(
     args: Mapping[str, Any],
     hints: Mapping[str, Number],
     sizes: Sequence[str],
+    narrowed: Sequence[str],
     literal: set[Place],
 ) -> Evaluation:
     bindings: dict[str, Expr] = {n: a.value for n, a in args.items() if isinstance(a, ScalarArg)}
     b = Builder(bindings, hints, [*sizes, *(ir.grid_size(axis).name for axis in range(3))])
+    b.unbounded = {
+        name: arg.dtype
+        for name, arg in args.items()
+        if isinstance(arg, ScalarArg) and _is_unbounded(arg, hints, sizes)
+    }
     evaluation = Evaluation(b, place_of(function)[0], literal)
     given = {name: _argument(b, name, arg) for name, arg in args.items()}
+    given |= {name: RULES["cast"](b, given[name], "int32") for name in narrowed}
     evaluation.inline(function, **{name: _whole(name, given) for name in function.arg_names})
     return evaluation
 
 
+def _is_unbounded(arg: ScalarArg, hints: Mapping[str, Number], sizes: Sequence[str]) -> bool:
+    """Whether it is an integer that is neither made of sizes nor the length of a tile."""
+    free = [n for n in static.symbols(arg.value) if n not in sizes and not n.startswith("config.")]
+    if not free or "int" not in arg.dtype:
+        return False
+    return not arg.constexpr or int(static.evaluate(arg.value, hints)).bit_count() != 1
+
+
 def _whole(name: str, given: Mapping[str, Any]) -> Any:
-    """A descriptor made on the host arrives in parts: NAME, NAME_size0, NAME_stride0 and so on."""
+    """A descriptor made on the host arrives in parts: NAME, NAME_size0, NAME_stride0 and so on.
+
+    So does a tuple: NAME_item0, NAME_item1.
+    """
+    if f"{name}.tuple" in given:
+        length, kind = given[f"{name}.tuple"]
+        items = (_whole(f"{name}_item{index}", given) for index in range(length))
+        return getattr(kind, "_make", tuple)(items)
     if f"{name}.descriptor" not in given:
         return given[name]
     rank, padding = given[f"{name}.descriptor"]

@@ -103,6 +103,8 @@ class _Function:
         try:
             if isinstance(node, ast.If):
                 self._if(node, pending)
+            elif isinstance(node, ast.For):
+                self._for(node, pending)
             else:
                 getattr(self, f"_{type(node).__name__.lower()}", self._read.generic_visit)(node)
         except (RetryError, TooLargeError):
@@ -181,7 +183,7 @@ class _Function:
             pending += reversed(node.body if test else node.orelse)
             return
         rest = []
-        if literal or any(isinstance(part, ast.Return) for part in ast.walk(node)):
+        if literal or _returns(node):
             rest = pending[::-1]
             pending.clear()
         scope = self._read.scope
@@ -197,7 +199,7 @@ class _Function:
         undefined = Undefined(None if literal else RetryError(place))
         self._read.scope = dict.fromkeys(lost - {_RESULT}, undefined) | merged
 
-    def _for(self, node: ast.For) -> None:
+    def _for(self, node: ast.For, pending: list[ast.stmt]) -> None:
         if not isinstance(node.iter, ast.Call):
             raise UnsupportedError("a loop over something other than a range")
         kind = self._read.visit(node.iter.func)
@@ -210,6 +212,9 @@ class _Function:
         place = self._place(node)
         if kind is not tl.static_range:
             self._rolled(node, bounds, Undefined())
+        elif _returns(node):  # a `return` must see the later passes, and what follows them
+            for index in reversed(range(*self._b.specialise(bounds))):
+                pending += [*reversed(node.body), _counting(node, index)]
         elif place in self._all.literal or self._is_short(bounds):
             for index in range(*self._b.specialise(bounds)):
                 scope = self._read.scope | {ast.unparse(node.target): index}
@@ -258,6 +263,17 @@ class _Function:
         if _RESULT in scope:
             raise UnsupportedError("`return` inside a loop")
         return scope
+
+
+def _returns(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.Return) for part in ast.walk(node))
+
+
+def _counting(loop: ast.For, index: int) -> ast.stmt:
+    """The statement that starts one pass of an unrolled loop."""
+    counter = ast.Name(ast.unparse(loop.target), ast.Store())
+    statement = ast.AnnAssign(counter, ast.Name("constexpr"), ast.Constant(index), simple=1)
+    return ast.fix_missing_locations(ast.copy_location(statement, loop))
 
 
 def _assigned(node: ast.AST) -> list[str]:

@@ -1,7 +1,7 @@
 """What a name can hold while a kernel is evaluated, besides IR values and Python constants."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from max_evol.tools.compiler.ir import Shape, Value
@@ -19,6 +19,9 @@ class Static:
     expr: Expr
     dtype: str
     weak: bool = False  # a constexpr, which has Python's arithmetic and adapts to a tile's type
+    # `expr` computes in doubles and unbounded integers. These say how Triton's result may differ.
+    rounded: Expr | None = field(default=None, compare=False)  # with each step in float32
+    may_overflow: bool = field(default=False, compare=False)
 
 
 type Operand = Value | Static | bool | int | float

@@ -126,6 +126,7 @@ def stand_in(path: Path, value: Any, made: dict[Path, View], source: Operand | N
         recorder.hints[target.name] = value
         return recorder.pin(target) if recorder.session.concrete else scalars.wrap(target)
     view = made[path] = _in_order(held(target, value), value.order)
+    view.is_shared = True
     return tensors.outward(view)
 
 

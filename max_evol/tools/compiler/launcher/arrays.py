@@ -6,6 +6,7 @@ them back, so a write through any view rebinds that variable and every other vie
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from max_evol.tools.compiler.launcher import algebra, frames
@@ -31,9 +32,10 @@ class Storage:
     launched: bool = False
     is_cotangent: bool = False
     # Storages copied to or from this one, which at some sizes PyTorch would have made the same
-    # memory, each with the condition that rules those sizes out.
-    twins: list[tuple["Storage", Expr]] = field(default_factory=list)
-    doubts: list[Expr] = field(default_factory=list)  # the conditions of twins written since
+    # memory, each with the condition that rules those sizes out, or the function that knows it.
+    twins: list[tuple["Storage", Any]] = field(default_factory=list)
+    doubts: list[Any] = field(default_factory=list)  # the conditions of twins written since
+    counts: bool = False  # it holds numbers of elements, which fit in 32 bits
 
 
 @dataclass(eq=False)
@@ -56,6 +58,7 @@ class View:
     copied_at: int = -1  # the storage's version when the last of them was taken
     name: tuple[bool, str] | None = None
     proxy: Any = None
+    is_shared: bool = False  # PyTorch may have several tensors where the user has this one proxy
     recipe: tuple[str, Any, dict[str, Any]] | None = None  # the call that made it from sizes alone
 
     @property
@@ -109,7 +112,10 @@ def derive(parent: View, shape: Sequence[Expr], strides: Sequence[Expr], **field
 def read(view: View) -> Var:
     """A variable that holds the view's elements as they are now."""
     while view.storage.doubts:
-        if not current().decide(view.storage.doubts.pop(), "pin"):
+        apart = view.storage.doubts.pop()
+        if isinstance(apart, CodeType):
+            raise Inline(apart)
+        if not current().decide(apart, "pin"):
             raise frames.refuse("whether this sees an earlier write depends on the sizes: clone it")
     if view.parent is None or view.get is None:
         return view.storage.variable
@@ -135,24 +141,36 @@ def write(view: View, value: Operand) -> None:
         raise frames.refuse(storage.frozen)
     if value != storage.variable:
         current().add(Assign(storage.variable, value))
-    _cast_doubt(storage)
+    cast_doubt(storage)
     storage.version += 1
-    storage.fresh, storage.origin, storage.fill = False, None, None
+    storage.fresh, storage.origin, storage.fill, storage.counts = False, None, None, False
 
 
-def _cast_doubt(storage: Storage, writer: Storage | None = None) -> None:
+def cast_doubt(storage: Storage, writer: Storage | None = None) -> None:
     for twin, apart in storage.twins:
         if twin is not writer:
             twin.doubts.append(apart)
-            _cast_doubt(twin, storage)
+            cast_doubt(twin, storage)
+
+
+def pair(first: Storage, second: Storage, apart: object) -> None:
+    first.twins.append((second, apart))
+    second.twins.append((first, apart))
+
+
+def family(storage: Storage) -> list[Storage]:
+    """It, and all that PyTorch might have made the same memory."""
+    found = [storage]
+    for member in found:  # it grows
+        found += [twin for twin, apart in member.twins if apart is not True and twin not in found]
+    return found
 
 
 def dense_copy(view: View, apart: Expr) -> View:
     """A dense copy, where PyTorch copies only if it must. It surely must when `apart` holds."""
     copy = new(read(view), view.shape, view.dtype)
     copy.requires_grad = view.requires_grad
-    copy.storage.twins.append((view.storage, apart))
-    view.storage.twins.append((copy.storage, apart))
+    pair(copy.storage, view.storage, apart)
     view.storage.densified = True
     return copy
 
@@ -178,6 +196,12 @@ def shape_of(shape: Sequence[Expr]) -> Operand:
 def type_of(dtype: str) -> Node:
     # Python's int is int64 where JAX allows that, and otherwise int32 without a warning.
     return node({"int64": "int", "bool": "bool"}.get(dtype, f"jnp.{dtype}"))
+
+
+def note_width() -> None:
+    """For an int64 that can outgrow 32 bits, but seldom does: not every target has 64."""
+    note = f"The integers at {frames.place()} wrap at 32 bits, unless `jax.enable_x64` is on."
+    current().session.notes[note] = None
 
 
 def cast(value: Operand, source: str, target: str) -> Operand:

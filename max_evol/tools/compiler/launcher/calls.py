@@ -84,15 +84,22 @@ def _run(host: Host, bound: dict[str, Any], positional: int, case: str | None) -
 def _check_memory(host: Host, run: Run, passed: dict[Path, View]) -> None:
     for path, view in passed.items():
         inner = run.parameters[path].storage
-        twins = sum(other.storage is view.storage for other in passed.values()) > 1
+        relatives = arrays.family(view.storage)
+        if sum(other.storage in relatives for other in passed.values()) > 1 and _changes(inner):
+            raise Inline(host.code)
         layout_shows = inner.launched and not inner.densified
         returned = any(other.storage is inner for other in views_in(run.returned))
-        if (inner.version and twins) or (view.base is not view and (returned or layout_shows)):
+        if view.base is not view and (returned or layout_shows):
             raise Inline(host.code)
         if layout_shows:
             arrays.expose(view.storage)
         elif inner.launched:
             view.storage.launched = view.storage.densified = True
+
+
+def _changes(storage: arrays.Storage) -> bool:
+    """Whether it was written, at least at the sizes where a copy of it is a view."""
+    return bool(storage.version) or any(apart is not True for apart in storage.doubts)
 
 
 class _Receiver:
@@ -111,7 +118,26 @@ class _Receiver:
             outer = self._outer.get(inner.storage)
             if outer and inner.storage.version:
                 self._write_back(inner, outer)
-        return self._value(self._run.result)
+        result = self._value(self._run.result)
+        self._keep_twins()
+        return result
+
+    def _keep_twins(self) -> None:
+        """Only the callee knows when its copies are views. It is inlined if that comes to show."""
+        code = self._host.code
+        seen = [(inner, outer.storage) for inner, outer in self._outer.items()]
+        for inner, outer in seen:
+            if any(apart is not True for apart in inner.doubts):
+                outer.doubts.append(code)
+                arrays.cast_doubt(outer)
+        for view in views_in(self._run.result):
+            outer = tensors.state_of(self._values[id(view.proxy)]).storage
+            if all(outer is not known for _, known in seen):
+                relatives = arrays.family(view.storage)
+                twin = next((known for inner, known in seen if inner in relatives), None)
+                if twin:
+                    arrays.pair(outer, twin, code)
+                seen.append((view.storage, outer))
 
     def _target(self, value: Any) -> Operand:
         if (items := arguments.children(value)) is not None:
@@ -167,7 +193,7 @@ class _Receiver:
         if outer or any(other.storage is inner.storage for other in others):
             view.storage.shared_by = (outer or view).storage.shared_by = self._host.code
         view.storage.shared_by = view.storage.shared_by or inner.storage.shared_by
-        view.storage.frozen = inner.storage.frozen
+        view.storage.frozen, view.storage.counts = inner.storage.frozen, inner.storage.counts
         view.storage.relaid_by = (
             self._host.code if inner.base is not inner else inner.storage.relaid_by
         )

@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction, KernelParam, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from max_evol.tools.capture.launch import StandIn
-from max_evol.tools.compiler.launcher import algebra, arrays, frames, scalars, tensors
+from max_evol.tools.compiler.launcher import algebra, arrays, frames, scalars, tensors, wrappers
 from max_evol.tools.compiler.launcher.arrays import View
 from max_evol.tools.compiler.launcher.ops import views
 from max_evol.tools.compiler.launcher.ops.queries import Address
@@ -34,6 +34,13 @@ _TRITON_TYPES = {
 }
 
 
+def launch(kernel: Any, /, *args: Any, grid: Any, **kwargs: Any) -> object:
+    """What `kernel[grid](...)` does."""
+    if wrappers.is_traced(kernel):
+        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+    return run(kernel, *args, grid=grid, **kwargs)
+
+
 def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> object:
     """Replaces the `run` of a kernel and of each decorator."""
     compiled = StandIn(kernel, dict(kwargs))
@@ -46,18 +53,19 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: A
     tunings = current().session.tunings
     tuning = tunings.setdefault(function.fn.__code__, Tuning(len(tunings), function.__name__))
     named = dict(zip(function.arg_names, args, strict=False))
-    tuned: list[str] = []
     while kernel is not function:
         if isinstance(kernel, Autotuner):
-            tuned = _autotune(kernel, tuning, named, kwargs)
+            _autotune(kernel, tuning, named, kwargs)
         elif isinstance(kernel, Heuristics):
             for name, heuristic in kernel.values.items():
                 kwargs[name] = heuristic({**named, **kwargs})
         kernel = kernel.fn
+        if wrappers.is_traced(kernel):
+            return kernel.run(*args, grid=grid, warmup=False, **kwargs)
     options = {
         n: scalars.unwrap(kwargs[n])
         for n in OPTIONS
-        if kwargs.get(n) is not None and n not in tuned
+        if kwargs.get(n) is not None and not tuning.chose(n, scalars.unwrap(kwargs[n]))
     }
     bound = function.signature.bind(
         *args, **{k: v for k, v in kwargs.items() if k in function.arg_names}
@@ -74,7 +82,7 @@ def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: A
 
 def _autotune(
     tuner: Autotuner, tuning: Tuning, named: dict[str, Any], kwargs: dict[str, Any]
-) -> list[str]:
+) -> None:
     config = symbolic_config(tuning, tuner, named, kwargs)
     given = {k: v for k, v in config.all_kwargs().items() if k not in named}
     kwargs.update(given)
@@ -86,7 +94,6 @@ def _autotune(
             everything[name].zero_()
     if config.pre_hook:
         config.pre_hook(everything)
-    return list(given)
 
 
 def _record(
@@ -95,9 +102,7 @@ def _record(
     recorder, session = current(), current().session
     values: dict[str, Any] = {}
     for p in function.params:
-        value = given[p.name]
-        is_descriptor = isinstance(value, TensorDescriptor)
-        values |= _descriptor(p.name, value) if is_descriptor else {p.name: _argument(p, value)}
+        values |= _parts(p.name, p, given[p.name])
     pointers = {name: value for name, value in values.items() if isinstance(value, View)}
     site = (function.fn.__code__, frames.position(), *map(_specialisation, values.values()))
     # What a kernel writes is known only once it is lowered. A wrong guess costs one more trace.
@@ -117,6 +122,17 @@ def _record(
     for frame in frames.user_frames() if len(RUNNING) == 1 else ():
         session.callers.pop(frame.f_code, None)  # so that a function follows those that it calls
         session.callers[frame.f_code] = None
+
+
+def _parts(name: str, parameter: KernelParam, value: Any) -> dict[str, Any]:
+    if isinstance(value, TensorDescriptor):
+        return _descriptor(name, value)
+    if not isinstance(value, tuple) or parameter.is_constexpr:
+        return {name: _argument(parameter, value)}
+    parts: dict[str, Any] = {f"{name}.tuple": (len(value), type(value))}
+    for index, item in enumerate(value):
+        parts |= _parts(f"{name}_item{index}", parameter, item)
+    return parts
 
 
 def _argument(parameter: KernelParam, value: Any) -> Any:
@@ -158,6 +174,8 @@ def _by_value(view: View) -> View:
     if not view.item:
         return view
     dtype = "float32" if "float" in view.dtype else "bool" if view.dtype == "bool" else "int32"
+    if view.dtype in ("int64", "uint32", "uint64") and not view.storage.counts:
+        dtype = "int64"
     result = arrays.new(arrays.read_as(view, dtype), [], dtype)
     result.item = True
     return result
@@ -177,7 +195,7 @@ def _constant(name: str, value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(_constant(name, item) for item in value)
     if isinstance(value, torch.Tensor | TensorDescriptor):
-        message = f"{name} is a tuple of tensors, which is not supported: pass each one itself"
+        message = f"{name} is a constexpr that holds tensors: remove its annotation"
         raise frames.refuse(message)
     return scalars.pinned(value) if scalars.is_numeric(value) else scalars.unwrap(value)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from max_evol.tools.compiler import static
 from max_evol.tools.compiler.frontend.lower import lower_kernel
-from max_evol.tools.compiler.ir import Kernel, grid_size
+from max_evol.tools.compiler.ir import Kernel, grid_size, walk
 from max_evol.tools.compiler.launcher import algebra, tuning
+from max_evol.tools.compiler.launcher.autograd import BACKWARD
 from max_evol.tools.compiler.launcher.naming import Scope, unique
 from max_evol.tools.compiler.launcher.recorder import Session
 from max_evol.tools.compiler.launcher.steps import Start, Visit, inputs, mentions, with_inputs
@@ -73,7 +74,7 @@ class Lowering:
                 then = self._split(start, meeting, scope, [*facts, test])
                 otherwise = self._split(start, others, scope, [*facts, algebra.negation(test)])
                 return [Branch(scope.text(test), tuple(then), tuple(otherwise))]
-        if all(str(visit.case).partition("/backward")[0] == "bench" for visit in visits):
+        if all(str(visit.case).partition(BACKWARD)[0] == "bench" for visit in visits):
             note = f"Only the benchmark sizes reach one launch of {launch.kernel.name}"
             self.session.notes[f"{note}, so only a run on an accelerator checks it."] = None
         written = frozenset(launch.kernel.writes)
@@ -130,4 +131,20 @@ class Lowering:
         key = repr((id(start.identity), seen, hints, sizes))
         if key not in self._kernels:
             self._kernels[key] = lower_kernel(start.function, args, hints, sizes)
-        return self._kernels[key]
+        kernel = self._kernels[key]
+        narrowed: list[str] = []
+        tensors = ((name, arg) for name, arg in args.items() if isinstance(arg, TensorArg))
+        for name in (n for n, arg in tensors if arg.by_value and arg.dtype == "int64"):
+            # Triton types the number by its value, which shows wherever a product can overflow.
+            narrow = lower_kernel(start.function, args, hints, sizes, [*narrowed, name])
+            if _wide_products(narrow) < _wide_products(kernel):
+                kernel, limit = narrow, "must fit in 32 bits"
+                narrowed.append(name)
+            else:
+                limit = "is cut to 32 bits, unless `jax.enable_x64` is on"
+            self.session.notes[f"{kernel.name}'s {name} comes from `.item()`, and {limit}."] = None
+        return kernel
+
+
+def _wide_products(kernel: Kernel) -> int:
+    return sum(op.kind in ("mul", "shl") and op.result.dtype == "int64" for op in walk(kernel.body))

@@ -19,7 +19,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from max_evol.tools.capture.operators import body_of
-from max_evol.tools.compiler.launcher import frames, kernels, numbers, tensors
+from max_evol.tools.compiler.launcher import frames, kernels, numbers, scalars, tensors
 from max_evol.tools.compiler.launcher.ops import sparse
 from max_evol.tools.compiler.launcher.ops.registry import FACTORIES, OPS
 from max_evol.tools.compiler.launcher.recorder import RUNNING, Named
@@ -90,10 +90,13 @@ class Patches(contextlib.ExitStack):
             self._imported = True
         elif event == "return" and RUNNING:
             RUNNING[-1].read_names(frame)
-        elif code not in self._seen and not self._importing:
-            self._seen.add(code)
-            for name in code.co_names:
-                self._replace_global(frame.f_globals, name)
+        elif not self._importing:
+            if code not in self._seen:
+                self._seen.add(code)
+                for name in code.co_names:
+                    self._replace_global(frame.f_globals, name)
+            if RUNNING and frames.tests_identity(code):
+                scalars.decide_flags(frame)
 
     def _replace_global(self, scope: dict[str, Any], name: str) -> None:
         if (id(scope), name) in self._names:
@@ -176,7 +179,7 @@ def _holds_stand_in(value: object) -> bool:
 
 
 def _subscript(kernel: object, grid: object) -> Callable[..., object]:
-    return functools.partial(kernels.run, kernel, grid=grid)
+    return functools.partial(kernels.launch, kernel, grid=grid)
 
 
 def _warmup(kernel: object, /, *args: object, **kwargs: Any) -> object:

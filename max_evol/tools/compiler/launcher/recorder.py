@@ -11,13 +11,16 @@ from max_evol.tools.compiler.launcher import algebra, frames
 from max_evol.tools.compiler.launcher.steps import (
     SHAPE,
     Assign,
+    Check,
     Guard,
     Operand,
+    Raise,
     Step,
     Var,
     is_symbolic,
     node,
     sequence,
+    verbatim,
 )
 from max_evol.tools.compiler.static import Expr, Number, Sym
 
@@ -112,6 +115,14 @@ class Recorder:
         self._known.append(holds)
         self.add(Guard(holds, kind, outcome, frames.place()))
         return outcome
+
+    def require(self, test: Expr, error: type[Exception], message: str) -> None:
+        """A check that PyTorch itself makes, and so the port must."""
+        known = algebra.implied(test, self._known)
+        if not self.decide(test, "assumption"):
+            raise error(message)
+        if known is None:
+            self.add(Check(test, Raise(error.__name__, verbatim(repr(message)))))
 
     def pin(self, expr: Expr) -> Any:
         """The value of `expr` in this run, which the port is then specialised on."""

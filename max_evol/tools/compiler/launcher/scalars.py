@@ -1,10 +1,10 @@
 """Stand-ins for Python numbers. Whatever cannot stay symbolic pins the value, with a guard."""
 
-import ast
 import dis
 import operator
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,7 @@ class Scalar(Named):
 
     def __format__(self, spec: str) -> str:
         # Text that is raised, printed or logged steers nothing. Other text may be a key.
-        if not isinstance(frames.statement(*frames.position()), ast.Assert | ast.Raise | ast.Expr):
+        if not frames.is_in_message():
             return format(pinned(self), spec)
         current().quoted.append(unwrap(self))
         return f"{QUOTE}{len(current().quoted) - 1}{QUOTE}"
@@ -159,7 +159,23 @@ def compute(op: str, *values: Any) -> Any:
     args = [unwrap(value) for value in values]
     if op in ("bitand", "bitor") and all(isinstance(value, bool) for value in values):
         return wrap(call(op.removeprefix("bit"), *args))
-    return wrap(algebra.build(op, *args))
+    result = wrap(algebra.build(op, *args))
+    # No stand-in `is True`, so code that asks gets the bool itself.
+    if _is_flag(result) and any(frames.tests_identity(f.f_code) for f in frames.user_frames()):
+        return bool(result)
+    return result
+
+
+def decide_flags(frame: FrameType) -> None:
+    """Gives a function that is about to run a real bool for each stand-in for one."""
+    variables = frame.f_locals
+    for name, value in list(variables.items()):
+        if _is_flag(value):
+            variables[name] = current().decide(unwrap(value))
+
+
+def _is_flag(value: Any) -> bool:
+    return is_scalar(value) and value._type is bool
 
 
 def _literal_set() -> list[Any] | None:

@@ -31,6 +31,7 @@ _METHODS = {
     **{name: f"__{name}__" for name in ("getitem", "setitem", "bool")},
     "invert": "bitwise_not",
 }
+_RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_")
 _DATA_SIZED = ("nonzero", "unique", "unique_consecutive", "masked_select", "argwhere")
 
 
@@ -134,6 +135,8 @@ def outward(value: Any) -> Any:
             with torch._C.DisableTorchFunction():
                 value.proxy = torch.Tensor._make_subclass(Tensor, _EMPTY)
             _state(value.proxy)["_view"] = value
+        else:
+            value.is_shared = True
         return value.proxy
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(map(outward, value))
@@ -172,7 +175,23 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         known.remember(result, name, positional, named)
         if name in ("eq", "ne", "equal") and _is_cotangent_and_one(positional):
             result.unless_one = name == "ne"
+        if in_place and name in _RESHAPING:
+            return _reshape_in_place(name, target, result)
+        if in_place and target.proxy is not None:
+            return _store(name, target, result).proxy
         return outward(result if target is None else _store(name, target, result))
+
+
+def _reshape_in_place(name: str, target: View, result: View) -> Any:
+    if target.is_shared or target.proxy is None:
+        message = f"`{name}` changes the shape of an argument, or of a tensor that has other names"
+        raise frames.refuse(f"{message}: use `{name[:-1]}`")
+    own = arrays.derive(
+        result, result.shape, result.strides, get=lambda x: x, put=lambda x, new: new, reshaped=True
+    )
+    own.proxy, target.proxy = target.proxy, None
+    _state(own.proxy)["_view"] = own
+    return own.proxy
 
 
 def _is_cotangent_and_one(pair: tuple[Any, ...]) -> bool:

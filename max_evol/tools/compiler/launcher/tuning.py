@@ -29,6 +29,9 @@ class Tuning:
         exact = all(isinstance(values(config)[name], int) for config in self.configs)
         return Sym(f"{'' if exact else 'float:'}{TUNED}{self.index}:{name}")
 
+    def chose(self, name: str, value: Expr) -> bool:
+        return isinstance(value, Sym) and value.name.endswith(f"{TUNED}{self.index}:{name}")
+
 
 def values(config: triton.Config) -> dict[str, Number]:
     given = {**config.kwargs, **{name: getattr(config, name) for name in OPTIONS}}

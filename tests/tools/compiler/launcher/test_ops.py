@@ -118,6 +118,34 @@ def joins(x, i):
     ]
 
 
+def statistics(x, i):
+    return [
+        *(F.rms_norm(x, x.shape[-1:], x[0, 0], 1e-3), F.rms_norm(x.bfloat16() / 64, x.shape[1:])),
+        *(*torch.var_mean(x, 1, keepdim=True), *torch.std_mean(x, False), *x.aminmax(dim=1)),
+        *(torch.linalg.norm(x), torch.linalg.norm(x, 1, dim=-1), torch.linspace(-1, 2, len(x))),
+    ]
+
+
+def grids(x, i):
+    y, z = x * 2, x.sum(0)
+    y.diagonal(-1, 2, 1).add_(1)
+    z.unsqueeze_(0).mul_(2).transpose_(1, 2).squeeze_(0)
+    pair = x[0, 0], x[0, :, 0]
+    return [y, z, x.diagonal(2, 1, 2), *torch.meshgrid(*pair, indexing="xy"), x[0].diagonal()]
+
+
+def scatters(x, i):
+    at = i[None, :3].expand(2, -1)
+    reduced = [
+        x[0].scatter_reduce(1, at, x[1], how, include_self=own)
+        for how, own in (("amax", False), ("mean", False), ("mean", True), ("prod", False))
+    ]
+    return [
+        *(*reduced, x[0].scatter(1, at, value=2), x.index_add(0, i, x[i], alpha=2)),
+        *(x.index_put((i, i), x[0, 0], accumulate=True), x.index_put((i[:2],), x[1])),
+    ]
+
+
 def sizes_from_tensors(x, i):
     count = torch.tensor(x.shape[:2]).prod().item()
     last = int(torch.arange(4).max())
@@ -152,7 +180,7 @@ def described(function):
 
 GROUPS = [
     *(views, slices, gathers, updates, allocation, arithmetic, promotion, reductions, joins),
-    sizes_from_tensors,
+    *(statistics, grids, scatters, sizes_from_tensors),
 ]
 
 

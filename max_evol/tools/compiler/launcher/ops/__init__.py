@@ -5,9 +5,19 @@ from max_evol.tools.compiler.launcher.ops import (
     elementwise,
     indexing,
     joining,
+    products,
     queries,
     reductions,
     views,
 )
 
-__all__ = ["allocation", "elementwise", "indexing", "joining", "queries", "reductions", "views"]
+__all__ = [
+    "allocation",
+    "elementwise",
+    "indexing",
+    "joining",
+    "products",
+    "queries",
+    "reductions",
+    "views",
+]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from max_evol.tools.compiler import dtypes
-from max_evol.tools.compiler.launcher import algebra, arrays
+from max_evol.tools.compiler.launcher import algebra, arrays, frames
 from max_evol.tools.compiler.launcher.arrays import View, read, read_as, shape_of, type_of
 from max_evol.tools.compiler.launcher.ops import views
 from max_evol.tools.compiler.launcher.ops.registry import (
@@ -151,6 +151,16 @@ def arange(*bounds: Any, start: Any = 0, end: Any = None, step: Any = 1, dtype: 
     counted = natural if dtypes.is_float(name) else name
     value = apply("jnp.arange", *shown, dtype=type_of(counted))
     return arrays.new(arrays.cast(value, counted, name), [count], name)
+
+
+@op("linspace", factory=True)
+def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None) -> View:
+    start, end, steps = map(static_number, (start, end, steps))
+    name = dtype_name(dtype, default_float())
+    if not dtypes.is_float(name):
+        raise frames.refuse("linspace of integers is not supported: use `arange`")
+    value = apply("jnp.asarray", apply("np.linspace", start, end, steps), type_of(name))
+    return arrays.new(value, [steps], name)
 
 
 @op("eye", factory=True)

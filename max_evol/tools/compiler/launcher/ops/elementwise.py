@@ -96,6 +96,8 @@ def pointwise(template: str, kind: str, *values: Any, dtype: str | None = None) 
     counts = all(tensor.rank == 0 for tensor in tensors) or any(t.dtype == "bool" for t in tensors)
     if inner == "int64" and template in _GROWING and not counts:
         current().session.needs_x64 = True
+    elif inner == "int64" and template in _GROWING and all(t.dtype != "bool" for t in tensors):
+        arrays.note_width()
     operands = [read_as(v, inner) if isinstance(v, View) else v for v in values]
     value: Operand = Node(template, tuple(operands))
     result_type = "bool" if kind == "bool" else common
@@ -248,7 +250,7 @@ def softplus(input: View, beta: Any = 1.0, threshold: Any = 20.0) -> View:
 @op("dropout")
 def dropout(input: View, p: Any = 0.5, training: bool = True, inplace: bool = False) -> View:
     if training and current().decide(algebra.build("ne", p, 0)):
-        raise frames.refuse("PyTorch's random numbers cannot be reproduced in JAX")
+        raise frames.refuse("PyTorch's random numbers cannot be reproduced in JAX: pass them in")
     return input
 
 

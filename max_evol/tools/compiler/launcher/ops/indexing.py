@@ -6,7 +6,7 @@ from typing import Any
 from max_evol.tools.compiler.launcher import algebra, arrays, frames
 from max_evol.tools.compiler.launcher.arrays import View, derive, read, read_as, write
 from max_evol.tools.compiler.launcher.ops import allocation, elementwise, views
-from max_evol.tools.compiler.launcher.ops.registry import axis, op, spread, static_number
+from max_evol.tools.compiler.launcher.ops.registry import OPS, axis, op, spread, static_number
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.steps import Node, Operand, is_symbolic, node
 from max_evol.tools.compiler.static import Expr, call, product
@@ -31,8 +31,10 @@ def getitem(input: View, index: Any) -> View:
             strides.append(product([stride, step]))
         else:
             start = _from_start(item, size)
-            if not current().decide(algebra.build("lt", start, size), "assumption"):
-                raise IndexError("the index is out of range")
+            for low, high in ((0, start), (call("add", start, 1), size)):
+                if not algebra.at_most_for_arrays(low, high):
+                    message = f"the index at {frames.place()} is out of range"
+                    current().require(algebra.build("ge", high, low), IndexError, message)
         offset = call("add", offset, algebra.build("mul", start, stride))
     if all(item in (None, _ALL) for item in items):
         return views.reshape(input, shape)
@@ -142,9 +144,44 @@ def _indexed(method: str, input: View, dim: Expr, index: View, source: Any) -> V
     return arrays.new(Node(f"{{}}.at[{template}].{method}({{}})", values), input.shape, input.dtype)
 
 
-op("scatter")(lambda input, dim, index, src: _scatter("set", input, dim, index, src))
+@op("scatter")
+def scatter(input: View, dim: Expr, index: View, src: Any = None, *, value: Any = None) -> View:
+    return _scatter("set", input, dim, index, value if src is None else src)
+
+
+@op("scatter_reduce")
+def scatter_reduce(
+    input: View, dim: Expr, index: View, src: View, reduce: str, *, include_self: bool = True
+) -> View:
+    method = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
+    if not include_self:  # any of the values that meet in a place can start its maximum
+        start = {"add": 0, "multiply": 1}.get(method, src)
+        input = _scatter("set", input, dim, index, start)
+    total = _scatter(method, input, dim, index, src)
+    if reduce != "mean":
+        return total
+    own = allocation.filled("ones" if include_self else "zeros", input.shape, "int32")
+    counts = elementwise.clamp(_scatter("add", own, dim, index, 1), 1)
+    rounding = None if "float" in input.dtype else "floor"
+    return allocation.to(elementwise.div(total, counts, rounding_mode=rounding), dtype=input.dtype)
+
+
+@op("index_add")
+def index_add(input: View, dim: Expr, index: View, source: View, *, alpha: Any = 1) -> View:
+    return _indexed("add", input, dim, index, source if alpha == 1 else OPS["mul"](source, alpha))
+
+
+@op("index_put")
+def index_put(input: View, indices: Any, values: View, accumulate: bool = False) -> View:
+    if any(index.dtype == "bool" for index in indices):
+        raise _masked()
+    template, operands = _subscript(indices)
+    operands = (read(input), *operands, _stored(values, input.dtype))
+    value = Node(f"{{}}.at[{template}].{'add' if accumulate else 'set'}({{}})", operands)
+    return arrays.new(value, input.shape, input.dtype)
+
+
 op("scatter_add")(lambda input, dim, index, src: _scatter("add", input, dim, index, src))
-op("index_add")(lambda input, dim, index, source: _indexed("add", input, dim, index, source))
 op("index_copy")(lambda input, dim, index, source: _indexed("set", input, dim, index, source))
 op("index_fill")(lambda input, dim, index, value: _indexed("set", input, dim, index, value))
 

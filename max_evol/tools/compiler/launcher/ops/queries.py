@@ -76,13 +76,6 @@ def view_as_real(input: View) -> View:
     return result
 
 
-@op("dropout")
-def dropout(input: View, p: Expr = 0.5, training: bool = True, inplace: bool = False) -> View:
-    if training and current().pin(p):
-        raise frames.refuse("PyTorch's random numbers cannot be reproduced in JAX: pass them in")
-    return input
-
-
 @op("equal")
 def equal(input: View, other: View) -> View:
     same = node("jnp.array_equal({}, {})", arrays.read(input), arrays.read(other))
@@ -111,6 +104,9 @@ class Address:
     def __mod__(self, alignment: int) -> Any:
         return self._bytes % alignment
 
+    def __and__(self, mask: int) -> Any:
+        return self % (mask + 1) if mask >= 0 and not mask & (mask + 1) else self.__index__()
+
     def __eq__(self, other: object) -> Any:
         if not isinstance(other, Address) or self._storage is not other._storage:
             return False
@@ -134,7 +130,7 @@ def item(input: View) -> Any:
     if (expr := known.total(input)) is not None:
         return expr
     result = arrays.new(arrays.read(views.reshape(input, [])), [], input.dtype)
-    result.item = True
+    result.item, result.storage.counts = True, input.storage.counts
     return result
 
 
@@ -154,7 +150,7 @@ def truth(input: View) -> bool:
         )
         current().session.notes[note] = None
         return input.unless_one
-    outcome = frames.passing_outcome()
+    outcome = None if frames.failure_is_caught() else frames.passing_outcome()
     if outcome is None and known.is_known(input):
         return bool(known.number(input))
     if outcome is None:
@@ -162,8 +158,20 @@ def truth(input: View) -> bool:
             "this branch depends on a tensor's values, which jax.jit cannot see. "
             "Use torch.where, or pass the choice as an argument"
         )
+    _leave_out_check()
+    return outcome
+
+
+def _leave_out_check() -> None:
     note = (
         f"The check of a tensor's values at {frames.place()} is left out: jax.jit cannot make it."
     )
     current().session.notes[note] = None
-    return outcome
+
+
+@op("_check")
+def check(cond: Any, message: object = None) -> None:
+    if isinstance(cond, View):
+        _leave_out_check()
+    else:
+        current().require(cond, RuntimeError, f"the check at {frames.place()} fails")

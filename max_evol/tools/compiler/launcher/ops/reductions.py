@@ -4,6 +4,8 @@ import functools
 from collections import namedtuple
 from typing import Any
 
+import numpy as np
+
 from max_evol.tools.compiler import dtypes
 from max_evol.tools.compiler.launcher import arrays, frames
 from max_evol.tools.compiler.launcher.arrays import View, cast, read, read_as, type_of
@@ -22,6 +24,7 @@ from max_evol.tools.compiler.launcher.steps import Operand, apply, node, sequenc
 from max_evol.tools.compiler.static import Expr
 
 Found = namedtuple("Found", "values indices")
+Range = namedtuple("Range", "min max")
 
 # Each row is (the JAX function, its result's type: "summed" makes integers 64 bits wide).
 _REDUCTIONS = {
@@ -70,7 +73,15 @@ def reduce(
     ]
     if kind == "summed" and not dtypes.is_float(result) and result != "int64":
         inner = "int64"  # JAX widens a sum of narrow integers
-    return arrays.new(cast(value, inner, result), shape, result)
+    reduced = arrays.new(cast(value, inner, result), shape, result)
+    return _counted(reduced, input) if kind == "summed" else reduced
+
+
+def _counted(total: View, input: View) -> View:
+    total.storage.counts = input.dtype == "bool"
+    if total.dtype == "int64" and not total.storage.counts:
+        arrays.note_width()
+    return total
 
 
 OPS.update({name: functools.partial(reduce, *row) for name, row in _REDUCTIONS.items()})
@@ -103,7 +114,7 @@ def _spread(
 def _scan(function: str, input: View, dim: Expr, *, dtype: Any = None) -> View:
     result = _summed(input, dtype)
     value = apply(function, read_as(input, wide(result)), axis=axis(dim, input.rank))
-    return arrays.new(cast(value, wide(result), result), input.shape, result)
+    return _counted(arrays.new(cast(value, wide(result), result), input.shape, result), input)
 
 
 def _softmax(
@@ -120,6 +131,42 @@ for _name in ("cumsum", "cumprod"):
     OPS[_name] = functools.partial(_scan, f"jnp.{_name}")
 for _name in ("softmax", "log_softmax"):
     OPS[_name] = functools.partial(_softmax, f"jax.nn.{_name}")
+
+
+def _with_mean(name: str, input: View, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    keepdim = kwargs.get("keepdim", args[1] if len(args) > 1 else False)
+    mean = OPS["mean"](input, None if isinstance(dim, bool) else dim, keepdim)
+    return OPS[name](input, dim, *args, **kwargs), mean
+
+
+for _name in ("var", "std"):
+    op(f"{_name}_mean")(functools.partial(_with_mean, _name))
+
+
+@op("aminmax")
+def aminmax(input: View, *, dim: Any = None, keepdim: bool = False) -> Range:
+    return Range(OPS["amin"](input, dim, keepdim), OPS["amax"](input, dim, keepdim))
+
+
+@op("linalg_norm")
+def linalg_norm(
+    input: View, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> View:
+    if ord not in (None, "fro") and len(axes(dim, input.rank)) > 1:
+        raise frames.refuse("of the matrix norms, only Frobenius's is supported")
+    return norm(input, ord, dim, keepdim, dtype)
+
+
+@op("rms_norm")
+def rms_norm(input: View, normalized_shape: Any, weight: Any = None, eps: Any = None) -> View:
+    over = sequence(range(-len(normalized_shape), 0))
+    inner = wide(input.dtype)
+    eps = float(np.finfo(inner).eps) if eps is None else eps
+    template = "{0} * lax.rsqrt(jnp.square({0}).mean({1}, keepdims=True) + {2})"
+    value: Operand = node(template, read_as(input, inner), over, eps)
+    if weight:
+        value = node("{} * {}", value, read_as(weight, inner))
+    return arrays.new(cast(value, inner, input.dtype), input.shape, input.dtype)
 
 
 @op("norm", "linalg_vector_norm")

@@ -23,6 +23,8 @@ FACTORIES: set[str] = set()  # they take no tensor, and are traced all the same
 
 def op[F: Callable[..., Any]](*names: str, factory: bool = False) -> Callable[[F], F]:
     def register(function: F) -> F:
+        if taken := OPS.keys() & names:
+            raise ValueError(f"{min(taken)} is already in the table")
         OPS.update(dict.fromkeys(names, function))
         FACTORIES.update(names if factory else ())
         return function

@@ -138,6 +138,40 @@ def expand_as(input: View, other: View) -> View:
     return expand(input, other.shape)
 
 
+@op("meshgrid")
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[View, ...]:
+    lines = list(tensors[0] if isinstance(tensors[0], list | tuple) else tensors)
+    order = list(range(len(lines)))
+    if indexing == "xy":
+        order[:2] = order[:2][::-1]
+    shape = [lines[at].size for at in order]
+    return tuple(
+        expand(reshape(line, [line.size if at == own else 1 for at in order]), shape)
+        for own, line in enumerate(lines)
+    )
+
+
+@op("diagonal")
+def diagonal(input: View, offset: Expr = 0, dim1: Expr = 0, dim2: Expr = 1) -> View:
+    pair = [axis(dim1, input.rank), axis(dim2, input.rank)]
+    last = permute(input, [*(at for at in range(input.rank) if at not in pair), *pair])
+    shift = current().pin(offset)
+    row, column = max(-shift, 0), max(shift, 0)
+    rows, columns = call("sub", last.shape[-2], row), call("sub", last.shape[-1], column)
+    length = algebra.build("max", algebra.build("min", rows, columns), 0)
+    down, across = last.strides[-2:]
+    skipped = algebra.build("mul", abs(shift), across if shift > 0 else down)
+    places = [node("jnp.arange({}, {})", at, call("add", length, at)) for at in (row, column)]
+    return derive(
+        last,
+        [*last.shape[:-2], length],
+        [*last.strides[:-2], call("add", down, across)],
+        offset=call("add", last.offset, skipped),
+        get=lambda parent: node("{}[..., {}, {}]", parent, *places),
+        put=lambda parent, value: node("{}.at[..., {}, {}].set({})", parent, *places, value),
+    )
+
+
 @op("as_strided")
 def as_strided(input: View, size: Any, stride: Any, storage_offset: Any = None) -> View:
     offset = input.offset if storage_offset is None else storage_offset

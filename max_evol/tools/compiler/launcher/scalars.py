@@ -169,9 +169,16 @@ def compute(op: str, *values: Any) -> Any:
 def decide_flags(frame: FrameType) -> None:
     """Gives a function that is about to run a real bool for each stand-in for one."""
     variables = frame.f_locals
-    for name, value in list(variables.items()):
-        if _is_flag(value):
-            variables[name] = current().decide(unwrap(value))
+    held = (v if type(v) is dict else _attributes(v) for v in list(variables.values()))
+    for scope in (variables, *held):
+        for name, value in list(scope.items()):
+            if _is_flag(value) and value._owner is current():
+                scope[name] = current().decide(value._expr)
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    found = getattr(value, "__dict__", None)
+    return found if type(found) is dict else {}
 
 
 def _is_flag(value: Any) -> bool:

@@ -98,6 +98,9 @@ class Tensor(torch.Tensor, Named):
         return "a tensor"
 
     def __format__(self, spec: str) -> str:
+        if not frames.is_in_message():
+            note = f"The text at {frames.place()} lacks a tensor's value: jax.jit cannot see it."
+            current().session.notes[note] = None
         return repr(self)
 
 

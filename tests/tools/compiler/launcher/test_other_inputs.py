@@ -1,6 +1,7 @@
 """Sources whose example hides a difference: the port is right at other inputs, or says why not."""
 
 import contextlib
+import types
 
 import jax
 import numpy as np
@@ -188,6 +189,18 @@ def asks_there(x):
     return launching(scaled, x, 8) + one_if(len(x) > 64)
 
 
+def one_if_big(options):
+    return 1 if options.big is True else 0
+
+
+def asks_an_object(x):
+    return launching(scaled, x, 8) + one_if_big(types.SimpleNamespace(big=len(x) > 64))
+
+
+def looks_up_an_item(x):
+    return launching(scaled, x, 8) * {"1.0": 0.5}.get(f"{x[0].item()}", 1.0)
+
+
 def indexes(x):
     return launching(scaled, x, len(x)) + x[5] + x[-7]
 
@@ -235,6 +248,7 @@ RIGHT = [
     (caches, [X], [X[:5]]),
     (asks_here, [X], [torch.ones(100)]),
     (asks_there, [X], [torch.ones(100)]),
+    (asks_an_object, [X], [torch.ones(100)]),
     (checks, [X], [X[:5]]),
 ]
 
@@ -290,6 +304,11 @@ def test_large_integers_are_right_under_x64_and_small_ones_need_none(function, s
     with jax.enable_x64(True):
         assert port.forward(X.numpy(), large)[0] == want
     assert "REQUIRES_X64" not in build.emit(program, build.default_schedule(program, "tpu"), "tpu")
+
+
+def test_text_made_of_a_tensors_value_is_noted():
+    (note,) = traced(source(looks_up_an_item), [X]).notes
+    assert "lacks a tensor's value" in note
 
 
 def test_an_operation_has_one_row():

@@ -16,15 +16,15 @@ _MACHINERY = (
     f"{Path(torch.__file__).parent}/",
     f"{Path(triton.__file__).parent}/",
     f"{Path(__file__).parents[2]}/",
-    f"{Path(contextlib.__file__).parent}/importlib/",
-    contextlib.__file__,
     "<",
 )
+_STANDARD = f"{Path(contextlib.__file__).parent}/"
 _MAX_MESSAGE = 400
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_MACHINERY)
+    installed = "/site-packages/" in file or "/dist-packages/" in file
+    return not file.startswith(_MACHINERY) and (installed or not file.startswith(_STANDARD))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from max_evol.tools.capture import gradients, tensors
+from max_evol.tools.capture import autocast, gradients, rebinding, state, tensors
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import on_device
 from max_evol.tools.capture.host import Watched
@@ -22,6 +22,7 @@ class Inputs:
     parameters: dict[str, torch.Tensor]
     result_keys: tuple[str, ...] = ()  # given, they ask for the backward pass too
     unit_cotangents: bool = False  # ones, as `loss.backward()` gives, in place of random numbers
+    twins: tuple[tuple[int, int], ...] = ()  # positions among the tensors that get one copy
 
     def tensors(self) -> list[torch.Tensor]:
         return tensors.within((self.args, self.parameters))
@@ -41,24 +42,32 @@ class Call:
     launches: Launches
     host_operations: set[str]
     cotangents: dict[str, torch.Tensor] = field(default_factory=dict)
+    returned: tuple[torch.Tensor, ...] = ()  # by the source itself
+    written: tuple[int, ...] = ()  # positions among `inputs`
 
 
 def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
     contrary = launches.mode.contrary
 
+    given: list[torch.Tensor] = []
+
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        return tensors.laid_out(tensor, tensors.strides_of(tensor), contrary)
+        twin = [given[first] for first, second in inputs.twins if second == len(given)]
+        strides = tensors.strides_of(tensor)
+        given.append(twin[0] if twin else tensors.laid_out(tensor, strides, contrary))
+        return given[-1]
 
     args, parameters = tensors.mapped(copy, (inputs.args, inputs.parameters))
-    given = tensors.within((args, parameters))
     torch.manual_seed(0)  # for host code that draws random numbers
     with (
+        state.undone(loaded.module, loaded.call) as before,
         with_parameters(loaded, parameters),
         blamed("running the source", loaded.file),
         torch.no_grad(),
         on_device(),
         intercepted(launches),
-        Watched(contrary, launches.mode.precise) as host,
+        autocast.Unchanged(),
+        Watched(contrary, launches.mode.precise, launches.unwritten) as host,
     ):
         returned: Any
         cotangents: dict[str, torch.Tensor] = {}
@@ -70,6 +79,8 @@ def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
             )
         else:
             returned = call_source(loaded.call, args)
+            held = list(loaded.parameters.values())
+            rebinding.write_back(loaded.call, before.changes(), held, returned, tensors.storage_id)
         if launches.compiled:
             torch.cuda.synchronize()
         # A parameter that is returned must not change back when its old data is restored.
@@ -79,10 +90,12 @@ def call(loaded: Loaded, inputs: Inputs, launches: Launches) -> Call:
     for name, after in parameters.items():  # batch_norm updates its buffers without declaring it
         if not tensors.same_bits(after, inputs.parameters[name]):
             written.add(tensors.storage_id(after))
-    changed = [tensor for tensor in given if tensors.storage_id(tensor) in written]
+    positions = tuple(i for i, t in enumerate(given) if tensors.storage_id(t) in written)
+    changed = [given[i] for i in positions]
     outputs: dict[str, torch.Tensor] = {}
     tree = tensors.tree_of(returned if cotangents else _results(returned, changed), "out", outputs)
-    return Call(given, tree, outputs, launches, host.operations, cotangents)
+    own = tuple(tensors.within(returned))
+    return Call(given, tree, outputs, launches, host.operations, cotangents, own, positions)
 
 
 def _results(returned: Any, changed: list[torch.Tensor]) -> Any:

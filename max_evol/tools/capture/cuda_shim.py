@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -89,7 +89,24 @@ _ANSWERS: dict[str, object] = {
     "reset_peak_memory_stats": None,
     "memory_allocated": 0,
     "max_memory_allocated": 0,
+    "memory_reserved": 0,
+    "max_memory_reserved": 0,
+    "get_arch_list": ["sm_90"],
+    "get_rng_state": torch.zeros(16, dtype=torch.uint8, device="cpu"),  # a seed and an offset
+    "set_rng_state": None,
+    "set_stream": None,
 }
+_ACCELERATOR_ANSWERS = _ANSWERS | {
+    "current_accelerator": torch.device("cuda"),
+    "current_device_index": 0,
+    "current_device_idx": 0,
+    "set_device_index": None,
+    "set_device_idx": None,
+    "get_memory_info": _ANSWERS["mem_get_info"],
+}
+del _ACCELERATOR_ANSWERS["get_device_capability"]  # there it is a table of dtypes
+# Autocast must be on where the source turns it on.
+_AS_USERS = ("torch.amp.autocast_mode", "torch.cuda.amp.common")
 _GUARDS = ("device", "device_of", "_DeviceGuard", "Stream", "Event")
 _ATTRIBUTES = {"is_cuda": True, "is_cpu": False, "device": _CUDA}
 _DRIVER = SimpleNamespace(
@@ -132,6 +149,15 @@ def pretend_cuda() -> Iterator[None]:
 
         for name, answer in _ANSWERS.items():
             replace(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
+        for name in _ACCELERATOR_ANSWERS.keys() & vars(torch.accelerator).keys():
+            real = getattr(torch.accelerator, name)
+            replace(torch.accelerator, name, _answering(real, _ACCELERATOR_ANSWERS[name]))
+        replace(torch.accelerator, "device_index", _Inert)
+        # A build of PyTorch without CUDA lacks this one.
+        raw_stream = mock.patch.object(
+            torch._C, "_cuda_getCurrentRawStream", _DRIVER.get_current_stream, create=True
+        )
+        stack.enter_context(raw_stream)
         for name in _GUARDS:
             replace(torch.cuda, name, _Inert)
         for name in ("range_push", "range_pop"):
@@ -151,7 +177,8 @@ def _is_user(frame: FrameType | None) -> bool:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "") if frame else "torch"
     # PyTorch's own Triton launchers are sources like any other.
-    return module.partition(".")[0] not in ("torch", "max_evol") or "_triton_ops" in module
+    outside = module.partition(".")[0] not in ("torch", "max_evol")
+    return outside or "_triton_ops" in module or module in _AS_USERS
 
 
 def _answering(real: Callable[..., object], answer: object) -> Callable[..., object]:
@@ -166,6 +193,26 @@ def _names_cuda(value: object) -> bool:
     if isinstance(value, torch.device):
         return bool(value.type == "cuda")
     return type(value) is int or (isinstance(value, str) and value.startswith("cuda"))
+
+
+def goes_to_host(targets: Iterable[object]) -> bool | None:
+    """Whether these arguments of `Tensor.to` name the CPU. None if they name no device."""
+    for target in targets:
+        if _names_cuda(target):
+            return False
+        if isinstance(target, str | torch.device) and str(target).startswith("cpu"):
+            return True
+    return None
+
+
+def _moved(tensor: torch.Tensor, result: torch.Tensor, to_host: bool | None) -> torch.Tensor:
+    """Between the host and a GPU there is always a copy. A storage remembers `.cpu()`."""
+    if to_host is None or tensor.layout != torch.strided:
+        return result
+    if result is tensor and to_host != getattr(tensor.untyped_storage(), "on_host", False):
+        result = tensor.clone()
+    vars(result.untyped_storage())["on_host"] = to_host
+    return result
 
 
 def _default_to_cpu(context: object, device: object) -> None:
@@ -183,12 +230,15 @@ class _OnCpu(TorchFunctionMode):
     ) -> object:
         kwargs = dict(kwargs or {})
         name = getattr(func, "__name__", "")
+        to_host = None
+        if name in ("to", "cpu", "cuda") and _is_user(sys._getframe(1)):
+            to_host = goes_to_host([name, *args[1:], kwargs.get("device")])
         if name == "__get__":
             attribute = getattr(func.__self__, "__name__", "")
             if attribute in _ATTRIBUTES and _is_user(sys._getframe(1)):
                 return _ATTRIBUTES[attribute]
         elif name in ("cuda", "pin_memory"):
-            return args[0]
+            return _moved(args[0], args[0], to_host)
         elif name == "get_device" and _is_user(sys._getframe(1)):
             return 0
         elif name == "record_stream":
@@ -198,4 +248,5 @@ class _OnCpu(TorchFunctionMode):
         if _names_cuda(kwargs.get("device")):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return result if to_host is None else _moved(args[0], result, to_host)

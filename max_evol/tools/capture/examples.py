@@ -16,8 +16,8 @@ from max_evol.tools.capture import sparse, tensors
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import has_gpu, on_device
 from max_evol.tools.capture.host import Limited, ShapesOnly
-from max_evol.tools.capture.knobs import Knobs
 from max_evol.tools.capture.launch import Launches, intercepted
+from max_evol.tools.capture.literals import SizeLiterals
 from max_evol.tools.capture.load import Loaded
 from max_evol.tools.capture.records import Source
 from max_evol.tools.capture.spec import TensorSpec, parse_input, read_source, refusal
@@ -56,8 +56,8 @@ def examples_of(source: Source, loaded: Loaded) -> Examples:
     module = loaded.module
 
     def family() -> Family:
-        knobs = Knobs(module, read_source(Path(loaded.file)), fixed_sizes(loaded))
-        return Family(knobs.values, knobs.builder)
+        literals = SizeLiterals(module, read_source(Path(loaded.file)), fixed_sizes(loaded))
+        return Family(literals.values, literals.builder)
 
     optional = (getattr(module, name, None) for name in ("get_bench_inputs", "get_check_inputs"))
     return Examples(module.get_inputs, next(optional), next(optional), family)

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from max_evol.tools.capture import cuda_shim, tensors
@@ -31,12 +32,18 @@ class _Mode(TorchDispatchMode):
 class Watched(_Mode):
     """Poisons uninitialised tensors, and notes the operations and the storages that they write."""
 
-    def __init__(self, contrary: bool, precise: bool = False) -> None:
-        """With `precise`, sums are formed in float64 and rounded once."""
+    def __init__(
+        self, contrary: bool, precise: bool = False, unwritten: dict[int, object] | None = None
+    ) -> None:
+        """With `precise`, sums are formed in float64 and rounded once.
+
+        `unwritten` is kept up to date with the storages from `empty` that nothing has written.
+        """
         super().__init__()
         self.contrary, self.precise = contrary, precise
         self.operations: set[str] = set()
         self.written: set[int] = set()
+        self.unwritten = {} if unwritten is None else unwritten
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -55,9 +62,15 @@ class Watched(_Mode):
             if parameter.alias_info and parameter.alias_info.is_write:
                 targets = tensors.within((given | (kwargs or {})).get(parameter.name))
                 self.written |= {tensors.storage_id(target) for target in targets}
+                for target in targets:
+                    self.unwritten.pop(tensors.storage_id(target), None)
         if name.startswith(_UNINITIALISED) and result.layout == torch.strided:
             with torch._C.DisableTorchFunction():
                 tensors.poison(result, self.contrary)
+                # The reference keeps another storage from taking the address.
+                self.unwritten[tensors.storage_id(result)] = StorageWeakRef(
+                    result.untyped_storage()
+                )
         return result
 
 

@@ -45,6 +45,7 @@ class Launches:
     launchers: list[str] = field(default_factory=list)  # the outermost first
     differentiable: bool = False  # a kernel was launched by a `torch.autograd.Function`
     written: set[int] = field(default_factory=set)  # storages, by address
+    unwritten: dict[int, object] = field(default_factory=dict)  # those still as `empty` made them
     # Each holds its tensor, so that no other storage can take the address.
     buffers: dict[int, tuple[torch.Tensor, Buffer]] = field(default_factory=dict)
 
@@ -80,6 +81,12 @@ def _tune(launches: Launches, tuner: Any, args: tuple[Any, ...], kwargs: dict[st
     preferred = _representatives(configs)
     launches.choices = max(launches.choices, len(preferred))
     pending = [*reversed(configs), preferred[launches.choice % len(preferred)]]
+    # Triton resets these after tuning and never again, so a source can count on zeros only where
+    # it has put nothing else.
+    for name in tuner.reset_to_zero:
+        tensor = _tensor((named | kwargs).get(name))
+        if tensor is not None and tensors.storage_id(tensor) in launches.unwritten:
+            tensor.zero_()
     while True:
         config = tuner.best_config = pending.pop()
         if config.pre_hook:
@@ -123,7 +130,9 @@ def _launch(
     launches.launchers += _callers()
     launches.differentiable |= _in_autograd_function()
     stored_to = (_tensor(bound.arguments[i][1]) for i in bound.kernel.written)
-    launches.written |= {tensors.storage_id(found) for found in stored_to if found is not None}
+    for storage in {tensors.storage_id(found) for found in stored_to if found is not None}:
+        launches.written.add(storage)
+        launches.unwritten.pop(storage, None)
     return result
 
 

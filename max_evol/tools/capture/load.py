@@ -22,12 +22,13 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import KernelInterface
 
-from max_evol.tools.capture import function_apply, importing, operators
+from max_evol.tools.capture import function_apply, importing, keywords, operators, state
 from max_evol.tools.capture.blame import blamed
 from max_evol.tools.capture.cuda_shim import has_gpu, on_device
 from max_evol.tools.capture.launch import Launches, intercepted
+from max_evol.tools.capture.overlap import Overlap
 from max_evol.tools.capture.records import Source
-from max_evol.tools.capture.script import Recorder, without_benchmarks
+from max_evol.tools.capture.script import Called, Recorder, without_benchmarks
 from max_evol.tools.capture.spec import read_source, refusal, suggestion
 from max_evol.tools.failure import FailureError
 
@@ -45,16 +46,24 @@ class Loaded:
     calls: tuple[tuple[Any, ...], ...] = ()  # a script's own arguments to `call`
     left_out: dict[str, str] = field(default_factory=dict)  # parts of a script, and why
     others: dict[str, "Loaded"] = field(default_factory=dict)  # a script's further launchers
+    overlaps: tuple[tuple[Overlap, ...], ...] = ()  # for each of `calls`
 
 
 def load(source: Source) -> Loaded:
     """Imports the source once per process, and again only if its file changes."""
     is_file = os.path.isabs(source.location)
     text = read_source(Path(source.location)) if is_file else None
-    return _load(source.location, source.function, text)
+    loaded, as_built = _once(source.location, source.function, text)
+    as_built.restore()  # timing runs the model without undoing what it keeps
+    return loaded
 
 
 @functools.cache
+def _once(location: str, function: str | None, text: str | None) -> tuple[Loaded, state.Snapshot]:
+    loaded = _load(location, function, text)
+    return loaded, state.Snapshot(loaded.call)
+
+
 def _load(location: str, function: str | None, text: str | None) -> Loaded:
     # With this set, `triton.jit` would make interpreted functions, which have no IR.
     os.environ.pop("TRITON_INTERPRET", None)
@@ -142,16 +151,43 @@ def _script(path: Path, text: str) -> Loaded:
         raise _not_a_case_file(module, ["Model", "get_inputs"][hasattr(module, "Model") :], file)
     loaded = {}
     for name, found in launchers.items():
-        call, calls = found[0].function, tuple(each.args for each in found)
-        loaded[name] = Loaded(
-            module, call, _parameters(call), _identifier(path.stem), file, _digest(text), calls
-        )
+        call, kept = found[0].function, found
+        if not all(each.by_default for each in found):
+            if loaded:
+                left_out[name] = (
+                    "another launcher, called with keywords: give it a script of its own"
+                )
+                continue
+            call, kept = _with_keywords(found)
+        if len(kept) < len(found):
+            left_out[f"calls_of_{name}"] = "some pass other keywords, and are not checked"
+        calls, shared = tuple(c.args for c in kept), tuple(c.overlaps for c in kept)
+        named = _parameters(call), _identifier(path.stem)
+        loaded[name] = Loaded(module, call, *named, file, _digest(text), calls, overlaps=shared)
     first = loaded.pop(next(iter(loaded)))
     others = {name: other for name, other in loaded.items() if inspect.isfunction(other.call)}
     others = {name: other for name, other in others.items() if name.isidentifier()}
     for name in loaded.keys() - others.keys():
         left_out[name] = f"another launcher: port it as {path.name}:{name}"
     return replace(first, left_out=left_out, others=others)
+
+
+def _with_keywords(found: list[Called]) -> tuple[Callable[..., Any], list[Called]]:
+    """The launcher with its keywords as further arguments, and the calls that give just those."""
+    first = next(each for each in found if not each.by_default)
+    names = tuple(first.keywords)
+    if not inspect.isfunction(first.function) or not all(map(str.isidentifier, names)):
+        message = (
+            f"{first.name} is called with the keywords {', '.join(names)}, which a port cannot "
+            "take here: make them ordinary arguments, without `*` or `**`"
+        )
+        raise refusal("unsupported", message, *first.place)
+    kept = [
+        replace(each, args=(*each.args, *each.keywords.values()))
+        for each in found
+        if (each.names, tuple(each.keywords)) == (first.names, names)
+    ]
+    return keywords.by_position(first.function, first.names, names), kept
 
 
 def _model(module: ModuleType, file: str) -> Callable[..., Any]:

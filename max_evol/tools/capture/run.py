@@ -9,13 +9,21 @@ import numpy as np
 import torch
 import triton
 
-from max_evol.tools.capture.call import Inputs
+from max_evol.tools.capture.call import Call, Inputs
 from max_evol.tools.capture.cases import Collector, outline, store
 from max_evol.tools.capture.cuda_shim import has_gpu
-from max_evol.tools.capture.examples import Args, Builder, build, examples_of, shapes_only
+from max_evol.tools.capture.examples import (
+    Args,
+    Builder,
+    as_arguments,
+    build,
+    examples_of,
+    shapes_only,
+)
 from max_evol.tools.capture.load import Loaded, load
+from max_evol.tools.capture.overlap import Overlap, overlaps
 from max_evol.tools.capture.records import Capture, Case, Source
-from max_evol.tools.capture.reference import Reference, required
+from max_evol.tools.capture.reference import Reference, differences, required
 from max_evol.tools.capture.spec import refusal
 from max_evol.tools.failure import FailureError
 
@@ -60,6 +68,11 @@ def _capture(source: Source, loaded: Loaded, root: Path, seed: int) -> Capture:
     outline("example", "example", seed, inputs)  # refuses what no port can take
     example = required(loaded, inputs)
     _check(example)
+    for args, shared in zip(loaded.calls, loaded.overlaps, strict=True):
+        if shared:
+            _check_apart(loaded, Inputs(as_arguments(args, loaded.file), parameters), shared)
+    if shared := overlaps(inputs.args, loaded.file):
+        _check_apart(loaded, inputs, shared)
 
     collector = Collector(example, examples, root, seed)
     bench_args = None
@@ -102,6 +115,31 @@ def _check(example: Reference) -> None:
     if all(key in example.undefined and example.undefined[key].all() for key in outputs):
         message = "every output comes from uninitialised memory, or from programs that race"
         raise refusal("source", message, file)
+
+
+def _check_apart(loaded: Loaded, inputs: Inputs, shared: tuple[Overlap, ...]) -> None:
+    """Refuses a call whose results depend on memory that two of its arguments share."""
+    apart = required(loaded, inputs).first
+    written = [pair for pair in shared if {pair.first, pair.second} & set(apart.written)]
+    if not written:
+        return
+
+    def results(run: Call) -> Call:
+        values = (*run.returned, *(run.inputs[at] for at in apart.written))
+        return replace(run, outputs={str(at): value for at, value in enumerate(values)})
+
+    if all(pair.whole for pair in written):
+        twins = tuple((pair.first, pair.second) for pair in written)
+        together = required(loaded, replace(inputs, twins=twins)).first
+        one, other = results(apart), results(together)
+        shapes = [[tensor.shape for tensor in run.outputs.values()] for run in (one, other)]
+        if shapes[0] == shapes[1] and not differences(one, other, exact=not has_gpu()):
+            return
+    message = (
+        "two arguments share memory that the call writes, and a port takes separate arrays: "
+        "pass a clone, or wrap the call in a function that takes the tensor once"
+    )
+    raise refusal("unsupported", message, written[0].file, written[0].line)
 
 
 def _bench_inputs(builder: Builder, seed: int, file: str) -> Args:

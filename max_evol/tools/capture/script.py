@@ -5,7 +5,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
@@ -13,9 +13,10 @@ from unittest import mock
 import torch
 import triton.testing
 
-from max_evol.tools.capture import tensors
+from max_evol.tools.capture import state, tensors
 from max_evol.tools.capture.blame import is_users
 from max_evol.tools.capture.launch import Launches
+from max_evol.tools.capture.overlap import Overlap, overlaps
 
 MAX_CALLS = 8
 
@@ -30,6 +31,11 @@ class Called:
     args: tuple[Any, ...]  # as they were on entry
     launches: range  # which of the script's launches it made
     returns_tensors: bool
+    names: tuple[str, ...]  # of `args`
+    keywords: dict[str, Any]  # keyword-only arguments and those of `**kwargs`
+    by_default: bool  # whether the call could leave out all of `keywords`
+    overlaps: tuple[Overlap, ...]
+    place: state.Place
 
 
 @contextlib.contextmanager
@@ -50,7 +56,8 @@ class Recorder:
     def __init__(self, launches: Launches) -> None:
         self.calls: list[Called] = []
         self._launches = launches
-        self._open: dict[FrameType, tuple[str, Callable[..., Any], tuple[Any, ...], int]] = {}
+        self._open: dict[FrameType, tuple[Called, state.Snapshot]] = {}
+        self._changes: list[state.Change] = []
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -66,6 +73,9 @@ class Recorder:
             sys.monitoring.set_events(tool, 0)
             sys.monitoring.free_tool_id(tool)
             self._open.clear()
+            # What a model cached in the script's calls would hide its weights from the cases.
+            for change in reversed(self._changes):
+                change.undo()
 
     def launchers(self) -> dict[str, list[Called]]:
         """The distinct calls of each launcher, in the script's order."""
@@ -76,7 +86,8 @@ class Recorder:
             # A function that takes tensors and returns none is more often a test than a launcher.
             returning = [call for call in plain if call.returns_tensors]
             if call := next(iter([*reversed(returning), *plain, *nested]), None):
-                outline = repr(tensors.mapped(lambda t: (t.shape, t.stride(), t.dtype), call.args))
+                given = call.args, call.keywords, [(o.first, o.second) for o in call.overlaps]
+                outline = repr(tensors.mapped(lambda t: (t.shape, t.stride(), t.dtype), given))
                 chosen.setdefault(call.name, {}).setdefault(outline, call)
         return {name: list(calls.values())[:MAX_CALLS] for name, calls in chosen.items()}
 
@@ -88,25 +99,56 @@ class Recorder:
         args = [given.locals[name] for name in given.args[: code.co_argcount]]
         args += given.locals[given.varargs] if given.varargs else ()
         found = _callable(code, frame.f_globals, args)
-        if found and tensors.within(found[2]):
-            with tensors.unobserved():
-                copies = tensors.mapped(_copy, tuple(found[2]))
-            self._open[frame] = (*found[:2], copies, len(self._launches.kernels))
+        keywords = {name: given.locals[name] for name in given.args[code.co_argcount :]}
+        keywords |= given.locals[given.keywords] if given.keywords else {}
+        if not found or not tensors.within((found[2], keywords)):
+            return None
+        name, function, passed = found
+        names = given.args[: code.co_argcount]
+        names += [f"{given.varargs}_{i}" for i in range(len(args) - len(names))]
+        caller = frame.f_back
+        while caller and not _is_scripts(caller.f_code):
+            caller = caller.f_back
+        place = (caller.f_code.co_filename, caller.f_lineno) if caller else (None, None)
+        with tensors.unobserved():
+            copies, named = tensors.mapped(_copy, (tuple(passed), keywords))
+            shared = overlaps((passed, keywords), *place)
+        called = Called(
+            name,
+            function,
+            copies,
+            launches=range(len(self._launches.kernels), 0),
+            returns_tensors=False,
+            names=tuple(names[len(args) - len(passed) :]),
+            keywords=named,
+            by_default=_are_defaults(function, keywords),
+            overlaps=shared,
+            place=place,
+        )
+        stateful = (function, frame.f_globals) if isinstance(function, torch.nn.Module) else ()
+        self._open[frame] = called, state.Snapshot(*stateful)
         return None
 
     def _leave(self, code: CodeType, offset: int, returned: object) -> object:
         if not _is_scripts(code):
             return sys.monitoring.DISABLE
         if opened := self._open.pop(sys._getframe(1), None):
-            name, function, args, first = opened
-            if launches := range(first, len(self._launches.kernels)):
+            called, before = opened
+            self._changes += before.changes()
+            if launches := range(called.launches.start, len(self._launches.kernels)):
                 results = bool(tensors.within(returned))
-                self.calls.append(Called(name, function, args, launches, results))
+                self.calls.append(replace(called, launches=launches, returns_tensors=results))
         return None
 
 
 def _is_scripts(code: CodeType) -> bool:
     return is_users(code.co_filename) and not code.co_filename.startswith(_INSTALLED)
+
+
+def _are_defaults(function: Any, keywords: dict[str, Any]) -> bool:
+    body = inspect.unwrap(function.forward if isinstance(function, torch.nn.Module) else function)
+    defaults = getattr(body, "__kwdefaults__", None) or {}
+    return all(name in defaults and defaults[name] is value for name, value in keywords.items())
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

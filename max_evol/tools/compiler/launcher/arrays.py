@@ -31,6 +31,7 @@ class Storage:
     densified: bool = False  # the user's code has called `contiguous` on it
     launched: bool = False
     is_cotangent: bool = False
+    on_host: bool = False  # it comes from `.cpu()`
     # Storages copied to or from this one, which at some sizes PyTorch would have made the same
     # memory, each with the condition that rules those sizes out, or the function that knows it.
     twins: list[tuple["Storage", Any]] = field(default_factory=list)

@@ -2,17 +2,20 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from max_evol.tools.capture import data, sparse
+from max_evol.tools.capture import data, rebinding, sparse, state
 from max_evol.tools.capture.load import Loaded
 from max_evol.tools.capture.records import Array, Case
-from max_evol.tools.compiler.launcher import arguments, autograd
+from max_evol.tools.compiler.launcher import arguments, autograd, tensors
 from max_evol.tools.compiler.launcher.arguments import ArrayHint
 from max_evol.tools.compiler.launcher.ops.sparse import Sparse
+from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.runs import Host, Run
 from max_evol.tools.failure import Failure, FailureError
 
@@ -30,9 +33,21 @@ def forward(loaded: Loaded) -> Host:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = {id(tensor): kwargs.pop(name) for name, tensor in loaded.parameters.items()}
-        with _holding(loaded.call, given):
+        with _unprofiled():
+            shared = state.globals_of(loaded.module, loaded.call)
+        with _holding(loaded.call, given) as before:
             args, kwargs = sparse.joined((args, kwargs), Sparse)
-            return sparse.split(loaded.call(*args, **kwargs))
+            returned = sparse.split(loaded.call(*args, **kwargs))
+            with _unprofiled():
+                changes = before.changes()
+                counters = [change for change in shared.changes() if change.counts()]
+            held = list(given.values())
+            for change in (
+                *rebinding.write_back(loaded.call, changes, held, returned, _memory_of),
+                *counters,
+            ):
+                current().session.notes[_not_kept(loaded, change.name)] = None
+            return returned
 
     is_method = function is not loaded.call
     docstring = inspect.cleandoc(function.__doc__) if is_method and function.__doc__ else None
@@ -79,14 +94,41 @@ def _function(call: Any) -> tuple[Any, inspect.Signature]:
     return function, inspect.signature(function)
 
 
+def _memory_of(tensor: torch.Tensor) -> object:
+    return tensors.state_of(tensor).storage if tensors.is_traced(tensor) else None
+
+
+def _not_kept(loaded: Loaded, name: str) -> str:
+    file, line = state.assigned_at(loaded.call, name)
+    place = f" at {Path(file).name}:{line}" if file else ""
+    return (
+        f"The source changes `{name}`{place}. The port keeps nothing between calls, so each acts "
+        "as the source's first. To carry a value over, pass it or register it as a buffer."
+    )
+
+
 @contextlib.contextmanager
-def _holding(model: object, stand_ins: dict[int, Any]) -> Iterator[None]:
-    """Puts stand-ins in the place of a model's tensors, also where two modules share one."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            for table in (module._parameters, module._buffers, vars(module)):
-                stack.callback(table.update, dict(table))
-                stack.callback(table.clear)  # also of what the call itself keeps there
-                table.update({n: stand_ins[id(t)] for n, t in table.items() if id(t) in stand_ins})
+def _unprofiled() -> Iterator[None]:
+    """The trace watches every Python call, which makes a walk over many objects slow."""
+    watcher = sys.getprofile()
+    sys.setprofile(None)
+    try:
         yield
+    finally:
+        sys.setprofile(watcher)
+
+
+@contextlib.contextmanager
+def _holding(model: object, stand_ins: dict[int, Any]) -> Iterator[state.Snapshot]:
+    """Puts stand-ins in the place of a model's tensors, also where two modules share one."""
+    with _unprofiled():
+        before = state.Snapshot(model)
+        for module in state.modules_of(model):
+            for table in (module._parameters, module._buffers, vars(module)):
+                table.update({n: stand_ins[id(t)] for n, t in table.items() if id(t) in stand_ins})
+        holding = state.Snapshot(model)
+    try:
+        yield holding
+    finally:
+        with _unprofiled():
+            before.restore()

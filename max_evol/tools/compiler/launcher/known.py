@@ -17,6 +17,8 @@ def remember(result: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
     inputs = _views([args, list(kwargs.values())])
     is_new = isinstance(result, View) and result not in inputs and "empty" not in name
     if is_new and all(view.recipe for view in inputs):
+        if name in ("cpu", "cuda", "to"):  # a recipe runs on the CPU
+            name, args, kwargs = "to", args[:1], {"dtype": getattr(torch, result.dtype)}
         result.recipe = name, args, kwargs
 
 

@@ -167,7 +167,8 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             f"{reason or 'compute it outside, and pass its result as an argument'}"
         )
     with torch._C.DisableTorchFunction():
-        positional = inward(tuple(args))
+        device = (kwargs["device"],) if name == "to" and "device" in kwargs else ()
+        positional = inward((*args, *device))
         named = {key: inward(value) for key, value in kwargs.items() if key not in _IGNORED}
         target = positional[0] if in_place else named.pop("out", None)
         try:

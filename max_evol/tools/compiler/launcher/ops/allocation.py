@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from max_evol.tools.capture.cuda_shim import goes_to_host
 from max_evol.tools.compiler import dtypes
 from max_evol.tools.compiler.launcher import algebra, arrays, frames
 from max_evol.tools.compiler.launcher.arrays import View, read, read_as, shape_of, type_of
@@ -213,7 +214,11 @@ def to(
         elif isinstance(target, torch.dtype) or target in dtypes.BITS:
             dtype = target
     name = dtype_name(dtype, input.dtype)
+    to_host = goes_to_host(targets)
+    on_host = input.storage.on_host if to_host is None else to_host
+    copy = copy or on_host != input.storage.on_host
     result = input if name == input.dtype and not copy else _converted(input, name)
+    result.storage.on_host = on_host
     return views.contiguous(result) if memory_format is torch.contiguous_format else result
 
 

@@ -7,7 +7,7 @@ import torch
 from max_evol.tools.compiler import dtypes
 from max_evol.tools.compiler.launcher import arrays, frames, known
 from max_evol.tools.compiler.launcher.arrays import View
-from max_evol.tools.compiler.launcher.ops import indexing, views
+from max_evol.tools.compiler.launcher.ops import allocation, indexing, views
 from max_evol.tools.compiler.launcher.ops.registry import OPS, PROPERTIES, axis, op, promoted
 from max_evol.tools.compiler.launcher.recorder import current
 from max_evol.tools.compiler.launcher.scalars import Shape, wrap
@@ -63,7 +63,17 @@ def detach(input: View) -> View:
 PROPERTIES["data"] = detach
 
 
-@op("cuda", "cpu", "requires_grad_", "record_stream", "resolve_conj", "retain_grad")
+@op("cpu")
+def cpu(input: View, memory_format: Any = None) -> View:
+    return allocation.to(input, "cpu", memory_format=memory_format)
+
+
+@op("cuda")
+def cuda(input: View, *args: object, **kwargs: object) -> View:
+    return allocation.to(input, "cuda")
+
+
+@op("requires_grad_", "record_stream", "resolve_conj", "retain_grad")
 def unchanged(input: View, *args: object, **kwargs: object) -> View:
     return input
 

@@ -19,8 +19,8 @@ _NOT_SIZES = frozenset(_AXIS_WORDS.split())
 type Namer = ast.AST | None  # the assignment or the call that gives a literal a name
 
 
-class Knobs:
-    """A named size is a knob of its own. Bare literals of one value move together."""
+class SizeLiterals:
+    """A named size moves alone. Bare literals of one value move together."""
 
     def __init__(self, module: ModuleType, text: str, fixed: set[int]) -> None:
         self._module = module

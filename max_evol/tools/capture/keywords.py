@@ -1,0 +1,20 @@
+"""Gives a script's keyword arguments a position, since a case holds positional ones alone."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def by_position(
+    function: Callable[..., Any], positional: tuple[str, ...], keywords: tuple[str, ...]
+) -> Callable[..., Any]:
+    """A function that takes `keywords` after the positional arguments, and passes them by name."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(n, kind) for n in (*positional, *keywords)])
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        return function(*(given[n] for n in positional), **{n: given[n] for n in keywords})
+
+    vars(forward)["__signature__"] = signature
+    return forward

@@ -8,6 +8,7 @@ import torch
 from max_evol.tools.capture import tensors
 from max_evol.tools.capture.call import Inputs
 from max_evol.tools.capture.reference import Reference, differences
+from max_evol.tools.capture.ttir.parse import walk
 from max_evol.tools.capture.ttir.state import Mode
 from max_evol.tools.failure import FailureError
 
@@ -15,6 +16,12 @@ MAX_VARIATION_WORK = 10**9
 
 _TILE_ALWAYS_ALLOWED = 1 << 14
 _NOISE = 0.05  # of the output's size: past this, the source's answer is mostly rounding
+_MASKED_GROWTH = 16
+# What a kernel may newly do in a variation without putting the whole port at risk.
+_ARITHMETIC = (
+    *("arith.", "math.", "scf.if", "scf.yield", "tt.extern_elementwise", "tt.precise_"),
+    *("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reduce", "tt.call", "tt.return"),
+)
 
 # Says what is wrong with a variation, given the example and the variation.
 type Objection = Callable[[Reference, Reference], str | None]
@@ -98,6 +105,33 @@ def _ignores_input(example: Reference, variation: Reference) -> str | None:
     return "the source ignores part of its input"
 
 
+def _other_path(example: Reference, variation: Reference) -> str | None:
+    """Every case is traced, so one that does other work could cost the port that was asked for."""
+    before, after = example.first, variation.first
+    kernels = [[kernel.name for kernel in run.launches.kernels] for run in (before, after)]
+    new = _instructions(variation) - _instructions(example)
+    same = kernels[0] == kernels[1] and after.host_operations <= before.host_operations
+    if same and all(name.startswith(_ARITHMETIC) for name in new):
+        return None
+    return "the source then does other work: to check it, add such inputs to get_check_inputs()"
+
+
+def _instructions(reference: Reference) -> set[str]:
+    regions = (r for kernel in reference.first.launches.kernels for r in kernel.functions.values())
+    return {op.name for region in regions for op in walk(region)}
+
+
+def _is_no_mask(example: Reference, variation: Reference) -> str | None:
+    before, after = (
+        max(
+            np.abs(np.nan_to_num(_defined(run, key), nan=0, neginf=0, posinf=0)).max(initial=0)
+            for key in run.first.outputs
+        )
+        for run in (example, variation)
+    )
+    return "the lowest number reaches the output" if after > _MASKED_GROWTH * before else None
+
+
 def _depends_on_config(example: Reference, variation: Reference) -> str | None:
     reason = _disagreement(variation)
     return reason if reason and not (example.budget and _disagreement(example)) else None
@@ -138,6 +172,8 @@ def _error(reference: Reference, key: str) -> float:
 
 OTHER_VALUES: tuple[Objection, ...] = (_undefined,)
 OTHER_MAGNITUDE: tuple[Objection, ...] = (_undefined, _overflows, _is_noise, _disputed)
+TURNED_ON: tuple[Objection, ...] = (_other_path, *OTHER_MAGNITUDE)
+MASKED: tuple[Objection, ...] = (_is_no_mask, *OTHER_MAGNITUDE)
 NOT_FINITE: tuple[Objection, ...] = (_nothing_to_compare, _is_noise, _disputed)
 OTHER_SIZE: tuple[Objection, ...] = (
     _larger_tiles,
@@ -147,3 +183,4 @@ OTHER_SIZE: tuple[Objection, ...] = (
     _depends_on_config,
 )
 OTHER_GRADIENT: tuple[Objection, ...] = (_larger_tiles, _undefined, _overflows, _is_noise)
+TURNED_ON_GRADIENT: tuple[Objection, ...] = (_other_path, *OTHER_GRADIENT)

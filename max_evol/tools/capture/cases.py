@@ -87,6 +87,7 @@ class Collector:
     dropped: dict[str, str] = field(default_factory=dict)
     # One case of each size, with the kernels that it launches.
     _sized: list[tuple[Case, Inputs, list[str]]] = field(default_factory=list)
+    _turned_on: tuple[Case, Inputs] | None = None
 
     def collect(self, bench: Args | None) -> None:
         self._keep("example", "example", self.example)
@@ -103,6 +104,10 @@ class Collector:
             self._first_admitted(
                 variation.name, variation.purpose, base, candidates, variation.objections
             )
+        self._first_admitted("masked", "magnitude", base, values.masked(base), admit.MASKED)
+        turned_on = values.nonzero_scalars(base.inputs, base.loaded.call)
+        if kept := self._first_admitted("nonzero", "seed", base, turned_on, admit.TURNED_ON):
+            self._turned_on = self.cases[-1], kept.inputs
         if self.example.first.launches.differentiable:
             self._gradients()
 
@@ -121,13 +126,23 @@ class Collector:
                 with self._dropping(f"gradient_{case.name}"):
                     self._keep_gradient(f"gradient_{case.name}", case, inputs, first)
                     paths.append(path)
+        if self._turned_on:
+            with self._dropping("gradient_nonzero"):
+                self._keep_gradient(
+                    "gradient_nonzero", *self._turned_on, first, admit.TURNED_ON_GRADIENT
+                )
 
     def _keep_gradient(
-        self, name: str, case: Case, inputs: Inputs, first: Reference | None = None
+        self,
+        name: str,
+        case: Case,
+        inputs: Inputs,
+        first: Reference | None = None,
+        objections: tuple[admit.Objection, ...] = admit.OTHER_GRADIENT,
     ) -> Reference:
         inputs = replace(inputs, result_keys=tuple(a.key for a in data.leaves(case.outputs)))
         if first:
-            reference = admit.admitted(first, inputs, admit.OTHER_GRADIENT)
+            reference = admit.admitted(first, inputs, objections)
         else:
             reference = required(self.example.loaded, inputs)
         stored = store(self.folder, name, "gradient", case.seed, reference)
@@ -181,13 +196,15 @@ class Collector:
         base: Reference,
         candidates: Iterable[Inputs],
         objections: tuple[admit.Objection, ...],
-    ) -> None:
+    ) -> Reference | None:
         budget = max(admit.MAX_VARIATION_WORK, 2 * base.first.launches.work)
         for inputs in candidates:
             with self._dropping(name):
-                self._keep(name, purpose, admit.admitted(base, inputs, objections, budget))
+                reference = admit.admitted(base, inputs, objections, budget)
+                self._keep(name, purpose, reference)
                 self.dropped.pop(name, None)
-                return
+                return reference
+        return None
 
     def _keep(self, name: str, purpose: str, reference: Reference, seed: int | None = None) -> None:
         seed = self._next_seed() if seed is None else seed

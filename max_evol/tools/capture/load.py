@@ -149,7 +149,7 @@ def _script(path: Path, text: str) -> Loaded:
             message = "the script has no launcher: put its launch in a function that takes tensors"
             raise refusal("source", message, file)
         raise _not_a_case_file(module, ["Model", "get_inputs"][hasattr(module, "Model") :], file)
-    loaded = {}
+    loaded: dict[str, Loaded] = {}
     for name, found in launchers.items():
         call, kept = found[0].function, found
         if not all(each.by_default for each in found):

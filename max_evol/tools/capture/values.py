@@ -1,8 +1,10 @@
 """Other values at the same sizes. Only floats change, so index tables and lengths stay valid."""
 
+import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -10,12 +12,15 @@ from max_evol.tools.capture import admit, tensors
 from max_evol.tools.capture.call import Inputs
 from max_evol.tools.capture.examples import Args, jittered
 from max_evol.tools.capture.reference import Reference
+from max_evol.tools.capture.ttir.facts import Kernel
+from max_evol.tools.capture.ttir.parse import walk
 
 type Change = Callable[[torch.Tensor], torch.Tensor]
 
 # On a tie, these turn a last-bit difference into a whole step.
 _ROUNDS_TO_INTEGERS = {"to_integer", "floor", "ceil", "round", "rint", "nearbyint", "llrint"}
 _REGROUPED = {"scan", "reduce", "reduce_prod"}
+_SCALING = {"arith.mulf", "arith.divf", "tt.precise_divf", "tt.dot", "math.fma"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,59 @@ def other_scalars(inputs: Inputs) -> Inputs | None:
     args = tuple(0.75 * arg if type(arg) is float else arg for arg in inputs.args)
     changed = any(type(arg) is float and arg != 0.75 * arg for arg in inputs.args)
     return replace(inputs, args=args) if changed else None
+
+
+def nonzero_scalars(inputs: Inputs, function: Any) -> list[Inputs]:
+    """A float of 0, passed or by default, mostly turns a feature off. All on, then each alone."""
+    args = (*inputs.args, *_defaults(function, len(inputs.args)))
+    zeros = [at for at, arg in enumerate(args) if type(arg) is float and arg == 0]
+    choices = [zeros, *([at] for at in zeros)] if len(zeros) > 1 else [zeros] * len(zeros)
+
+    def turned_on(chosen: list[int]) -> Inputs:
+        # They differ, so that a port cannot mistake one for another, and each is a probability.
+        new = {at: 0.75 / (2 + zeros.index(at)) for at in chosen}
+        given = args[: max(len(inputs.args), chosen[-1] + 1)]
+        return replace(inputs, args=tuple(new.get(at, arg) for at, arg in enumerate(given)))
+
+    return [turned_on(chosen) for chosen in choices]
+
+
+def _defaults(function: Any, given: int) -> Iterator[object]:
+    """Of the positional arguments after those given, as far as a case can hold them."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return
+    parameters = signature.parameters.values()
+    for parameter in [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][given:]:
+        if parameter.default is not None and type(parameter.default) not in (bool, int, float, str):
+            return
+        yield parameter.default
+
+
+def masked(base: Reference) -> list[Inputs]:
+    """For a softmax: rows of one tensor hold its dtype's lowest number, as a mask does."""
+    if "reduce_max" not in base.operations or base.operations.isdisjoint(("exp", "exp2")):
+        return []
+    data = [tensor for tensor in tensors.within(base.inputs.args) if _is_data(tensor)]
+    # Once that number is scaled, `x * s - max` is 0 or huge, by whether the two steps are fused.
+    on_host = not base.first.host_operations.isdisjoint(("mul", "div"))
+    if on_host or any(map(_scales_before_exp, base.first.launches.kernels)):
+        return []
+    if not data or data[-1].dim() < 2 or data[-1].element_size() == 1:
+        return []
+    rows = data[-1].detach().reshape(-1, data[-1].shape[-1]).clone()
+    rows[1::3] = torch.finfo(rows.dtype).min
+    mask = tensors.like(data[-1], rows.view(data[-1].shape))
+    args = tensors.mapped(lambda tensor: mask if tensor is data[-1] else tensor, base.inputs.args)
+    return [replace(base.inputs, args=args)] if len(rows) > 1 else []
+
+
+def _scales_before_exp(kernel: Kernel) -> bool:
+    own = (op.name for op in walk(kernel.body))
+    called = (op.name for f in kernel.functions.values() if f is not kernel.body for op in walk(f))
+    earlier = itertools.takewhile(lambda name: not name.startswith("math.exp"), own)
+    return not _SCALING.isdisjoint((*earlier, *called))
 
 
 def _is_data(tensor: torch.Tensor) -> bool:

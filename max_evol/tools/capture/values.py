@@ -49,8 +49,9 @@ def variations(base: Reference) -> list[Variation]:
         Variation("large", "magnitude", tuple(map(_scaled, (128, 16, 4))), finite),
         Variation("tiny", "magnitude", tuple(map(_scaled, (2**-10, 2**-5))), finite),
         Variation("negative", "magnitude", tuple(map(_negative, far)), finite, True),
-        Variation("nan", "special", (_sprinkled(nan),), not_finite, dots),
     ]
+    if "reduce_index" not in base.operations:  # an argmax over NaN depends on the lanes' order
+        chosen.append(Variation("nan", "special", (_sprinkled(nan),), not_finite, dots))
     # In a product, whether an infinity meets a zero first depends on how the terms are grouped.
     if "mul" not in base.operations or _REGROUPED.isdisjoint(base.operations):
         infinities = (_sprinkled(inf, -inf), _sprinkled(-inf))

@@ -47,7 +47,7 @@ FAMILIES = (
     _family(
         "an extremum",
         "reduction",
-        "reduce_max reduce_min reduce",
+        "reduce_max reduce_min reduce_index reduce",
         "reduce_max reduce_min argmax argmin sort top_k",
         f"max min {_ATOMICS}",
         "amax amin argmax argmin",

@@ -64,6 +64,8 @@ def describe(name: str, functions: dict[str, Region]) -> Kernel:
 def _operation(op: Op) -> str | None:
     if op.name == "tt.extern_elementwise":
         return libdevice.name_of(op)
+    if op.name == "tt.reduce" and len(op.types) == 2 and op.types[1].element.startswith("i"):
+        return "reduce_index"
     if op.name == "tt.reduce":
         return _REDUCTIONS.get((tiles.combiner(op) or "").removeprefix("arith.")[:3], "reduce")
     return _NAMES.get(op.name)

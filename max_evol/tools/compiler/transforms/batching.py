@@ -146,6 +146,7 @@ class _Batcher:
         total = make.op(
             "reduce", [kept], value.dtype, address.shape, op=name, axis=axis, keep=False
         )
+        make.ops[-1].attrs["spreads_nan"] = name == "max"
         own = self._shared_part(mask)
         op.args = [address, total, *([own] if own else [])]
         op.results = [make.new(value.dtype, address.shape)]

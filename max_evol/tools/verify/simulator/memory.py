@@ -13,7 +13,7 @@ from max_evol.tools.verify.simulator.evaluate import HazardError
 _NOBODY, _SEVERAL = -1, -2
 ATOMICS: dict[str, Any] = {
     "add": np.add,
-    "max": np.fmax,
+    "max": np.maximum,  # floats are compared by their bits, so NaN is the largest
     "min": np.fmin,
     "and": np.bitwise_and,
     "or": np.bitwise_or,

@@ -40,6 +40,8 @@ def _atomic(op: str, ref: Any, index: tuple, value: jax.Array, mask: Any = None)
     if jax.default_backend() != "cpu":
         return getattr(plgpu, f"atomic_{op}")(ref, index, value, mask=mask)
     old = ref[...]
+    if op == "min":  # a GPU compares the bits, so NaN is the largest
+        value = jnp.where(value == value, value, jnp.asarray(jnp.inf).astype(old.dtype))
     ref[...] = getattr(old.at[_live(ref, index, mask)], op)(value, mode="drop")
     return old[index]
 

@@ -99,7 +99,7 @@ def _store(
         **dict.fromkeys(("", "xchg"), lambda _, new: new),
         **{name: getattr(jnp, f"bitwise_{name}") for name in ("and", "or", "xor")},
         "add": jnp.add,
-        "max": jnp.fmax,
+        "max": jnp.maximum,
         "min": jnp.fmin,
     }
     combine = combiners[op]

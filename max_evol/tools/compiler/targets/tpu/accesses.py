@@ -100,7 +100,10 @@ class _Rewriter:
     def _updated(self, op: Op) -> Value:
         """Programs run one after another here, so a lock is always free when it is asked for."""
         make, old, value = self._make, op.result, op.args[1]
-        return value if op.attrs["op"] == "xchg" else make.binary(op.attrs["op"], old, value)
+        name = op.attrs["op"]
+        if name == "max" and "float" in old.dtype:  # Triton compares the bits, so NaN is largest
+            name = "max_or_nan"
+        return value if name == "xchg" else make.binary(name, old, value)
 
     def _mask_load(self, op: Op, tile: Value) -> None:
         make = self._make

@@ -56,7 +56,8 @@ def lower(launch: Launch, options: Options) -> Lowered:
     indexing, stage = placement.indexing, placement.stage
     for op in ir.walk(body):
         if op.kind == "reduce" and op.attrs["op"] == "max" and "float" in op.result.dtype:
-            op.attrs["skips_nan"] = not nans.may_spread_nan(body, indexing.axes, op)
+            spreads = op.attrs.get("spreads_nan") or nans.may_spread_nan(body, indexing.axes, op)
+            op.attrs["skips_nan"] = not spreads
     make = Materialiser(indexing, body, names)
     accesses.rewrite(body, make, placement)
     cleanup.remove_dead_code(body)

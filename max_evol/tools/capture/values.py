@@ -110,6 +110,8 @@ def masked(base: Reference) -> list[Inputs]:
     """For a softmax: rows of one tensor hold its dtype's lowest number, as a mask does."""
     if "reduce_max" not in base.operations or base.operations.isdisjoint(("exp", "exp2")):
         return []
+    if not base.operations.isdisjoint(("log", "log2")):  # such a maximum swallows a log-sum-exp
+        return []
     data = [tensor for tensor in tensors.within(base.inputs.args) if _is_data(tensor)]
     # Once that number is scaled, `x * s - max` is 0 or huge, by whether the two steps are fused.
     on_host = not base.first.host_operations.isdisjoint(("mul", "div"))

@@ -3,13 +3,12 @@
 They are plain Python numbers by the time JAX traces a port, and so have Python's semantics.
 """
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from max_evol.tools.compiler.syntax import Code, binary, conditional, literal, unary
 
@@ -65,7 +64,7 @@ _PREFIX: dict[str, tuple[str, Callable[..., Any]]] = {
 _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "cdiv": ("pl.cdiv", lambda a, b: (a + b - 1) // b),
     "next_power_of_2": ("pl.next_power_of_2", _next_power_of_2),
-    "float32": ("np.float32", lambda x: float(np.float32(x))),
+    "float32": ("np.float32", lambda x: ctypes.c_float(x).value),
     "bit_length": ("int.bit_length", int.bit_length),
     **{f.__name__: (f.__name__, f) for f in (min, max, abs, round, int, float, bool)},
     **{

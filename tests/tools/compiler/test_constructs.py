@@ -11,6 +11,7 @@ from max_evol.tools.capture.run import capture
 from max_evol.tools.compiler import build
 from max_evol.tools.compiler.launcher.trace import trace
 from max_evol.tools.compiler.schedule import Schedule
+from max_evol.tools.compiler.targets.tpu.backend import decisions
 from max_evol.tools.failure import FailureError
 from max_evol.tools.verify import outputs
 from tests.tools.compiler.launcher.harness import imported, ported, traced
@@ -85,6 +86,15 @@ def test_a_port_without_gradients_says_so(norm):
     claimed = outputs.claimed_by(found, text.encode())
     assert not any(case.gradient for case in claimed.cases)
     assert "gradients" in outputs.unclaimed(found, claimed)[0]
+
+
+def test_a_tpu_port_whose_backward_pass_is_refused_still_gives_its_decisions(tmp_path):
+    path = tmp_path / "wide_backward.py"
+    path.write_text(NORM.read_text().replace("dy * unit,", "dy * unit.to(tl.float64),"))
+    program = made(path, tmp_path)[1]
+    assert "Gradients are not ported" in build.emit(program, Schedule(), "tpu")
+    notes = " ".join(decisions(program, build.default_schedule(program, "tpu")))
+    assert "norm_kernel" in notes and "norm_backward_kernel" not in notes
 
 
 def edited_norm(folder, line):

@@ -1,12 +1,13 @@
 """What the rest of max_evol asks of the `tpu` target."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Mapping
 
 from max_evol.tools.compiler.emit.module import Module
 from max_evol.tools.compiler.emit.refusals import RefusedError
-from max_evol.tools.compiler.program import Launch, Program, launches
+from max_evol.tools.compiler.program import Launch, Program, forward_only, launches
 from max_evol.tools.compiler.schedule import Knob, Schedule
 from max_evol.tools.compiler.static import Number
 from max_evol.tools.compiler.targets.tpu.launch import write_launch
@@ -19,7 +20,10 @@ def emit(program: Program, schedule: Schedule) -> str:
 
 def decisions(program: Program, schedule: Schedule) -> list[str]:
     """What the port does differently from its source, and what in it is slow."""
-    return list(dict.fromkeys(_written(program, schedule)[1].notes))
+    with contextlib.suppress(RefusedError):  # then the port has left the backward pass out
+        if schedule.gradients:
+            return list(dict.fromkeys(_written(program, schedule)[1].notes))
+    return list(dict.fromkeys(_written(forward_only(program), schedule)[1].notes))
 
 
 def _written(program: Program, schedule: Schedule) -> tuple[str, Module]:

@@ -159,9 +159,9 @@ def _sized(current: Plan, knob: Knob) -> Knob:
     bindings = Bindings(current.launch)
     shapes = {tuple(map(bindings.resolve, v.shape)) for v in ir.values(current.launch.kernel.body)}
     others = {f"config.{k.name}": min(k.default, 512) for k in current.knobs}
-    budget = _PAGED_ELEMENTS if _cost(current)[0] else _BLOCK_ELEMENTS
-
     placement = current.placement()
+    paged = any(operand.kind == "paged" for operand in placement.operands)
+    budget = _PAGED_ELEMENTS if paged else _BLOCK_ELEMENTS
     host = Host(current.launch, placement.indexing, "narrow")
     held = (operand for operand in placement.operands if operand.kind == "block")
     blocks = [[n or 1 for n in Handover(operand, placement, host).block()] for operand in held]

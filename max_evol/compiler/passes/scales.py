@@ -73,12 +73,15 @@ class _Folder:
         test = static.call("gt", factor, 0)
         return all(static.evaluate(bindings.resolve(test), known) for known in bindings.examples)
 
-    def _mul(self, op: Op) -> None:
+    def _mul(self, op: Op) -> Value | None:
         for tile, other in (op.args, op.args[::-1]):
             factor = self._static(other)
             if tile.shape and factor is not None and self._is_positive(factor):
                 base, known = self._scaled.get(tile, (tile, 1))
-                self._scaled[op.result] = base, static.call("mul", known, factor)
+                self._scaled[op.result] = base, (both := static.call("mul", known, factor))
+                if base != tile and self._is_product(tile):
+                    return self._builder.binary("mul", base, both)
+        return None
 
     def _parts(self, value: Value) -> tuple[Value, Expr]:
         base, factor = self._scaled[value]

@@ -140,7 +140,7 @@ _CONSTANTS = [
 ]
 
 
-def _spelled(name):
+def spelled(name):
     return "tl." + name.replace("fp", "float").replace("bf", "bfloat")
 
 
@@ -161,16 +161,16 @@ def _casts(name):
         narrow = ["fp8e4nv", "fp8e5"] if name in ("fp16", "bf16", "fp32") else []
         targets = ["int1", *INTEGERS, *FLOATS, *narrow]
     results = [
-        Result(f"a.to({_spelled(target)})", undefined=_no_conversion(name, target))
+        Result(f"a.to({spelled(target)})", undefined=_no_conversion(name, target))
         for target in targets
         if target != name
     ]
     truncating = ["fp16", "bf16", "fp8e5"] if name == "fp32" else []
-    results += [f"a.to({_spelled(target)}, fp_downcast_rounding='rtz')" for target in truncating]
+    results += [f"a.to({spelled(target)}, fp_downcast_rounding='rtz')" for target in truncating]
     # The evaluator does not keep a NaN's payload, and only the inputs of this type have several.
     payloads = (lambda x: np.isnan(x.a)) if name == "fp8e5" else None
     results += [
-        Result(f"a.to({_spelled(target)}, bitcast=True)", unbounded=payloads)
+        Result(f"a.to({spelled(target)}, bitcast=True)", unbounded=payloads)
         for target, dtype in DTYPES.items()
         if dtype.itemsize == DTYPES[name].itemsize and len({name, target, "int1"}) == 3
     ]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.experimental.pallas.fuser  # or the first lowering does, and adds to every jit's key
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -66,6 +67,11 @@ def test_one_port_serves_each_type_and_flag_and_a_traced_offset(tmp_path, target
             assert got.dtype == dtype
             np.testing.assert_allclose(got.astype("f"), want, float(jnp.finfo(dtype).eps), 1e-5)
     assert rope._cache_size() == 3
+    # Tables whose rows are no multiple of the head's half were traced in bfloat16 alone.
+    odd = [draw(shape, np.float32) for shape in [(3, 32), (23, 23), (23, 23)]]
+    flat = [table.reshape(-1)[: 33 * 16].reshape(33, 16) for table in odd[1:]]
+    want = rotated(odd[0], *flat, 5, 1.0, False)
+    np.testing.assert_allclose(rope(*odd, 5, 1.0), want, 1e-6, 1e-5)
 
 
 def test_verify_holds_a_port_to_the_variants_that_it_lists(tmp_path):

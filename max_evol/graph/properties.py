@@ -63,10 +63,10 @@ class FinalChecks:
 
     def _widen(self) -> None:
         state, context = self.state, self.context
-        assert state.module
+        assert state.module and state.proof
         if state.command != "port" or state.module.author or not state.module.schedule:
             return
-        widening = Widening(context, state.module)
+        widening = Widening(context, state.module, state.proof)
         if wider := widening.run():
             module, proof, timing = wider.module, wider.proof, None
             if state.timing:

@@ -1,7 +1,8 @@
 """Makes a finished port serve more calls: other float types, flags, and traced integers.
 
 It comes after the search, so no variant can cost the port that was asked for, or slow it. The wider
-module is delivered only if it passes the whole ladder, with the variants' cases among the others.
+module is delivered only if it passes the ladder on the variants' cases, and on each of the others
+for which it lowers to another program than the first module does.
 """
 
 import itertools
@@ -11,13 +12,14 @@ from dataclasses import dataclass, field, replace
 
 from max_evol.agents.records import PortModule
 from max_evol.capture.records import Array, Capture, Case
-from max_evol.capture.variant_records import COMBINED, CallChange, CallVariant
+from max_evol.capture.variant_records import CASE_PREFIX, COMBINED, CallChange, CallVariant
 from max_evol.compiler import build
+from max_evol.compiler.emit.twins.shared_sizes import share_sizes
 from max_evol.compiler.ir.program import Program, launches
 from max_evol.compiler.schedule import Schedule, TargetName
 from max_evol.compiler.targets import targets
 from max_evol.failure import Failure, FailureError
-from max_evol.graph import faults, modules
+from max_evol.graph import faults, modules, proofs
 from max_evol.graph.context import RunContext
 from max_evol.graph.tracing import trace_source
 from max_evol.tools.report.result import PropertyCheck
@@ -50,6 +52,7 @@ class Widening:
 
     context: RunContext
     module: PortModule
+    proof: Numerics
     _findings: dict[str, PropertyCheck] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -121,6 +124,7 @@ class Widening:
         context, first = self.context, self.module
         capture = _with_cases(self._capture, variants)
         program = trace_source(context.workers.source, capture)
+        program = share_sizes(program, lambda case: case.startswith(CASE_PREFIX))
         if self._program.forward != program.forward:  # it only hands its arguments on
             own = tuple(each for each in program.functions if each.name != program.forward)
             program = replace(program, functions=own, forward=self._program.forward)
@@ -141,11 +145,14 @@ class Widening:
             worker=context.workers.candidate,
             chip=context.request.chip,
         )
+        passed = sorted({each.case for each in self.proof.agreements})
         with ladder:
-            if not ladder.same_at_bench_size(modules.pinned(first), modules.pinned(module)):
+            if not ladder.settle(modules.pinned(first), modules.pinned(module), passed):
                 message = "it would change the code for the source's own call"
                 raise FailureError(Failure("compile", "structure", message))
-            return WiderPort(module, ladder.verify(modules.pinned(module)), capture, program)
+            proof = ladder.verify(modules.pinned(module))
+        earlier = proofs.carried_over(self.proof, first, module)
+        return WiderPort(module, proofs.extended(earlier, proof), capture, program)
 
     def _without_culprit(self, kept: list[CallVariant], failure: Failure) -> list[CallVariant]:
         """Drop the variant whose case failed, and those that build on it.

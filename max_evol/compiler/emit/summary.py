@@ -1,5 +1,6 @@
-"""Writes a port's docstring: what it is, what it takes, and what it is specialised on."""
+"""Writes a port's docstring: what it is, what it takes, what it is specialised on, its speed."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
 
@@ -9,17 +10,51 @@ from max_evol.compiler.ir.program import Program
 from max_evol.compiler.syntax import docstring
 from max_evol.compiler.targets import in_words
 
+_UNTIMED = "- Its speed has not been measured."
+_SPEED = "When it was last tuned: "
+_SPEED_NOTE = re.compile(rf"(?m)^{re.escape(_UNTIMED)}$|^- {_SPEED}.*(\n  .*)*")
+# A name in a note: one in backticks, a function's, or a place in a file.
+_NAME = re.compile(r"`\w+`|[\w.]+:\d+|\b\w*_\w+")
+
 
 def write_summary(
     program: Program, description: str, notes: Iterable[str], sharding: Mapping[str, list[str]]
 ) -> str:
     """`sharding` has the free axes in words of each kernel's launches, by the kernel's name."""
-    listed = (
-        textwrap.fill(note, 96, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
-        for note in dict.fromkeys([*_arguments(program), *notes, *_sharding(sharding)])
-    )
-    details = "\n".join([f"Ported from {program.source_name} to {description}.", *listed])
+    listed = map(_item, [*_arguments(program), *_grouped(notes), *_sharding(sharding)])
+    details = "\n".join([f"Ported from {program.source_name} to {description}.", *listed, _UNTIMED])
     return docstring(f"{program.docstring}\n\n{details}" if program.docstring else details)
+
+
+def with_speed(port: str, speed: str) -> str:
+    """Return a port with these words in the place of what its docstring says of its speed."""
+    plain = re.sub(r'[\\"]|[^ -~]', "", speed)
+    return _SPEED_NOTE.sub(lambda _: _item(f"{_SPEED}{plain}."), port, count=1)
+
+
+def _item(note: str) -> str:
+    return textwrap.fill(
+        note, 96, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
+    )
+
+
+def _grouped(notes: Iterable[str]) -> list[str]:
+    """Say once what several notes say of different names."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for note in dict.fromkeys(notes):
+        name = _NAME.search(note)
+        start, end = name.span() if name else (0, 0)
+        groups.setdefault((note[:start], note[end:]), []).append(note[start:end])
+    return [
+        before + names[0] + after
+        if len(names) == 1
+        else f"{before}{'each' if before else 'Each'} of {_and(names)}{after}"
+        for (before, after), names in groups.items()
+    ]
+
+
+def _and(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _arguments(program: Program) -> list[str]:
@@ -40,12 +75,14 @@ def _arguments(program: Program) -> list[str]:
 def _sharding(sharding: Mapping[str, list[str]]) -> list[str]:
     kernels: dict[str, list[str]] = {}
     for name, launches in sharding.items():
-        if found := list(dict.fromkeys(filter(None, launches))):
-            axes = " or ".join(found) + ("" if all(launches) else ", in some of its launches")
-            kernels.setdefault(axes, []).append(f"`{name}`")
+        found = " or ".join(dict.fromkeys(filter(None, launches)))
+        axes = found + (", in some of its launches" if found and not all(launches) else "")
+        kernels.setdefault(axes, []).append(f"`{name}`")
+    whole = kernels.pop("", [])
     notes = [
-        f"{', '.join(names)} {'shard' if names[1:] else 'shards'} for free on {axes}."
+        f"{_and(names)} {'shard' if names[1:] else 'shards'} for free on {axes}."
         for axes, names in kernels.items()
     ]
-    gathered = f"{'Any other' if notes else 'A'} sharded axis is gathered onto each device first."
+    gathered = f"{'Any other' if notes else 'A'} sharded axis is gathered onto each device first"
+    gathered += f", and so is every one for {_and(whole)}." if notes and whole else "."
     return [*notes, gathered] if sharding else []

@@ -1,12 +1,13 @@
 """Step 12: the module, its tests, the report and result.json."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 from max_evol.failure import FailureError
-from max_evol.graph import modules, report_data, verdict
+from max_evol.graph import modules, report_data, speed_note, verdict
 from max_evol.graph.context import RunContext
 from max_evol.graph.contracts import StepOutput
 from max_evol.graph.properties import FinalChecks
@@ -23,9 +24,13 @@ def deliver(given: State, context: RunContext) -> StepOutput:
     """Reach the verdict, write the run's files, and mark the run finished."""
     result, module = verdict.conclude(given, context)
     last = FinalChecks(given, context)
-    if result.exit_code == 0 and not (context.request.narrow or context.interrupted):
-        last.run()
+    if result.exit_code == 0:
+        if not (context.request.narrow or context.interrupted):
+            last.run()
         given = last.state
+        if given.command != "verify" and not given.editing:
+            with contextlib.suppress(FailureError):  # a changed file is reported below
+                given = speed_note.noted(given, context)
         result, module = verdict.conclude(given, context)
         result = last.added_to(result)
     code = None

@@ -1,5 +1,6 @@
 """The validation ladder's steps, in order: syntax, lint, compile, shapes and numerics."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -66,6 +67,7 @@ class Ladder:
         worker = worker or Worker("candidate", workdir / "candidate", limits=limits)
         self._workers = LadderWorkers(capture, worker, workdir, timeouts)
         self._declined_by: dict[CandidateJob, dict[str, str]] = {}
+        self._settled: dict[CandidateJob, set[str]] = collections.defaultdict(set)
         self._resources: dict[CandidateJob, tuple[KernelResources, ...]] = {}
 
     def __enter__(self) -> Self:
@@ -154,8 +156,8 @@ class Ladder:
     def numerics(self, candidate: CandidateFile) -> Numerics:
         """Compare the outputs with the source's on the small cases, and look for hazards."""
         with self._importing(candidate, "numerics") as (job, claimed):
-            declined = self._declined(job, claimed)
-            check = NumericsCheck(self._workers, job, self._capture, claimed, self.device, declined)
+            skipped = self._declined(job, claimed), self._settled[job]
+            check = NumericsCheck(self._workers, job, self._capture, claimed, self.device, *skipped)
             check.on_cases(delivering=self._delivering)
         only_lowered = self._platform == "cuda" and not (self.on_hardware or self._assembles)
         resources = self._resources.get(job, ())
@@ -172,13 +174,25 @@ class Ladder:
             check.at_bench_size()
         return check.report()
 
-    def same_at_bench_size(self, first: CandidateFile, second: CandidateFile) -> bool:
-        """Whether two modules run the same program in the benchmark, and so are equally fast."""
-        with self._importing(first, "compile") as (job, claimed):
-            arguments = job, self.job(second), without_answers(bench_cases(claimed))
-            return self._workers.on_candidate(
-                "lowering:trace_alike", bool, *arguments, step="compile"
+    def settle(self, passed: CandidateFile, candidate: CandidateFile, names: list[str]) -> bool:
+        """Spare a candidate each named case that it lowers just as a module that `passed` it does.
+
+        The example is still run. Return whether the two are alike in the benchmark too.
+        """
+        with self._importing(passed, "compile") as (job, claimed):
+            bench, new = bench_cases(claimed), self.job(candidate)
+            cases = [*bench, *(c for c in outputs.checked_cases(claimed) if c.name in names)]
+            alike = self._workers.on_candidate(
+                "lowering:lowered_alike",
+                list[str],
+                job,
+                new,
+                without_answers(cases),
+                step="compile",
+                seconds=self._workers.timeouts.running,
             )
+        self._settled[new] = {*alike} - {case.name for case in outputs.eager_cases(claimed)}
+        return all(case.name in alike for case in bench)
 
     def properties(self, candidate: CandidateFile, checked: list[str]) -> list[PropertyFinding]:
         """Run one of the `checked` cases under each transformation, on four CPU devices."""
@@ -193,13 +207,13 @@ class Ladder:
 
     def _accepted(self, job: CandidateJob, claimed: Capture) -> list[Case]:
         """Return the small cases that the port must compile for."""
-        declined = self._declined(job, claimed)
-        return [case for case in claimed.cases if case.outputs and case.name not in declined]
+        skipped = {*self._declined(job, claimed), *self._settled[job]}
+        return [case for case in claimed.cases if case.outputs and case.name not in skipped]
 
     def _declined(self, job: CandidateJob, claimed: Capture) -> dict[str, str]:
         """Return the cases at invented sizes that the port refuses, by name, with its reason."""
         if job not in self._declined_by:
-            invented = outputs.invented(claimed)
+            invented = [c for c in outputs.invented(claimed) if c.name not in self._settled[job]]
             found = self._refusals(job, [case for case in invented if case in claimed.cases])
             for case in (case for case in invented if case in claimed.extents):
                 try:

@@ -12,6 +12,7 @@ import jaxlib
 from max_evol import wire
 from max_evol.capture.records import Case
 from max_evol.compat import jax_core
+from max_evol.compat.jax_lowered_text import placeless_text
 from max_evol.compiler.targets import targets
 from max_evol.failure import Failure, FailureError, Kind
 from max_evol.tools.verify import machine_code, outputs, port, structure, walk
@@ -52,15 +53,29 @@ def assumed_chip(job: CandidateJob) -> str:
     return job.chip if targets()[job.target].platform == "tpu" else card_of(job.chip)
 
 
-def trace_alike(first: CandidateJob, second: CandidateJob, cases: list[Case]) -> bool:
-    """Return whether two modules trace to the same program for each of these calls."""
+def lowered_alike(first: CandidateJob, second: CandidateJob, cases: list[Case]) -> list[str]:
+    """Return the cases for which two modules lower to the same program, under `SMALL_TILES` too."""
+    pairs = [(first, second)]
+    if has_small_tiles(second):
+        pairs.append((replace(first, small_tiles=True), replace(second, small_tiles=True)))
 
-    def program(job: CandidateJob, case: Case) -> str:
-        candidate = as_on_target(job)
-        with candidate.running(), port.reporting_errors(job, "compile"):
-            return re.sub(r"0x[0-9a-f]+|port_\w+|\s+", "", str(candidate.trace(case).jaxpr))
+    def is_alike(case: Case) -> bool:
+        tried = pairs[:1] if case.purpose == "bench" or case.held_out else pairs
+        try:
+            return all(_program(ours, case) == _program(theirs, case) for ours, theirs in tried)
+        except FailureError:
+            return False
 
-    return all(program(first, case) == program(second, case) for case in cases)
+    alike = {signature(case) for case in distinct(cases) if is_alike(case)}
+    return [case.name for case in cases if signature(case) in alike]
+
+
+def _program(job: CandidateJob, case: Case) -> str:
+    """Return a call as it is lowered for the target, without the module's path and lines."""
+    candidate, platform = as_on_target(job), targets()[job.target].platform
+    with candidate.running(), port.reporting_errors(job, "compile"):
+        traced = candidate.trace(case)
+        return placeless_text(lambda: traced.lower(lowering_platforms=(platform,)))
 
 
 def has_small_tiles(job: CandidateJob) -> bool:

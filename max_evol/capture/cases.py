@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from max_evol.capture import data, input_validity, tensors
+from max_evol.capture import data, input_validity, keywords, tensors
 from max_evol.capture.call import CallInputs
 from max_evol.capture.input_validity import RejectedError, ValidityCheck
 from max_evol.capture.records import Array, Case, Gradient, Group, GuardSide
@@ -24,9 +24,12 @@ _NOT_FINITE = ("nan", "infinity")
 def outline(name: str, purpose: Any, seed: int, inputs: CallInputs) -> tuple[Case, dict[str, Any]]:
     """Return a case without data or outputs, and its input tensors by key."""
     found: dict[str, torch.Tensor] = {}
-    args = tuple(tensors.tree_of(v, f"arg{i}", found, True) for i, v in enumerate(inputs.args))
+    positional, by_name = keywords.split(inputs.args)
+    args = tuple(tensors.tree_of(v, f"arg{i}", found, True) for i, v in enumerate(positional))
     named = inputs.parameters.items()
     kwargs = {key: tensors.tree_of(v, f"parameter_{key}", found, True) for key, v in named}
+    for i, (key, value) in enumerate(by_name.items()):  # keyed by their place in `inputs.args`
+        kwargs[key] = tensors.tree_of(value, f"arg{len(args)}_0_{i}", found, True)
     return Case(name, purpose, seed, args, kwargs, None, None, None), found
 
 
@@ -137,6 +140,10 @@ class CaseSet:
         if purpose == "probe":  # it was a guess at what the inputs mean
             self.dropped.pop(name, None)
         return None
+
+    def keep_unknown(self, name: str, inputs: CallInputs) -> None:
+        """Add a call that has no answer, since no value is known for the argument `UNKNOWN`."""
+        self.cases.append(outline(name, "unknown", self.seed, inputs)[0])
 
     def sides(self) -> tuple[GuardSide, ...]:
         """Return each side of each guard in the kernels that ran, with the cases that reach it."""

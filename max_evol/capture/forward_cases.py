@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from max_evol.capture import data, gradient_cases, input_validity, scalars, values
+from max_evol.capture import (
+    data,
+    gradient_cases,
+    input_validity,
+    optional_arguments,
+    plain_arguments,
+    scalars,
+    values,
+)
 from max_evol.capture.call import CallInputs
 from max_evol.capture.cases import CaseSet, KeptCall
 from max_evol.capture.examples import (
@@ -45,8 +53,7 @@ class CaseCollector:
         self._scalars(base.run)
         unusual = self._values(base.run)
         self._far_sizes(bench)
-        for name, run in scalars.deciding(base.run, unusual, "scalars" not in self.kept.dropped):
-            self.kept.keep(name, "probe", run)
+        self._arguments(base.run, unusual)
         self._ragged_probes()
         self._long_probes(base.run)
         if self.kept.example.first.launches.differentiable:
@@ -132,10 +139,28 @@ class CaseCollector:
         ]
         if emptied := search.emptied():
             searched.append(kept.keep("vacant", "special", emptied))
-        for name, run in search.strays():
-            kept.keep(name, "stray", run)
-        self._differentiate(searched)
+        strays = [kept.keep(name, "stray", run) for name, run in search.strays()]
+        self._differentiate([*searched, *strays])
         return [each.run for each in (*searched, *found) if each]
+
+    def _arguments(self, base: ReferenceRun, unusual: list[ReferenceRun]) -> None:
+        """Add another value of each plain argument, on data at which that changes the result."""
+        kept = self.kept
+        given = [
+            plain_arguments.of(each.run) for each in self._sized if each.case.purpose == "given"
+        ]
+        for argument in plain_arguments.of(base) if base.budget else ():
+            if argument.value is not None or not all(argument in each for each in given):
+                continue
+            match optional_arguments.filled_in(base, argument):
+                case ReferenceRun() as run:
+                    self._differentiate([kept.keep(argument.label, "probe", run)])
+                case CallInputs() as inputs:
+                    kept.keep_unknown(argument.name or argument.label, inputs)
+        for name, run in scalars.deciding(base, unusual, "scalars" not in kept.dropped):
+            probe = kept.keep(name, "probe", run)
+            if run.first.tree != base.first.tree:  # the backward pass's own search leaves it out
+                self._differentiate([probe])
 
     def _ragged_probes(self) -> None:
         """Add values that lose to a padded lane, at a size that has such lanes."""

@@ -27,6 +27,8 @@ def collect(kept: CaseSet, sized: list[KeptCall], base: KeptCall, others: list[K
         purpose = "gradient" if turned_on else each.case.purpose
         if purpose == "probe":  # it may have another size
             checks = input_validity.PROBE_GRADIENT
+        elif purpose == "stray":
+            checks = input_validity.STRAY_GRADIENT
         _differentiate(kept, each, purpose, usual or first, checks)
     if usual:
         _at_values(kept, KeptCall(base.case, usual))
@@ -84,7 +86,8 @@ def _at_values(kept: CaseSet, base: KeptCall) -> None:
     ]
     unusual = [each.run for each in (*searched, *found) if each]
     for name, run in scalars.deciding(base.run, unusual, scaled_already=False):
-        kept.keep(f"gradient_{name}", "probe", run, forward=base.case)
+        if all(case.name != f"gradient_{name}" for case in kept.cases):
+            kept.keep(f"gradient_{name}", "probe", run, forward=base.case)
 
 
 def _differentiate(

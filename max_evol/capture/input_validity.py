@@ -38,6 +38,10 @@ class RejectedError(Exception):
     """The reason why a variation is left out."""
 
 
+class UnchangedError(RejectedError):
+    """The source accepts the variation, and gives the same result."""
+
+
 def admitted(
     example: ReferenceRun,
     inputs: CallInputs,
@@ -49,9 +53,9 @@ def admitted(
     alike = example.budget is None and inputs.shapes() == example.inputs.shapes()
     variation = ReferenceRun(example.loaded, inputs, None if alike else budget)
     try:
-        for check in (_launches_nothing, *checks):
+        for check in (_launches_nothing, _breaks_an_assumption, *checks):
             if reason := check(example, variation):
-                raise RejectedError(reason)
+                raise (UnchangedError if check is _changes_nothing else RejectedError)(reason)
     except FailureError as error:
         failure = error.failure
         line = f" (line {failure.line})" if failure.line else ""
@@ -80,6 +84,11 @@ def _launches_nothing(example: ReferenceRun, variation: ReferenceRun) -> str | N
     return None if variation.first.launches.kernels else "the source launches no kernel"
 
 
+def _breaks_an_assumption(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    broken = variation.coverage.false_assumptions - example.coverage.false_assumptions
+    return "a `tl.assume` of the source is false" if broken else None
+
+
 def _disputed(example: ReferenceRun, variation: ReferenceRun) -> str | None:
     if variation.disputed() and not example.disputed():
         return "the source's output depends on the order of the GPU's arithmetic"
@@ -96,7 +105,7 @@ def _more_undefined(example: ReferenceRun, variation: ReferenceRun) -> str | Non
     """Reject a variation of the same sizes that leaves any further element undefined."""
     before = example.undefined
     for key, mask in variation.undefined.items():
-        if key not in before or (mask & ~before[key]).any():
+        if key not in before or mask.shape != before[key].shape or (mask & ~before[key]).any():
             return "the source leaves more of its output undefined"
     return _nothing_to_compare(example, variation)
 
@@ -117,6 +126,8 @@ def _other_writes(example: ReferenceRun, variation: ReferenceRun) -> str | None:
 
 def _changes_nothing(example: ReferenceRun, variation: ReferenceRun) -> str | None:
     """Reject a variation whose results, or gradients if it has any, are nearly the example's."""
+    if variation.first.tree != example.first.tree:
+        return None
     changed = differences(example.first, variation.first, exact=False, share=_VISIBLE)
     wanted = (
         key
@@ -194,6 +205,11 @@ def _ignores_input(example: ReferenceRun, variation: ReferenceRun) -> str | None
     if indexed or example.budget is None or not variation.unread() - example.unread():
         return None
     return "the source ignores part of its input"
+
+
+def _reads_in_part(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    more = len(variation.unread()) > len(example.unread())
+    return "the source reads only a part of the new array" if more else None
 
 
 def _other_path(example: ReferenceRun, variation: ReferenceRun) -> str | None:
@@ -284,12 +300,13 @@ FOUND: tuple[ValidityCheck, ...] = (_other_path, _other_shapes, _overflows, *_FO
 FOUND_INFINITE: tuple[ValidityCheck, ...] = (_other_path, _other_shapes, _makes_nan, *_FOUND)
 EXACT: tuple[ValidityCheck, ...] = (*FOUND, _is_inexact)
 PADDED: tuple[ValidityCheck, ...] = (_makes_nan, _more_undefined, _is_noise, _disputed)
-OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
-    *(_other_shapes, _other_writes, _changes_nothing, _overflows, _ignores_input),
-    *_FOUND,
-)
+_DECIDING: tuple[ValidityCheck, ...] = (_changes_nothing, _overflows, *_FOUND)
+OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (_other_writes, *_DECIDING, _ignores_input)
+OTHER_GRADIENT_ARGUMENT: tuple[ValidityCheck, ...] = (_other_shapes, *OTHER_ARGUMENT)
+FILLED_IN: tuple[ValidityCheck, ...] = (*_DECIDING, _reads_in_part)
 OTHER_GRADIENT: tuple[ValidityCheck, ...] = (_larger_tiles, _undefined, _overflows, _is_noise)
 TURNED_ON_GRADIENT: tuple[ValidityCheck, ...] = (_other_path, *OTHER_GRADIENT)
 SPECIAL_GRADIENT: tuple[ValidityCheck, ...] = (*TURNED_ON_GRADIENT, _disputed)
 EXTENT_GRADIENT: tuple[ValidityCheck, ...] = (_too_many_programs, _undefined, _overflows, _is_noise)
 PROBE_GRADIENT: tuple[ValidityCheck, ...] = (*EXTENT_GRADIENT, _disputed)
+STRAY_GRADIENT: tuple[ValidityCheck, ...] = (*SPECIAL_GRADIENT, _races)

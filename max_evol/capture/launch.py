@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from max_evol.capture import address_tables, sparse, tensors
+from max_evol.capture import address_tables, keywords, sparse, tensors
 from max_evol.capture.host_guards import HostGuards
 from max_evol.capture.ttir.build import BoundKernel, bind
 from max_evol.capture.ttir.coverage import CoverageRecorder
@@ -229,4 +229,5 @@ def _in_autograd_function() -> bool:
 
 def call_source(function: Any, args: tuple[Any, ...]) -> object:
     """Call the source on a case's arguments. Its frame marks where the user's code begins."""
-    return sparse.split(function(*sparse.joined(args)))
+    positional, named = keywords.split(sparse.joined(args))
+    return sparse.split(function(*positional, **named))

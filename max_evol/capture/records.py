@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 FORMAT_VERSION = 1
+# In a case of the purpose "unknown": an argument that the source reads, and that was always None.
+UNKNOWN = "<not None>"
 
 Purpose = Literal[
     "example",
@@ -17,6 +19,7 @@ Purpose = Literal[
     "extent",
     "probe",
     "stray",
+    "unknown",
     "bench",
 ]
 
@@ -116,7 +119,7 @@ class Case:
     @property
     def held_out(self) -> bool:
         """Whether the case checks a port and never shapes one: the compiler does not see it."""
-        return self.purpose in ("extent", "probe", "stray")
+        return self.purpose in ("extent", "probe", "stray", "unknown")
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,20 @@
 """Other values for a call's plain arguments, so that a port cannot ignore or hard-code one."""
 
 import ast
-import contextlib
 import functools
-import inspect
-import itertools
 import linecache
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from max_evol.capture import input_validity, tensors
+from max_evol.capture import input_validity, plain_arguments, tensors
 from max_evol.capture.call import CallInputs
 from max_evol.capture.input_validity import RejectedError
+from max_evol.capture.plain_arguments import PlainArgument
 from max_evol.capture.reference import ReferenceRun
 
 _FACTOR = 0.75
-_MAX_ARGUMENTS = 8
-_PLAIN = (bool, int, float, str)
 
 
 def scaled(inputs: CallInputs) -> list[CallInputs]:
@@ -30,13 +27,14 @@ def scaled(inputs: CallInputs) -> list[CallInputs]:
 def nonzero(base: ReferenceRun) -> list[CallInputs]:
     """Return inputs whose floats of 0, passed or by default, are not: all, then each alone.
 
-    Such a zero mostly turns a feature off.
+    Such a zero mostly turns a feature off. The compiler sees these, so none is passed by name.
     """
-    zeros = [at for at, arg in enumerate(_arguments(base)) if type(arg) is float and arg == 0]
+    floats = (each for each in plain_arguments.of(base) if type(each.value) is float)
+    zeros = [each for each in floats if each.value == 0 and _is_positional(each)]
     # They differ, so that a port cannot mistake one for another, and each is a probability.
-    new: dict[int, object] = {at: _FACTOR / (2 + number) for number, at in enumerate(zeros)}
-    alone = [{at: value} for at, value in new.items()]
-    return [_with(base, chosen) for chosen in ([new, *alone] if alone[1:] else alone)]
+    new = {each: _FACTOR / (2 + number) for number, each in enumerate(zeros)}
+    alone = [{each: value} for each, value in new.items()]
+    return [plain_arguments.changed(base, c) for c in ([new, *alone] if alone[1:] else alone)]
 
 
 def deciding(
@@ -47,27 +45,47 @@ def deciding(
     An epsilon or a limit shows only on `unusual` data. With `scaled_already`, a float is left out
     if the inputs from `scaled` show it.
     """
-    plain = [(at, v) for at, v in enumerate(_arguments(base)) if type(v) in _PLAIN]
-    for at, value in plain[:_MAX_ARGUMENTS]:
-        tries = ((run, other) for run in (base, *unusual) for other in _others(value, run))
-        for run, other in itertools.islice(tries, input_validity.affordable_tries(base)):
-            with contextlib.suppress(RejectedError):
-                found = input_validity.admitted(
-                    run, _with(run, {at: other}), input_validity.OTHER_ARGUMENT
-                )
-                shown = scaled_already and run is base and at < len(base.inputs.args)
-                if not (shown and type(value) is float):
-                    yield f"argument{at}", found
-                break
+    for argument in (each for each in plain_arguments.of(base) if each.value is not None):
+        if not (pair := _first_deciding(argument, [base, *unusual])):
+            continue
+        passed = _is_positional(argument) and argument.path[0] in range(len(base.inputs.args))
+        is_scaled = passed and type(argument.value) is float and argument.value != 0
+        if not (scaled_already and is_scaled and pair[0] is base):
+            yield argument.label, pair[1]
+
+
+def _first_deciding(
+    argument: PlainArgument, runs: Sequence[ReferenceRun]
+) -> tuple[ReferenceRun, ReferenceRun] | None:
+    """Return the first of `runs` that another value changes, and the run with that value."""
+    backward = bool(runs[0].inputs.result_keys)
+    checks = input_validity.OTHER_GRADIENT_ARGUMENT if backward else input_validity.OTHER_ARGUMENT
+    tries = input_validity.affordable_tries(runs[0])
+    for run in runs:
+        for other in _others(argument.value, run):
+            if (tries := tries - 1) < 0:
+                return None
+            inputs = plain_arguments.changed(run, {argument: other})
+            try:
+                return run, input_validity.admitted(run, inputs, checks)
+            except RejectedError:
+                continue
+    return None
+
+
+def _is_positional(argument: PlainArgument) -> bool:
+    return len(argument.path) == 1 and isinstance(argument.path[0], int)
 
 
 def _others(value: Any, run: ReferenceRun) -> list[object]:
     """Return values to try in place of an argument, the likeliest to be valid first."""
     if type(value) is str:
         return [option for option in _options(run.loaded.file, value) if option != value]
+    if type(value) is float and not 0 < abs(value) < math.inf:  # such a one turns a feature off
+        return [_FACTOR / 2] if value == 0 else [math.copysign(_FACTOR / 2, value)]
     if type(value) is not int:
         other = not value if type(value) is bool else _FACTOR * value
-        return [other] if other != value else []
+        return [other]
     others = [value + 1, value - 1, 2 * value]
     if any(value in limits for limits in run.coverage.limits.values()):  # such as `ignore_index`
         tables = (t for t in tensors.within(run.inputs.args) if t.numel() > 1)
@@ -76,14 +94,23 @@ def _others(value: Any, run: ReferenceRun) -> list[object]:
 
 
 @functools.cache
-def _options_by_name(text: str) -> list[list[str]]:
+def _options_by_name(text: str) -> dict[str, list[str]]:
     compared: dict[str, list[str]] = {}
     for node in ast.walk(ast.parse(text.removeprefix("\ufeff"))):
         if isinstance(node, ast.Compare):
             found = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
             name = ast.unparse(node.left).rpartition(".")[2].lower()
             compared.setdefault(name, []).extend(s for s in found if isinstance(s, str))
-    return list(compared.values())
+    return compared
+
+
+def _compared_in(file: str) -> dict[str, list[str]]:
+    return _options_by_name("".join(linecache.getlines(file)) if file.endswith(".py") else "")
+
+
+def compared_with(file: str, name: str) -> list[str]:
+    """Return the strings that a file compares this name with, in upper or lower case."""
+    return list(dict.fromkeys(_compared_in(file).get(name.lower(), ())))
 
 
 def _options(file: str, value: str) -> list[str]:
@@ -91,28 +118,5 @@ def _options(file: str, value: str) -> list[str]:
 
     Those that share a name with `value` come first.
     """
-    groups = _options_by_name("".join(linecache.getlines(file)) if file.endswith(".py") else "")
-    ordered = sorted(groups, key=lambda group: value not in group)
+    ordered = sorted(_compared_in(file).values(), key=lambda group: value not in group)
     return list(dict.fromkeys(option for group in ordered for option in group))
-
-
-def _with(run: ReferenceRun, new: dict[int, object]) -> CallInputs:
-    given = _arguments(run)[: max(len(run.inputs.args), max(new) + 1)]
-    return replace(run.inputs, args=tuple(new.get(at, arg) for at, arg in enumerate(given)))
-
-
-def _arguments(run: ReferenceRun) -> tuple[Any, ...]:
-    return *run.inputs.args, *_defaults(run.loaded.call, len(run.inputs.args))
-
-
-def _defaults(function: Any, given: int) -> Iterator[object]:
-    """Yield the defaults of the remaining positional arguments, while a case can hold them."""
-    try:
-        signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):
-        return
-    parameters = signature.parameters.values()
-    for parameter in [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][given:]:
-        if parameter.default is not None and type(parameter.default) not in _PLAIN:
-            return
-        yield parameter.default

@@ -24,6 +24,7 @@ class CoverageRecorder:
     limits: dict[Side, list[float]] = field(default_factory=dict)
     constants: set[float] = field(default_factory=set)  # every float that the call's code uses
     host_guards: dict[Side, Guard] = field(default_factory=dict)  # each by one of its sides
+    false_assumptions: set[object] = field(default_factory=set)  # the places of `tl.assume`
     _updated: dict[Side, np.ndarray] = field(default_factory=dict)  # addresses, in this launch
 
     def start_launch(self) -> None:

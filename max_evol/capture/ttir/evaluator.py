@@ -106,6 +106,8 @@ class TtirEvaluator:
             self._races.access(self._op, kind == "store", addresses, mask, self._frame[_PROGRAM])
 
     def _record(self, op: TtirOp, operands: Values, frame: Frame) -> None:
+        if self._coverage and op.name == "llvm.intr.assume" and not operands[0].all():
+            self._coverage.false_assumptions.add(op.place)
         if self._coverage and (guard := self.kernel.guards.get(id(op))):
             self._coverage.operation(guard, op, operands, frame)
 

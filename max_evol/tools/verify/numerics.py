@@ -64,9 +64,10 @@ class NumericsCheck:
             for case in outputs.checked_cases(self._claimed)
             if case.name in self._declined
         ]
+        self._unknown_arguments()
         self._notes += self._on_comparator("prepare", list[str])
         if self._on_hardware:
-            cases = [c for c in self._cases.values() if delivering or c.purpose != "stray"]
+            cases = list(self._cases.values())
             arguments = self._job, without_answers(cases), "numerics"
             runs = self._run("on_device", list[RecordedOutputs], *arguments)
             self._agreements += self._require(self._compared(runs, len(cases)), "device")
@@ -75,7 +76,7 @@ class NumericsCheck:
             self._simulate_small_tiles()
         self._interpret(too_long, delivering)
         if not self._on_hardware:
-            self._simulate_held_out(delivering)
+            self._simulate_held_out()
             self._notes += outputs.short_of(self._capture.bench, self._compared_cases())
         if lines := ", ".join(map(str, sorted(self._unreached))):
             self._notes.append(
@@ -110,6 +111,20 @@ class NumericsCheck:
         compared = {agreement.case for agreement in self._agreements}
         return [case for case in self._named.values() if case.name in compared]
 
+    def _unknown_arguments(self) -> None:
+        """Refuse a port that ignores an argument for which no value was found."""
+        for case in (case for case in self._claimed.extents if case.purpose == "unknown"):
+            if self._run("ignores_unknown", bool, self._job, case):
+                message = (
+                    f"the source reads `{case.name}`, and the port takes it and ignores it: use it,"
+                    " or raise unless it is None"
+                )
+                raise FailureError(Failure("numerics", "mismatch", message))
+            self._notes.append(
+                f"{outputs.NOT_CHECKED} `{case.name}` other than None, for which no valid value was"
+                " found. To check it, give one among the inputs."
+            )
+
     def _simulate(self) -> tuple[str, ...]:
         """Run the small cases in the simulator, and return those that are too long to interpret."""
         timeouts = self._workers.timeouts
@@ -134,7 +149,7 @@ class NumericsCheck:
             raise FailureError(Failure("numerics", "structure", message))
         return simulation.too_long
 
-    def _simulate_held_out(self, delivering: bool) -> None:
+    def _simulate_held_out(self) -> None:
         """Simulate the held-out cases, the cheapest first, and name those that cannot be."""
         pending = sorted((c for c in self._cases.values() if c.held_out), key=hazard_cases.cost)
         seconds = self._workers.timeouts.simulating_extents
@@ -144,18 +159,10 @@ class NumericsCheck:
                 self._simulate_one(pending[0], left)
             except FailureError as error:
                 failure = error.failure
-                if failure.kind in ("timeout", "memory", "unchecked"):
-                    why = why if failure.kind == "timeout" else failure.message
-                    break
-                if pending[0].purpose != "stray":
+                if failure.kind not in ("timeout", "memory", "unchecked"):
                     raise
-                message = (
-                    f"where an index leaves its dimension but not its array: {failure.message}"
-                )
-                if delivering:
-                    raise FailureError(replace(failure, message=message)) from None
-                # The user knows whether such an index can occur, and may have ruled it out.
-                self._notes.append(f"It differs from the source {message}")
+                why = why if failure.kind == "timeout" else failure.message
+                break
             del pending[0]
         self._notes += [
             f"{outputs.NOT_CHECKED} the case {case.name} ({outputs.sizes(case)}): {why}."

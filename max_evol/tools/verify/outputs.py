@@ -15,6 +15,10 @@ NOT_CHECKED = "Not checked:"
 # The compiler's helper whose only rule for a derivative is to raise.
 _REFUSES_GRADIENTS = re.compile(r"(?ms)^def _transformable\(.*?(?=^def |^@|\Z)")
 NO_GRADIENTS = f"{NOT_CHECKED} gradients. The source has them, and the port no custom_vjp."
+_STRAY = (
+    ". There an index leaves its dimension but not its array, which the source accepts. If none"
+    " can, say so in the source, with `tl.assume` or an `assert`"
+)
 _SCALAR_DTYPES = {bool: "bool", int: "int64", float: "float32"}
 
 
@@ -84,9 +88,13 @@ def invented(capture: Capture) -> list[Case]:
 
     A size at which values are varied is not among them, since too much would go with it.
     """
-    kept = [(c.entry, c.args) for c in capture.cases if not (c.purpose == "size" or c.gradient)]
-    kept.append((None, capture.bench.args))
-    return [case for case in checked_cases(capture) if (case.entry, case.args) not in kept]
+
+    def call(case: Case) -> tuple[object, ...]:
+        return case.entry, case.args, case.kwargs.keys()
+
+    kept = [call(case) for case in capture.cases if not (case.purpose == "size" or case.gradient)]
+    kept.append(call(capture.bench))
+    return [case for case in checked_cases(capture) if call(case) not in kept]
 
 
 def eager_cases(capture: Capture) -> list[Case]:
@@ -135,7 +143,11 @@ def labelled(case: Case) -> dict[str, Array]:
 
 def sizes(case: Case) -> str:
     """Describe a case's arguments, such as "float32[8,64], 1e-05"."""
-    return ", ".join(_text(tree) for tree in (*case.args, *case.kwargs.values()))
+    named = (
+        f"{name}={_text(tree)}" if case.purpose == "probe" else _text(tree)
+        for name, tree in case.kwargs.items()
+    )
+    return ", ".join([*map(_text, case.args), *named])
 
 
 @contextlib.contextmanager
@@ -147,6 +159,7 @@ def naming(case: Case) -> Iterator[None]:
         failure = error.failure
         evidence = {"case": case.name, "seed": str(case.seed), "sizes": sizes(case)}
         message = f"{failure.message} (case {case.name}: {sizes(case)})"
+        message += _STRAY * (case.purpose == "stray")
         named = replace(failure, message=message, evidence=failure.evidence | evidence)
         raise FailureError(named) from None
 

@@ -4,13 +4,15 @@ import functools
 import re
 import time
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from max_evol.capture import data
-from max_evol.capture.records import Array, Case
+from max_evol.capture.opaque import OpaqueValue
+from max_evol.capture.records import UNKNOWN, Array, Case, Group, Scalar, Tree
 from max_evol.compat import jax_callbacks
 from max_evol.failure import Failure, FailureError, Step
 from max_evol.tools.verify import lowering, outputs, port, structure, targets, walk
@@ -49,6 +51,27 @@ def declined(job: CandidateJob, cases: list[Case]) -> dict[str, str]:
                 place = f"line {failure.line}: " if failure.line else ""
                 reasons[case.name] = place + failure.message.partition("\n")[0][:200]
     return reasons
+
+
+def ignores_unknown(job: CandidateJob, case: Case) -> bool:
+    """Return whether the port is the same program whether or not the `UNKNOWN` argument is None."""
+    candidate = lowering.as_on_target(job)
+
+    def program(value: Any) -> str:
+        def filled(tree: Tree) -> Tree:
+            if isinstance(tree, Group):
+                return replace(tree, items=tuple(map(filled, tree.items)))
+            return Scalar(value) if tree == Scalar(UNKNOWN) else tree
+
+        kwargs = {name: filled(tree) for name, tree in case.kwargs.items()}
+        call = replace(case, args=tuple(map(filled, case.args)), kwargs=kwargs)
+        with candidate.running(), port.reporting_errors(job, "numerics"):
+            return _INCIDENTAL.sub("", str(candidate.trace(call).jaxpr))
+
+    try:
+        return program(OpaqueValue()) == program(None)
+    except FailureError:
+        return False
 
 
 @jax_callbacks.reusing_indices()

@@ -58,17 +58,17 @@ def test_an_index_that_leaves_its_dimension_reads_the_sources_row(rig, target):
         np.testing.assert_array_equal(harness.run(port, args), case["expected"](*args), name)
 
 
-def test_a_port_that_clips_such_an_index_is_not_delivered(rig):
+def test_a_port_that_clips_such_an_index_fails_unless_the_source_rules_it_out(rig):
     source = VERDICTS / "index_leaves_dimension.py"
     clipped = rig.write(
         f"{rig.emit(source)}\n_right = forward\n"
         "def forward(x, pos):\n    return _right(x, pos.clip(0, x.shape[1] - 1))\n"
     )
-    if rig.ladder(source).on_hardware:
-        pytest.skip("a device gives no note")
-    assert "leaves its dimension" in failure_of(rig.ladder(source).numerics, clipped).message
-    notes = "".join(rig.ladder(source, delivering=False).numerics(clipped).notes)
-    assert "case stray_below" in notes and "case stray_above" in notes
+    failure = failure_of(rig.ladder(source, delivering=False).numerics, clipped)
+    assert "leaves its dimension" in failure.message
+    assumed = "    tl.assume((t >= 0) & (t * st < sb))\n    col ="
+    stated = rig.write(source.read_text(), ("    col =", assumed)).path
+    assert rig.ladder(stated, delivering=False).numerics(clipped).agreements
 
 
 @pytest.mark.slow

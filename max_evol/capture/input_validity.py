@@ -22,8 +22,9 @@ _TILE_ALWAYS_ALLOWED = 1 << 14
 _NOISE = 0.05  # of the output's size: past this, the source's answer is mostly rounding
 _MASKED_GROWTH = 16
 _MIN_TRIES, _MAX_TRIES = 4, 32
-_VISIBLE = 1 / 32  # a change of this share of an element's size is far above any rounding
-_STEP = 1 / 256  # and this share is less than a step of 1 among small integers
+# A change of this share of an element's size is far above any rounding, in 16 bits and in 32.
+_VISIBLE, _VISIBLE_IN_FLOAT32 = 1 / 32, 1 / 1024
+_STEP = 1 / 256  # this share is less than a step of 1 among small integers
 # What a kernel may newly do in a variation without putting the whole port at risk.
 _ARITHMETIC = (
     *("arith.", "math.", "scf.if", "scf.yield", "tt.extern_elementwise", "tt.precise_"),
@@ -55,7 +56,7 @@ def admitted(
     try:
         for check in (_launches_nothing, _breaks_an_assumption, *checks):
             if reason := check(example, variation):
-                raise (UnchangedError if check is _changes_nothing else RejectedError)(reason)
+                raise (UnchangedError if check is _changes_no_bit else RejectedError)(reason)
     except FailureError as error:
         failure = error.failure
         line = f" (line {failure.line})" if failure.line else ""
@@ -128,13 +129,24 @@ def _changes_nothing(example: ReferenceRun, variation: ReferenceRun) -> str | No
     """Reject a variation whose results, or gradients if it has any, are nearly the example's."""
     if variation.first.tree != example.first.tree:
         return None
-    changed = differences(example.first, variation.first, exact=False, share=_VISIBLE)
+    narrow = (
+        t.is_floating_point() and t.element_size() < 4 for t in example.first.outputs.values()
+    )
+    wide = example.precision in ("float32", "float64") and not any(narrow)
+    share = _VISIBLE_IN_FLOAT32 if wide else _VISIBLE
+    changed = differences(example.first, variation.first, exact=False, share=share)
     wanted = (
         key
         for key in changed
         if key in _gradient_keys(example.first) or not example.inputs.result_keys
     )
     return None if any(wanted) else "the result stays the same"
+
+
+def _changes_no_bit(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    before, after = example.first, variation.first
+    same = before.tree == after.tree and not differences(before, after, exact=True)
+    return "the result stays the same" if same else None
 
 
 def _gradient_keys(result: CallResult) -> set[str]:
@@ -208,8 +220,13 @@ def _ignores_input(example: ReferenceRun, variation: ReferenceRun) -> str | None
 
 
 def _reads_in_part(example: ReferenceRun, variation: ReferenceRun) -> str | None:
-    more = len(variation.unread()) > len(example.unread())
-    return "the source reads only a part of the new array" if more else None
+    """Reject a new array that is too large, unless it is a vector that an index may pick from."""
+    indexed = any(not tensor.is_floating_point() for tensor in example.inputs.tensors())
+
+    def count(run: ReferenceRun) -> int:
+        return sum(len(run.inputs.shapes()[at]) > indexed for at in run.unread())
+
+    return "the source reads only a part of it" if count(variation) > count(example) else None
 
 
 def _other_path(example: ReferenceRun, variation: ReferenceRun) -> str | None:
@@ -300,10 +317,12 @@ FOUND: tuple[ValidityCheck, ...] = (_other_path, _other_shapes, _overflows, *_FO
 FOUND_INFINITE: tuple[ValidityCheck, ...] = (_other_path, _other_shapes, _makes_nan, *_FOUND)
 EXACT: tuple[ValidityCheck, ...] = (*FOUND, _is_inexact)
 PADDED: tuple[ValidityCheck, ...] = (_makes_nan, _more_undefined, _is_noise, _disputed)
-_DECIDING: tuple[ValidityCheck, ...] = (_changes_nothing, _overflows, *_FOUND)
-OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (_other_writes, *_DECIDING, _ignores_input)
+OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
+    *(_other_writes, _changes_nothing, _overflows, _ignores_input),
+    *_FOUND,
+)
 OTHER_GRADIENT_ARGUMENT: tuple[ValidityCheck, ...] = (_other_shapes, *OTHER_ARGUMENT)
-FILLED_IN: tuple[ValidityCheck, ...] = (*_DECIDING, _reads_in_part)
+FILLED_IN: tuple[ValidityCheck, ...] = (_changes_no_bit, _overflows, *_FOUND, _reads_in_part)
 OTHER_GRADIENT: tuple[ValidityCheck, ...] = (_larger_tiles, _undefined, _overflows, _is_noise)
 TURNED_ON_GRADIENT: tuple[ValidityCheck, ...] = (_other_path, *OTHER_GRADIENT)
 SPECIAL_GRADIENT: tuple[ValidityCheck, ...] = (*TURNED_ON_GRADIENT, _disputed)

@@ -18,7 +18,6 @@ from max_evol.capture.ttir.state import Mode
 from max_evol.failure import FailureError
 
 _TRIES = 3  # times as many as in other searches, since most end before a kernel has run
-_IDLE_GUESSES = 2  # of one type, that the source accepts without a change
 _REFUSALS = (AssertionError, NotImplementedError, ValueError)
 
 
@@ -30,7 +29,7 @@ def filled_in(base: ReferenceRun, argument: PlainArgument) -> ReferenceRun | Cal
     probe = plain_arguments.changed(base, {argument: OpaqueValue()})
     try:
         run = ReferenceRun(base.loaded, probe, base.budget).run(Mode())
-        if run.tree == base.first.tree and not differences(base.first, run, exact=False):
+        if run.tree == base.first.tree and not differences(base.first, run, exact=True):
             return None
         refused = False
     except FailureError as error:
@@ -49,17 +48,16 @@ def _search(
     budget = max(input_validity.SEARCH_WORK, 4 * base.first.launches.work)
     tries, accepted = _TRIES * input_validity.affordable_tries(base), False
     for guesses in _guesses(base, argument):
-        idle = 0
         for value in itertools.islice(guesses, tries):
             inputs = plain_arguments.changed(base, flags | {argument: value})
             try:
                 return input_validity.admitted(base, inputs, input_validity.FILLED_IN, budget), True
             except UnchangedError:
-                accepted, idle = True, idle + (type(value) is not str)
+                accepted = True
+                if isinstance(value, torch.Tensor):  # as `out`, where another dtype would be misuse
+                    break
             except RejectedError:
                 continue
-            if idle == _IDLE_GUESSES:
-                break
     return None, accepted
 
 

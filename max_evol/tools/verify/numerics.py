@@ -1,7 +1,7 @@
 """The ladder's numerics: where each case runs, and which disagreements count."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -38,15 +38,18 @@ class NumericsCheck:
         claimed: Capture,
         device: str,
         declined: dict[str, str],
+        settled: Collection[str] = (),
     ) -> None:
         """`claimed` is `capture`, less the cases that the candidate makes no claim on.
 
-        `declined` has its reason for each case that it refuses, by name.
+        `declined` has its reason for each case that it refuses, by name. The `settled` cases have
+        passed already, and only lend their tolerances.
         """
         self._workers, self._job, self._capture, self._claimed = workers, job, capture, claimed
         self._device, self._on_hardware = device, device != "cpu"
         self._declined = declined
-        self._cases = {c.name: c for c in outputs.checked_cases(claimed) if c.name not in declined}
+        skipped = {*declined, *settled}
+        self._cases = {c.name: c for c in outputs.checked_cases(claimed) if c.name not in skipped}
         # A device runs the long cases like any other. A simulator takes them last, as time allows.
         self._small = [case for case in self._cases.values() if not case.held_out]
         self._named = {case.name: case for case in outputs.bench_cases(claimed)} | self._cases

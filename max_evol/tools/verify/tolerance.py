@@ -52,7 +52,12 @@ def expectations(
     # The error of a very long sum must not widen another case's tolerance.
     unusual = (*_EXTREME, "extent")
     ordinary = [e for e in (*found, *others) if e.measured and e.case.purpose not in unusual]
-    return [_with_peers(item, [e for e in ordinary if e.label == item.label]) for item in found]
+    return [_with_peers(item, [e for e in ordinary if _kind(e) == _kind(item)]) for item in found]
+
+
+def _kind(item: ExpectedOutput) -> tuple[object, ...]:
+    """Return what two outputs must share for one to lend the other its tolerance."""
+    return item.label, item.reference.want.dtype, item.case.precision
 
 
 def rounding_only(dtype: np.dtype, precision: str) -> Tolerance:

@@ -22,6 +22,7 @@ class Rig:
         self.folder = folder
         self.source = Worker("source", folder / "source")
         self.worker = Worker("candidate", folder / "candidate")
+        self.informed = Worker("candidate", folder / "informed")  # it may read the answers
         self._captures, self._ladders = {}, {}
         self._written = 0
 
@@ -61,7 +62,7 @@ class Rig:
         return CandidateFile.at(path)
 
     def close(self):
-        for closable in (self.source, self.worker, *self._ladders.values()):
+        for closable in (self.source, self.worker, self.informed, *self._ladders.values()):
             closable.close()
 
 

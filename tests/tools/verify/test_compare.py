@@ -186,3 +186,10 @@ def test_both_parts_of_a_complex_output_have_a_tolerance():
     reference, tolerance = Reference(as_real(want)), Tolerance(relative=1e-6)
     assert not reference.compare(want * np.float32(1 + 2**-23), tolerance).problem
     assert "differs in 2 of 4" in reference.compare(want.conj(), tolerance).problem
+
+
+def test_a_small_output_does_not_borrow_from_a_case_of_another_type(case):
+    precise = normal(8)
+    rough = case((precise + 0.02 * normal(8, seed=1)).astype(BF16), precise, name="rough")
+    item, _ = expectations([case(precise.astype("f4"), precise), rough])
+    assert problem(item, precise + 1e-3)

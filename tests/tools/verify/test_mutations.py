@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.compiler.tpu.harness import needs_libtpu
 from tests.tools.verify.hunt import SOURCES, change, hunt, hunt_all
 from tests.tools.verify.mutants import Mutant
 from tests.tools.verify.rig import ROOT, VERDICTS, failure_of
@@ -37,7 +36,7 @@ def test_the_search_finds_a_fault_that_ordinary_inputs_hide(rig, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["gpu-triton", "gpu", pytest.param("tpu", marks=needs_libtpu)])
+@pytest.mark.parametrize("target", ["gpu-triton", "gpu", "tpu"])
 def test_every_fault_that_changes_the_result_is_caught(rig, target):
     sample, least = SAMPLES[target]
     endings, missed = hunt_all(rig, SOURCES, target, sample)

@@ -145,9 +145,9 @@ class Widening:
             worker=context.workers.candidate,
             chip=context.request.chip,
         )
-        passed = sorted({each.case for each in self.proof.agreements})
+        known = [case.name for case in (*self._capture.cases, *self._capture.extents)]
         with ladder:
-            if not ladder.settle(modules.pinned(first), modules.pinned(module), passed):
+            if not ladder.settle(modules.pinned(first), modules.pinned(module), known):
                 message = "it would change the code for the source's own call"
                 raise FailureError(Failure("compile", "structure", message))
             proof = ladder.verify(modules.pinned(module))

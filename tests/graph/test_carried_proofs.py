@@ -55,7 +55,7 @@ def rig(tmp_path_factory):
 @pytest.mark.parametrize("target", ["gpu", "gpu-triton", "tpu"])
 def test_only_a_case_that_lowers_alike_is_settled(rig, target):
     text, ladder = rig.emit(SOURCE, target), rig.ladder(SOURCE, target)
-    names = [case.name for case in rig.capture(SOURCE).cases]
+    names = [case.name for case in (*rig.capture(SOURCE).cases, *rig.capture(SOURCE).extents)]
     first, moved = rig.write(text), rig.write(text, ("\nimport jax\n", "\n\n\nimport jax\n"))
     assert ladder.settle(first, moved, names)
     assert not ladder.settle(first, rig.write(text, ("+ eps", "+ 2 * eps")), names)

@@ -175,7 +175,7 @@ class Ladder:
         return check.report()
 
     def settle(self, passed: CandidateFile, candidate: CandidateFile, names: list[str]) -> bool:
-        """Spare a candidate each case in `names` that it lowers just as a module that `passed` does.
+        """Spare a candidate each named case that it lowers just as the module `passed` does.
 
         The example is still run. Return whether the two are alike in the benchmark too.
         """

@@ -34,7 +34,7 @@ def _root(
 ) -> None: ...
 
 
-def _run(command: str, as_json: bool, *arguments: object, **flags: Any) -> None:
+def _run(command: str, *arguments: object, as_json: bool, **flags: Any) -> None:
     from max_evol.cli import terminal
 
     sources = [str(argument) for argument in arguments]
@@ -50,129 +50,50 @@ def _run(command: str, as_json: bool, *arguments: object, **flags: Any) -> None:
 
 
 @app.command(cls=options.SourceCommand)
+@options.with_shared(options.SEARCH, options.MODEL, options.RUN)
 def port(
-    ctx: typer.Context,
     sources: options.SourcesArgument,
-    inputs: options.InputsOption = None,
-    bench_inputs: options.BenchInputsOption = None,
-    skip_imports: options.SkipImportsOption = None,
     from_run: options.FromRunOption = None,
-    target: options.TargetOption = None,
-    effort: options.EffortOption = None,
-    budget: options.BudgetOption = None,
-    out: options.OutOption = None,
-    seed: options.SeedOption = None,
-    force: options.ForceOption = False,
     narrow: options.NarrowOption = False,
-    as_json: options.JsonOption = False,
-    chip: options.ChipOption = None,
-    model: options.ModelOption = None,
     translator: options.TranslatorOption = None,
-    token_budget: options.TokenBudgetOption = None,
-    cost_budget: options.CostBudgetOption = None,
-    record: options.RecordOption = None,
-    executor: options.ExecutorOption = None,
-    source_executor: options.SourceExecutorOption = None,
+    **flags: Any,
 ) -> None:
     """Port a Triton kernel and its launcher to Pallas."""
-    _run(
-        "port", as_json, *sources, inputs=inputs or (), bench_inputs=bench_inputs or (),
-        target=target, effort=effort, budget=budget, out=out, seed=seed, force=force, chip=chip,
-        model=model, translator=translator, token_budget=token_budget, cost_budget=cost_budget,
-        record=record, executor=executor, source_executor=source_executor,
-        script_args=ctx.meta[options.SCRIPT_ARGS], skip_imports=skip_imports or (),
-        from_run=from_run, narrow=narrow or None,
-    )  # fmt: skip
+    _run("port", *sources, from_run=from_run, narrow=narrow or None, translator=translator, **flags)
 
 
 @app.command(cls=options.SourceCommand)
+@options.with_shared(options.RUN)
 def verify(
-    ctx: typer.Context,
-    source: options.SourceArgument,
-    candidate: options.CandidateArgument,
-    inputs: options.InputsOption = None,
-    bench_inputs: options.BenchInputsOption = None,
-    skip_imports: options.SkipImportsOption = None,
-    target: options.TargetOption = None,
-    seed: options.SeedOption = None,
-    as_json: options.JsonOption = False,
-    chip: options.ChipOption = None,
-    executor: options.ExecutorOption = None,
-    source_executor: options.SourceExecutorOption = None,
+    source: options.SourceArgument, candidate: options.CandidateArgument, **flags: Any
 ) -> None:
     """Check a Pallas module against its Triton source."""
-    _run(
-        "verify", as_json, source, candidate, inputs=inputs or (), bench_inputs=bench_inputs or (),
-        target=target, seed=seed, chip=chip, executor=executor, source_executor=source_executor,
-        script_args=ctx.meta[options.SCRIPT_ARGS], skip_imports=skip_imports or (),
-    )  # fmt: skip
+    _run("verify", source, candidate, **flags)
 
 
 @app.command(cls=options.SourceCommand)
+@options.with_shared(options.SEARCH, options.MODEL, options.RUN)
 def optimize(
-    ctx: typer.Context,
-    source: options.SourceArgument,
-    candidate: options.CandidateArgument,
-    inputs: options.InputsOption = None,
-    bench_inputs: options.BenchInputsOption = None,
-    skip_imports: options.SkipImportsOption = None,
-    target: options.TargetOption = None,
-    effort: options.EffortOption = None,
-    budget: options.BudgetOption = None,
-    out: options.OutOption = None,
-    seed: options.SeedOption = None,
-    force: options.ForceOption = False,
-    as_json: options.JsonOption = False,
-    chip: options.ChipOption = None,
-    model: options.ModelOption = None,
-    token_budget: options.TokenBudgetOption = None,
-    cost_budget: options.CostBudgetOption = None,
-    record: options.RecordOption = None,
-    executor: options.ExecutorOption = None,
-    source_executor: options.SourceExecutorOption = None,
+    source: options.SourceArgument, candidate: options.CandidateArgument, **flags: Any
 ) -> None:
     """Check an existing Pallas port, then search for a faster one."""
-    _run(
-        "optimize", as_json, source, candidate, inputs=inputs or (),
-        bench_inputs=bench_inputs or (), target=target, effort=effort, budget=budget, out=out,
-        seed=seed, force=force, chip=chip, model=model, token_budget=token_budget,
-        cost_budget=cost_budget, record=record, executor=executor, source_executor=source_executor,
-        script_args=ctx.meta[options.SCRIPT_ARGS], skip_imports=skip_imports or (),
-    )  # fmt: skip
+    _run("optimize", source, candidate, **flags)
 
 
 @app.command(cls=options.SourceCommand)
+@options.with_shared(options.MODEL, options.RUN)
 def edit(
-    ctx: typer.Context,
     source: options.SourceArgument,
     port: Annotated[Path, typer.Argument(metavar="PORT", help="The Pallas module to change.")],
     instruction: Annotated[str, typer.Argument(metavar="INSTRUCTION", help="What to change.")],
-    model: options.ModelOption = None,
     reference: Annotated[
         Path | None,
         options.option("--reference", "FILE", "A case file, if the edit changes the function."),
     ] = None,
-    inputs: options.InputsOption = None,
-    bench_inputs: options.BenchInputsOption = None,
-    skip_imports: options.SkipImportsOption = None,
-    target: options.TargetOption = None,
-    seed: options.SeedOption = None,
-    as_json: options.JsonOption = False,
-    chip: options.ChipOption = None,
-    token_budget: options.TokenBudgetOption = None,
-    cost_budget: options.CostBudgetOption = None,
-    record: options.RecordOption = None,
-    executor: options.ExecutorOption = None,
-    source_executor: options.SourceExecutorOption = None,
+    **flags: Any,
 ) -> None:
     """Have a model change a port, and keep the change if it passes."""
-    _run(
-        "edit", as_json, source, port, instruction, model=model, reference=reference,
-        inputs=inputs or (), bench_inputs=bench_inputs or (), target=target, seed=seed, chip=chip,
-        token_budget=token_budget, cost_budget=cost_budget, record=record, executor=executor,
-        source_executor=source_executor, script_args=ctx.meta[options.SCRIPT_ARGS],
-        skip_imports=skip_imports or (),
-    )  # fmt: skip
+    _run("edit", source, port, instruction, reference=reference, **flags)
 
 
 @app.command()
@@ -186,29 +107,21 @@ def undo(
 
 
 @app.command(cls=options.SourceCommand)
+@options.with_shared()
 def explain(
-    ctx: typer.Context,
     source: options.SourceArgument,
-    inputs: options.InputsOption = None,
-    bench_inputs: options.BenchInputsOption = None,
-    skip_imports: options.SkipImportsOption = None,
-    target: options.TargetOption = None,
     passes: Annotated[
         bool, typer.Option("--passes", help="Also print the IR after every pass.")
     ] = False,
-    seed: options.SeedOption = None,
     source_executor: Annotated[
         str | None, options.option("--source-executor", "E", "Where the source is captured.")
     ] = None,
+    **flags: Any,
 ) -> None:
     """Print a kernel's IR, and how each access is lowered."""
     from max_evol.cli import terminal
 
-    code = terminal.explain(
-        source, inputs=inputs or (), bench_inputs=bench_inputs or (), target=target, passes=passes,
-        seed=seed, source_executor=source_executor,
-        script_args=ctx.meta[options.SCRIPT_ARGS], skip_imports=skip_imports or (),
-    )  # fmt: skip
+    code = terminal.explain(source, passes=passes, source_executor=source_executor, **flags)
     raise typer.Exit(code)
 
 
@@ -222,7 +135,7 @@ def resume(
     as_json: options.JsonOption = False,
 ) -> None:
     """Finish a run that was interrupted."""
-    _run("resume", as_json, run, force=force, model=model)
+    _run("resume", run, as_json=as_json, force=force, model=model)
 
 
 @app.command()

@@ -1,5 +1,8 @@
 """The arguments and flags that commands share. Settings checks their values."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -113,3 +116,51 @@ ExecutorOption = Annotated[
 SourceExecutorOption = Annotated[
     str | None, option("--source-executor", "E", "Where the source is captured, if not there too.")
 ]
+
+# The flags that several commands share, by their keywords in the API.
+_SOURCE = {
+    "inputs": InputsOption,
+    "bench_inputs": BenchInputsOption,
+    "skip_imports": SkipImportsOption,
+    "target": TargetOption,
+    "seed": SeedOption,
+}
+SEARCH = {"effort": EffortOption, "budget": BudgetOption, "out": OutOption, "force": ForceOption}
+MODEL = {
+    "model": ModelOption,
+    "token_budget": TokenBudgetOption,
+    "cost_budget": CostBudgetOption,
+    "record": RecordOption,
+}
+RUN = {
+    "as_json": JsonOption,
+    "chip": ChipOption,
+    "executor": ExecutorOption,
+    "source_executor": SourceExecutorOption,
+}
+
+
+def with_shared(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a `SourceCommand` the flags for a source and those of some groups, as its `**flags`."""
+
+    def parameter(name: str, kind: Any) -> inspect.Parameter:
+        default = False if kind in (ForceOption, JsonOption) else None
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
+        )
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def command(ctx: typer.Context, **given: Any) -> None:
+            lists = {name: given[name] or () for name in ("inputs", "bench_inputs", "skip_imports")}
+            function(**given | lists, script_args=ctx.meta[SCRIPT_ARGS])
+
+        *own, _ = inspect.signature(function).parameters.values()
+        shared = (parameter(*item) for group in (_SOURCE, *groups) for item in group.items())
+        listed = [*shared, *(each.replace(kind=each.KEYWORD_ONLY) for each in own)]
+        vars(command)["__signature__"] = inspect.Signature(
+            [parameter("ctx", typer.Context), *listed]
+        )
+        return command
+
+    return decorate

@@ -21,6 +21,9 @@ class FrameCall:
     function: Callable[..., Any]  # or a module, or a Function's `apply`
     args: dict[str, Any]  # those that can be passed by position
     keywords: dict[str, Any]  # keyword-only arguments, and those of `**kwargs`
+    # How many of the last `args` a Function's `apply` was not given. Its `backward` need not
+    # return anything for these, so they must not be passed.
+    omitted: int = 0
 
 
 @contextlib.contextmanager
@@ -91,5 +94,9 @@ def call_of(frame: FrameType) -> FrameCall | None:
         return FrameCall(name, first, rest, keywords)
     if not hasattr(found, "apply"):
         return None
-    has_context = isinstance(first, torch.autograd.function.FunctionCtx)
-    return FrameCall(name, found.apply, rest if has_context else args, keywords)
+    if not isinstance(first, torch.autograd.function.FunctionCtx):
+        return FrameCall(name, found.apply, args, keywords)
+    known = inspect.signature(found.forward).parameters
+    extra = [*rest.items()][len(getattr(first, "needs_input_grad", rest)) :]
+    are_defaults = not keywords and all(k in known and v is known[k].default for k, v in extra)
+    return FrameCall(name, found.apply, rest, keywords, len(extra) * are_defaults)

@@ -188,12 +188,14 @@ class LibraryRecorder:
             text, reached = listing.definitions(module, [made.name])
             opened.files |= reached
             known = Recording(module.__name__, file, opened.function, names, len(made.args), ())
-            known = replace(known, digest=_hash(text), exports=self._exports(opened, file))
+            exports = self._exports(opened, file)
+            known = replace(known, digest=_hash(text), exports=exports, omitted=made.omitted)
         new = filter(os.path.isfile, opened.files - known.files.keys())
         self.seen.launchers[_key(opened)] = replace(
             known,
             calls=recordings.kept(known.calls, call),
             files=known.files | {name: recordings.file_digest(name) for name in sorted(new)},
+            omitted=min(known.omitted, made.omitted),
             notes=(_SHARED,) if opened.shares_memory else known.notes,
         )
         self._save()

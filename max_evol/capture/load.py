@@ -33,7 +33,7 @@ from max_evol.capture.host import CustomOperators
 from max_evol.capture.launch import Launches, intercepted
 from max_evol.capture.overlap import Overlap
 from max_evol.capture.recorded_values import Drawing
-from max_evol.capture.recordings import Recording
+from max_evol.capture.recordings import Recording, as_passed
 from max_evol.capture.records import Source
 from max_evol.capture.script import CallRecorder, ScriptCall
 from max_evol.capture.script_running import run_script
@@ -72,7 +72,7 @@ def load(source: Source) -> Loaded:
     loaded, as_built = _once(replace(source, inputs=(), bench_inputs=(), recording=None), text)
     as_built.restore()  # timing runs the model without undoing what it keeps
     if source.recording:
-        return _with_recording(loaded, wire.loads(Recording, source.recording))
+        return _with_recording(loaded, as_passed(wire.loads(Recording, source.recording)))
     if not source.inputs:
         return loaded
     given = source.inputs, source.bench_inputs

@@ -1,7 +1,7 @@
 """The calls that a user's own command made of a library's launchers. Standard library only."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -73,6 +73,7 @@ class Recording:
     files: dict[str, str] = field(default_factory=dict)  # the hash of each that it depends on
     digest: str = ""  # of the definitions and the constants that it reaches
     notes: tuple[str, ...] = ()
+    omitted: int = 0  # how many of the last `names` no call passed, as in `FrameCall`
     format_version: int = FORMAT_VERSION
 
 
@@ -84,6 +85,14 @@ class RecordedProcess:
     launchers: dict[str, Recording] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # what launches kernels, and why
     skipped: list[str] = field(default_factory=list)  # kernels that the evaluator did not run
+
+
+def as_passed(recording: Recording) -> Recording:
+    """Return a recording without the defaults that no call passed."""
+    count = len(recording.names) - recording.omitted
+    calls = tuple(replace(call, values=call.values[:count]) for call in recording.calls)
+    names, positional = recording.names[:count], min(recording.positional, count)
+    return replace(recording, names=names, positional=positional, calls=calls, omitted=0)
 
 
 def file_digest(file: str) -> str:

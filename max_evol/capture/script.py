@@ -87,7 +87,7 @@ class CallRecorder:
                 if any(_is_redefined(each.made, call.made) for each in calls.values()):
                     calls.clear()
                 calls.setdefault(outline, call)
-        return {name: list(calls.values())[:MAX_CALLS] for name, calls in chosen.items()}
+        return {name: _as_passed([*calls.values()][:MAX_CALLS]) for name, calls in chosen.items()}
 
     def _launch(self, kernel: Any, launch: Callable[[], object]) -> object:
         bare = None if self._open or self.calls else self._bare_call(kernel.__name__)
@@ -138,6 +138,18 @@ class CallRecorder:
             if launches and not isinstance(result, BaseException):
                 returns = bool(tensors.within(result))
                 self.calls.append(replace(called, launches=launches, returns_tensors=returns))
+
+
+def _as_passed(calls: list[ScriptCall]) -> list[ScriptCall]:
+    """Return a launcher's calls without the defaults that none of them passed."""
+    if not (omitted := min(call.made.omitted for call in calls)):
+        return calls
+
+    def cut(call: ScriptCall) -> ScriptCall:
+        made = replace(call.made, args=dict([*call.made.args.items()][:-omitted]), omitted=0)
+        return replace(call, made=made, values=call.values[:-omitted])
+
+    return [*map(cut, calls)]
 
 
 def _is_scripts(file: str) -> bool:

@@ -61,7 +61,8 @@ class Package:
             used = {
                 name for path in edited for name in linking.imported_from(self._read(path), module)
             }
-            linked, text = linking.link(ports, module, self._read(shared), used)
+            kernels = {path: each.kernels for path, each in passed.items() if path not in edited}
+            linked, text = linking.link(ports, kernels, module, self._read(shared), used)
         for path, each in passed.items():
             each.edited = path in edited or (shared in edited and module in linked[path])
         texts = {shared: text, f"{self.name}/{_PORTS}/__init__.py": "", **linked}

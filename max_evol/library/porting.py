@@ -13,9 +13,12 @@ from typing import Any, Unpack
 from max_evol import api, wire
 from max_evol.capture import recordings
 from max_evol.capture.recordings import RecordedProcess, Recording
+from max_evol.compiler import stored
+from max_evol.compiler.ir.program import ScalarArg, launches
 from max_evol.failure import Failure, FailureError
 from max_evol.graph import faults
 from max_evol.graph.events import Event, Progress
+from max_evol.graph.folder import RunFolder
 from max_evol.library.package import Package, identifier
 from max_evol.library.recording import record
 from max_evol.library.result import FORMAT_VERSION, LauncherResult, LibraryResult
@@ -143,13 +146,15 @@ class _Job:
             before if before and before.fingerprint == fingerprint and _is_intact(before) else None
         )
         exports = ((str(Path(f).relative_to(self.folder)), n) for f, n in recording.exports)
+        result = kept.result if kept else self._run(name, recording)
         return LauncherResult(
             name=name,
             function=recording.function,
             exports=tuple(exports),
             fingerprint=fingerprint,
             files=recording.files,
-            result=kept.result if kept else self._run(name, recording),
+            result=result,
+            kernels=kept.kernels if kept else _kernels(result, self.settings.home),
             notes=recording.notes,
             reused=bool(kept),
         )
@@ -175,6 +180,18 @@ def _location(recording: Recording) -> str:
     depth = recording.module.count(".") + (file.name == "__init__.py")
     roots = {Path(entry).resolve() for entry in ("", *sys.path[1:])}
     return recording.module if roots & {*file.parents[depth : depth + 1]} else recording.file
+
+
+def _kernels(result: Result, home: Path) -> dict[str, dict[str, bool | int | str]]:
+    """Return for each kernel of a run's program the constants that all its launches pass."""
+    file = RunFolder(home, result.run_id or "").path / "program.json"
+    found: dict[str, dict[str, bool | int | str]] = {}
+    for launch in launches(stored.loads(file.read_bytes())) if file.is_file() else ():
+        args = ((n, a) for n, a in launch.args.items() if isinstance(a, ScalarArg) and a.constexpr)
+        own = {name: arg.value for name, arg in args if isinstance(arg.value, int)}
+        key = f"{launch.kernel.file}:{launch.kernel.name}"
+        found[key] = {n: value for n, value in found.get(key, own).items() if own.get(n) == value}
+    return found
 
 
 def _is_intact(launcher: LauncherResult) -> bool:

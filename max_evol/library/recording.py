@@ -50,7 +50,8 @@ def _merged(one: RecordedProcess, other: RecordedProcess) -> RecordedProcess:
         known = launchers.setdefault(name, new)
         if known.names == new.names:
             calls = functools.reduce(recordings.kept, new.calls, known.calls)
-            launchers[name] = replace(known, calls=calls, files=known.files | new.files)
+            files, omitted = known.files | new.files, min(known.omitted, new.omitted)
+            launchers[name] = replace(known, calls=calls, files=files, omitted=omitted)
     skipped = sorted({*one.skipped, *other.skipped})
     return RecordedProcess(other.on_gpu, launchers, one.left_out | other.left_out, skipped)
 

@@ -20,6 +20,7 @@ class LauncherResult(BaseModel):
     fingerprint: str  # of its code, its calls and the settings
     files: dict[str, str]  # the hash of each file that it depends on
     result: Result
+    kernels: dict[str, dict[str, bool | int | str]] = {}  # by `FILE:NAME`, the constants of each
     notes: tuple[str, ...] = ()
     reused: bool = False  # nothing had changed, so the result is an earlier run's
     edited: bool = False  # the package holds the user's version, which the result does not cover

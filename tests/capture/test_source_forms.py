@@ -351,3 +351,20 @@ for n in (1, 20):
 def test_a_store_that_triton_folds_away_is_no_write(port, write, test, flag):
     module = port(write(SAVING.format(test=test, flag=flag)))
     assert module.forward(X[:1], X[:1]).shape == (1,)
+
+
+def test_a_function_is_not_given_the_defaults_that_its_backward_omits(port, write):
+    script = """
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, block=None):
+            return scaled(x, block=block or 16)
+
+        @staticmethod
+        def backward(ctx, g):
+            return scaled(g.contiguous(), 3.0)
+
+    Doubled.apply(torch.randn(20))
+    """
+    module = port(write(KERNEL, script))
+    assert (jax.grad(lambda x: module.forward(x).sum())(X) == 3).all()

@@ -195,7 +195,7 @@ def test_launchers_port_side_by_side(library, monkeypatch):
 
 def test_a_function_that_a_statement_changes_is_not_shared():
     text = "def f():\n    pass\n\n\nf.rule = {}\n"
-    linked, shared = linking.link({"a": text.format(1), "b": text.format(2)}, "shared", "", [])
+    linked, shared = linking.link({"a": text.format(1), "b": text.format(2)}, {}, "shared", "", [])
     assert "def f" in linked["a"] and "def f" not in shared
 
 

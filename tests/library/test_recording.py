@@ -59,6 +59,11 @@ class Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx, g):
         return sums(g.contiguous(), torch.arange(len(g) + 1, device="cuda"))
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, edges, scale=1.0, unused=None):
+        return sums(x, edges, Options(scale, x.dtype))
 """
 _numbers = itertools.count()
 
@@ -123,6 +128,15 @@ def test_a_modules_own_launch_counts_and_one_in_a_backward_pass_does_not(recorde
     seen = recorded(run)
     assert [each.function for each in seen.launchers.values()] == ["Pool.forward"]
     assert drawn(*seen.launchers.values(), tmp_path)[1][0]["edges"].tolist() == [0, 2]
+
+
+def test_a_function_gets_the_defaults_only_that_some_call_passed(recorded, tmp_path):
+    def run(library):
+        library.Scaled.apply(torch.randn(3, 4), torch.tensor([0, 2]))
+        library.Scaled.apply(torch.randn(2, 4), torch.tensor([0, 2]), 2.0)
+
+    _, example, others, _ = drawn(*recorded(run).launchers.values(), tmp_path)
+    assert [args[2:] for args in (example, *others)] == [(1.0,), (2.0,)]
 
 
 def test_what_cannot_be_recorded_is_named(recorded):

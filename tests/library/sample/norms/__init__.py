@@ -1,0 +1,1 @@
+"""Two launchers of one kernel, and a third that cannot be ported."""

@@ -3,10 +3,12 @@
 A dtype becomes its name, and a dataclass a dict of its fields. The adapter turns them back.
 """
 
+import argparse
 import copy
 import dataclasses
 import enum
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +18,7 @@ import triton
 import triton.language as tl
 
 from max_evol.capture.spec import TensorSpec, refusal
+from max_evol.capture.user_errors import is_users
 from max_evol.compat import torch_autograd, torch_library
 from max_evol.compat.triton_runtime import JITFunction
 
@@ -24,6 +27,7 @@ type _Path = tuple[object, ...]
 type _Originals = dict[tuple[_Path, object], Any]
 
 _CONFIG_FIELDS = ("kwargs", "num_warps", "num_stages")
+_DEEPEST = 4  # levels of objects and lists in a plain object, which also ends a cycle
 
 
 def signature_of(launcher: Any) -> inspect.Signature:
@@ -49,7 +53,25 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return value._asdict()
-    return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
+    is_namespace = isinstance(value, SimpleNamespace | argparse.Namespace)
+    return dict(vars(value)) if is_namespace or _holds_only_data(value, _DEEPEST) else None
+
+
+def _holds_only_data(value: Any, depth: int) -> bool:
+    """Return whether this is an object of a user's plain class, with only data in its fields."""
+    kinds = (sys.modules.get(kind.__module__) for kind in type(value).__mro__[:-1])
+    is_own = all(is_users(getattr(module, "__file__", None) or "<") for module in kinds)
+    if not is_own or callable(value) or not hasattr(value, "__dict__") or not depth:
+        return False
+
+    def is_data(item: Any, depth: int) -> bool:
+        if type(item) in (list, tuple, dict):
+            items = item.values() if type(item) is dict else item
+            return depth > 0 and all(is_data(each, depth - 1) for each in items)
+        is_plain = item is None or isinstance(item, torch.Tensor | int | float | str)
+        return is_plain or _name_of(item) is not None or _holds_only_data(item, depth)
+
+    return all(is_data(item, depth - 1) for item in vars(value).values())
 
 
 def with_fields(original: Any, fields: dict[str, Any]) -> Any:

@@ -49,14 +49,15 @@ class Examples:
 
 def examples_of(source: Source, loaded: Loaded) -> Examples:
     """Find the builders in `--input` texts, a recording, a script's own calls or a case file."""
-    if loaded.recording:
+    if loaded.recorded and not loaded.calls:
         return _from_recording(loaded)
     if source.function is not None:
         return _from_texts(source, loaded)
     if loaded.calls:
         first, *others = loaded.calls
+        bench = recorded_examples.to_tune_for(loaded)
         return Examples(
-            lambda: first, None, lambda: others, lambda: stretched(first, fixed_sizes(loaded))
+            lambda: first, bench, lambda: others, lambda: stretched(first, fixed_sizes(loaded))
         )
     module = loaded.module
 
@@ -116,10 +117,12 @@ def shapes_only(builder: InputBuilder, seed: int, file: str) -> Args:
 
 
 def _from_recording(loaded: Loaded) -> Examples:
-    def run(builder: InputBuilder) -> object:
-        return required(loaded, CallInputs(build(builder, 0, loaded.file), {}))
+    parameters = {name: tensor.detach() for name, tensor in loaded.parameters.items()}
 
-    (first, *others), bench = recorded_examples.chosen(loaded, run)
+    def run(builder: InputBuilder) -> object:
+        return required(loaded, CallInputs(build(builder, 0, loaded.file), parameters))
+
+    (first, *others), bench = recorded_examples.chosen(loaded, fixed_sizes(loaded), run)
 
     def builder(values: Sequence[int]) -> InputBuilder:
         return replace(first, sizes=dict(zip(first.sizes, values, strict=True)))

@@ -94,7 +94,7 @@ def call_of(frame: FrameType) -> FrameCall | None:
         return FrameCall(name, first, rest, keywords)
     if not hasattr(found, "apply"):
         return None
-    if not isinstance(first, torch.autograd.function.FunctionCtx):
+    if getattr(found, "setup_context", None) is not torch.autograd.Function.setup_context:
         return FrameCall(name, found.apply, args, keywords)
     known = inspect.signature(found.forward).parameters
     extra = [*rest.items()][len(getattr(first, "needs_input_grad", rest)) :]

@@ -4,9 +4,7 @@ import atexit
 import contextlib
 import fnmatch
 import functools
-import hashlib
 import inspect
-import math
 import os
 import sys
 import threading
@@ -24,22 +22,16 @@ from max_evol.capture import adapter, frames, listing, recordings, tensors
 from max_evol.capture.cuda_shim import has_gpu, on_device, pretend_cuda_again
 from max_evol.capture.frames import FrameCall
 from max_evol.capture.host import CustomOperators
-from max_evol.capture.launch import Launches, intercepted
 from max_evol.capture.overlap import overlaps
-from max_evol.capture.recorded_values import SMALLEST_TIED, NotRecordableError, described, walk
+from max_evol.capture.recorded_values import NotRecordableError, described, outlined, short_hash
 from max_evol.capture.recordings import (
     RecordedCall,
-    RecordedGroup,
     RecordedProcess,
-    RecordedTensor,
-    RecordedValue,
     Recording,
 )
-from max_evol.capture.records import Scalar
+from max_evol.capture.skipping import MAX_LAUNCH_WORK, LaunchSkipper
 from max_evol.compat import torch_autograd, torch_library, triton_runtime
 from max_evol.failure import FailureError
-
-MAX_LAUNCH_WORK = 3 * 10**8  # element operations, past which the evaluator leaves a launch out
 
 _NOT_LIBRARY = ("test_*.py", "*_test.py", "conftest.py")
 _SHARED = "The run passed arguments that share memory. The port takes separate arrays."
@@ -72,8 +64,7 @@ class LibraryRecorder:
         self.seen = RecordedProcess(on_gpu=has_gpu())
         self._folder, self._output, self._name = folder, output, uuid.uuid4().hex
         self._thread = threading.local()
-        self._launches = Launches(budget=MAX_LAUNCH_WORK)
-        self._too_large: dict[str, float] = {}  # by kernel, the fewest elements that were
+        self._skipper = LaunchSkipper()
         self._is_library = functools.cache(self._holds)
 
     def recording(self) -> contextlib.ExitStack:
@@ -86,7 +77,7 @@ class LibraryRecorder:
             stack.enter_context(on_device())
             stack.enter_context(CustomOperators())
             stack.enter_context(torch_autograd.around_backward(pretend_cuda_again))
-            stack.enter_context(intercepted(self._launches))
+            stack.enter_context(self._skipper.intercepting())
             stack.enter_context(triton_runtime.without_benchmarks())
         stack.enter_context(triton_runtime.around_launches(self._launch))
         stack.enter_context(frames.watching(self._is_library, self._enter, self._leave))
@@ -125,12 +116,7 @@ class LibraryRecorder:
         known = self.seen.launchers.get(_key(opened))
         if known and known.names != (*opened.made.args, *opened.made.keywords):
             raise NotRecordableError("some calls pass other keywords, and are not checked")
-        outline = RecordedGroup("tuple", tuple(described(v, with_data=False) for v in values))
-        parts = list(walk(outline))
-        elements = sum(math.prod(p.shape) for p in parts if isinstance(p, RecordedTensor))
-        call = RecordedCall(
-            (), _hash(repr([*map(_variant, parts)])), _hash(repr(outline)), elements
-        )
+        call = outlined(values)
         calls = known.calls if known else ()
         if recordings.kept(calls, call) is not calls:
             opened.call = replace(call, values=tuple(described(v, with_data=True) for v in values))
@@ -153,20 +139,13 @@ class LibraryRecorder:
         return launch() if has_gpu() else self._evaluate(kernel, launch)
 
     def _evaluate(self, kernel: Any, launch: Any) -> object:
-        """Run a launch in the evaluator, or leave it out if that cannot."""
-        size = sum(tensor.numel() for tensor in tensors.within((launch.args, launch.keywords)))
-        try:
-            if size < self._too_large.get(kernel.__name__, math.inf):
-                return launch()
-        except FailureError as error:
-            if error.failure.kind not in ("limit", "unsupported"):
-                raise
-            self._too_large[kernel.__name__] = size
-            self.seen.skipped = sorted(self._too_large)
+        """Run a launch in the evaluator. What stops that is for its launcher's port to report."""
+        kinds = "limit", "unsupported", "out_of_bounds"
+        result = self._skipper.run(kernel, launch, MAX_LAUNCH_WORK, kinds)
+        if len(self._skipper.reasons) > len(self.seen.skipped):
+            self.seen.skipped = sorted(self._skipper.reasons)
             self._save()
-        finally:  # or it would hold every tensor of the run
-            vars(self._launches).update(vars(Launches(budget=MAX_LAUNCH_WORK)))
-        return triton_runtime.StandIn(kernel, launch.keywords)
+        return result
 
     def _leave(self, frame: FrameType, result: object) -> None:
         if not self._open or self._open[-1].frame is not frame:
@@ -189,7 +168,7 @@ class LibraryRecorder:
             opened.files |= reached
             known = Recording(module.__name__, file, opened.function, names, len(made.args), ())
             exports = self._exports(opened, file)
-            known = replace(known, digest=_hash(text), exports=exports, omitted=made.omitted)
+            known = replace(known, digest=short_hash(text), exports=exports, omitted=made.omitted)
         new = filter(os.path.isfile, opened.files - known.files.keys())
         self.seen.launchers[_key(opened)] = replace(
             known,
@@ -227,20 +206,3 @@ class LibraryRecorder:
 
 def _key(opened: _OpenCall) -> str:
     return f"{opened.frame.f_globals['__name__']}:{opened.function}"
-
-
-def _variant(part: RecordedValue) -> object:
-    """Return what a port is specialised on in a part of an argument, or is likely to branch on."""
-    if isinstance(part, RecordedTensor):
-        return part.dtype, part.order
-    if isinstance(part, RecordedGroup):
-        return len(part.items), part.keys
-    if not isinstance(part, Scalar):
-        return part.name
-    if type(part.value) is int:
-        return max(min(part.value, SMALLEST_TIED), -SMALLEST_TIED)
-    return part.value == 0 if type(part.value) is float else repr(part.value)
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

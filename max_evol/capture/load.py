@@ -1,5 +1,6 @@
 """Imports a source and finds what to call."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -33,7 +34,7 @@ from max_evol.capture.host import CustomOperators
 from max_evol.capture.launch import Launches, intercepted
 from max_evol.capture.overlap import Overlap
 from max_evol.capture.recorded_values import Drawing
-from max_evol.capture.recordings import Recording, as_passed
+from max_evol.capture.recordings import RecordedCall, Recording, as_passed
 from max_evol.capture.records import Source
 from max_evol.capture.script import CallRecorder, ScriptCall
 from max_evol.capture.script_running import run_script
@@ -62,7 +63,8 @@ class Loaded:
     overlaps: tuple[tuple[Overlap, ...], ...] = ()  # for each of `calls`
     specs: arguments.Specs = ()  # a function's arguments to `call`, from `--input`
     bench_specs: arguments.Specs = ()
-    recording: Recording | None = None  # or else its calls in a run of the user's
+    recorded: tuple[RecordedCall, ...] = ()  # calls in a run of the user's, without their data
+    recorded_as: str = ""  # the module's name in that run
 
 
 def load(source: Source) -> Loaded:
@@ -87,7 +89,7 @@ def _with_recording(loaded: Loaded, recording: Recording) -> Loaded:
     with _running("making the recorded arguments", loaded.file):
         calls = [list(map(drawing.argument, call.values)) for call in recording.calls]
     call = adapter.adapted(loaded.call, recording.names, recording.positional, calls)
-    return replace(loaded, call=call, recording=recording)
+    return replace(loaded, call=call, recorded=recording.calls, recorded_as=recording.module)
 
 
 @functools.cache
@@ -100,7 +102,7 @@ def _once(source: Source, text: str | None) -> tuple[Loaded, state.Snapshot]:
     missing_imports.skip(source.skip_imports)
     is_generated = torch_inductor.is_used_by(text or "")
     with (
-        torch_inductor.plain_runtime() if is_generated else contextlib.nullcontext(),
+        torch_inductor.plain_runtime(text or "") if is_generated else contextlib.nullcontext(),
         mock.patch.object(sys, "argv", [source.location, *source.script_args]),
     ):
         torch.manual_seed(0)  # every process must build the same weights
@@ -109,7 +111,7 @@ def _once(source: Source, text: str | None) -> tuple[Loaded, state.Snapshot]:
 
 
 def _load(location: str, function: str | None, text: str | None) -> Loaded:
-    if function is None and text is not None and "get_inputs" not in text:
+    if function is None and text is not None and not _may_be_case_file(text):
         return _script(Path(location), text)
     with _running("importing the source", location):
         module = (
@@ -125,6 +127,12 @@ def _load(location: str, function: str | None, text: str | None) -> Loaded:
     else:
         call, name = _function(module, function, file), function.removesuffix(".apply")
     return Loaded(module, call, _parameters(call), _identifier(name), file, _digest(text, function))
+
+
+def _may_be_case_file(text: str) -> bool:
+    nodes = ast.walk(ast.parse(text)) if "get_inputs" in text else ()
+    names = {getattr(node, key, None) for node in nodes for key in ("name", "asname", "id")}
+    return bool(names & {"Model", "*"})
 
 
 @contextlib.contextmanager
@@ -152,13 +160,22 @@ def _script(path: Path, text: str) -> Loaded:
         # What follows the first calls is mostly timing and plotting, which may well fail here.
         if not recorder.launchers() or error.failure.kind == "out_of_bounds":
             raise
-        left_out["script"] = f"it did not run to its end: {error}"
+        cause = f": {error}" if recorder.has_values else ", without the results of some launch"
+        left_out["script"] = f"it did not run to its end{cause}"
+    for kernel, why in recorder.skipper.reasons.items():
+        cause = "is too large for the CPU" if why.kind == "limit" else f"fails ({why})"
+        left_out[f"launch_of_{kernel}"] = f"a launch in the script {cause}, and was left out"
     module = sys.modules[importing.module_name(path)[1]]
 
     def loaded_as(call: Callable[..., Any], calls: Sequence[ScriptCall] = ()) -> Loaded:
         named = _parameters(call), _identifier(path.stem), file, _digest(text)
-        shared = tuple(each.overlaps for each in calls)
-        return Loaded(module, call, *named, tuple(each.values for each in calls), overlaps=shared)
+        whole = [each for each in calls if not each.recorded]
+        return replace(
+            Loaded(module, call, *named),
+            calls=tuple(each.values for each in whole),
+            overlaps=tuple(each.overlaps for each in whole),
+            recorded=tuple(each.recorded for each in calls if each.recorded),
+        )
 
     if not recorder.calls and hasattr(module, "Model") and hasattr(module, "get_inputs"):
         return loaded_as(_model(module, file))  # they came by a star import

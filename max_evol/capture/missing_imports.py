@@ -5,12 +5,16 @@ import importlib.machinery
 import inspect
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 
 def skip(names: Iterable[str]) -> None:
-    """Make these modules, and all below them, import as stand-ins from now on."""
+    """Make these modules, and all below them, import as stand-ins from now on.
+
+    Of `PACKAGE.__init__`, only that file is left out, and the package's modules stay.
+    """
     _FINDER.names.update(names)
     if _FINDER.names and _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
@@ -40,7 +44,7 @@ class _Skipped:
         return self
 
     def _needed(self, *_: object) -> NoReturn:
-        raise RuntimeError(f"{self._name} is needed, so its import cannot be skipped: install it")
+        raise RuntimeError(f"{self._name} is needed, so its import cannot be skipped")
 
     def __eq__(self, other: object) -> bool:
         # `typing` compares what is in an annotation with its own forms.
@@ -57,13 +61,26 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self) -> None:
         self.names: set[str] = set()
 
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Any, *_: Any) -> importlib.machinery.ModuleSpec | None:
         if any(f"{name}.".startswith(f"{skipped}.") for skipped in self.names):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
+        if f"{name}.__init__" not in self.names:
+            return None
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        if spec := next(filter(None, others), None):
+            spec.loader = self
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = _Skipped(module.__name__).__getattr__
+        folders = map(Path, getattr(module, "__path__", ()))
+        real = {path.name.partition(".")[0] for folder in folders for path in folder.iterdir()}
+
+        def attribute(name: str) -> _Skipped:
+            if name in real:  # `from package import name` then imports it
+                raise AttributeError(name)
+            return getattr(_Skipped(module.__name__), name)
+
+        vars(module)["__getattr__"] = attribute
 
 
 _FINDER = _Finder()

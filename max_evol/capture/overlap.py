@@ -25,8 +25,10 @@ def overlaps(args: object, file: str | None, line: int | None = None) -> tuple[O
     found = []
     dense = [(i, t) for i, t in enumerate(tensors.within(args)) if t.layout == torch.strided]
     for (i, a), (j, b) in itertools.combinations(dense, 2):
-        if tensors.storage_id(a) == tensors.storage_id(b) and (_bytes(a) & _bytes(b)).any():
-            found.append(Overlap(i, j, _view(a) == _view(b), file, line))
+        if tensors.storage_id(a) != tensors.storage_id(b) or not a.numel():
+            continue
+        if (whole := _view(a) == _view(b)) or (_bytes(a) & _bytes(b)).any():
+            found.append(Overlap(i, j, whole, file, line))
     return tuple(found)
 
 

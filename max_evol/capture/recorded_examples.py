@@ -8,7 +8,7 @@ from typing import Any
 
 from max_evol.capture import adapter
 from max_evol.capture.load import Loaded
-from max_evol.capture.recorded_values import Drawing, walk
+from max_evol.capture.recorded_values import Drawing, outlined, walk
 from max_evol.capture.recordings import RecordedCall, RecordedTensor
 from max_evol.failure import FailureError
 
@@ -28,21 +28,19 @@ class SizedCall:
     sizes: Sizes
 
     def __call__(self) -> tuple[Any, ...]:
-        assert self.loaded.recording
-        drawing = Drawing({self.loaded.recording.module: self.loaded.module}, self.sizes)
+        drawing = Drawing({self.loaded.recorded_as: self.loaded.module}, self.sizes)
         return adapter.plain(map(drawing.argument, self.call.values))
 
 
 def chosen(
-    loaded: Loaded, run: Callable[[SizedCall], object]
+    loaded: Loaded, fixed: set[int], run: Callable[[SizedCall], object]
 ) -> tuple[list[SizedCall], SizedCall | None]:
     """Return the calls to check, the example first, and the call to tune for if that is another.
 
-    `run` raises FailureError for arguments that the source does not accept.
+    The `fixed` sizes stay. `run` raises FailureError for arguments that the source does not accept.
     """
-    assert loaded.recording
-    calls = sorted(loaded.recording.calls, key=lambda call: -call.elements)
-    whole = [SizedCall(loaded, call, _same(call)) for call in calls]
+    calls = sorted(loaded.recorded, key=lambda call: -call.elements)
+    whole = [SizedCall(loaded, call, _same(call, fixed)) for call in calls]
     checked = []
     for variant in dict.fromkeys(call.variant for call in calls):
         alike = [each for each in whole if each.call.variant == variant]
@@ -51,17 +49,26 @@ def chosen(
     return checked, None if checked[0] is whole[0] else whole[0]
 
 
+def to_tune_for(loaded: Loaded) -> SizedCall | None:
+    """Return the largest of a script's described calls that is like its example, if larger."""
+    if not loaded.recorded:
+        return None
+    example = outlined(loaded.calls[0])
+    alike = [call for call in loaded.recorded if call.variant == example.variant]
+    largest = max([example, *alike], key=lambda call: call.elements)
+    return None if largest is example else SizedCall(loaded, largest, {})
+
+
 def _made_small(large: SizedCall, run: Callable[[SizedCall], object]) -> SizedCall:
-    for sizes in _smaller(_shapes(large.call)):
+    for sizes in _smaller(_shapes(large.call), set(large.sizes)):
         with contextlib.suppress(FailureError):
             run(small := SizedCall(large.loaded, large.call, sizes))
             return small
     return large
 
 
-def _smaller(shapes: list[tuple[int, ...]]) -> Iterator[Sizes]:
+def _smaller(shapes: list[tuple[int, ...]], every: set[int]) -> Iterator[Sizes]:
     """Yield sizes to try. Rows stay whole at first, since kernels choose their tiles by them."""
-    every = {size for shape in shapes for size in shape if size > 1}
     outer = every - {shape[-1] for shape in shapes if len(shape) > 1}
     leading = {shape[0] for shape in shapes[:1] if shape} & every
     for turns in ((outer, every), (every,), (outer,), (leading,)):
@@ -80,5 +87,7 @@ def _shapes(call: RecordedCall) -> list[tuple[int, ...]]:
     return [part.shape for part in found if isinstance(part, RecordedTensor)]
 
 
-def _same(call: RecordedCall) -> Sizes:
-    return {size: size for shape in _shapes(call) for size in shape if size > 1}
+def _same(call: RecordedCall, fixed: set[int]) -> Sizes:
+    return {
+        size: size for shape in _shapes(call) for size in shape if size > 1 and size not in fixed
+    }

@@ -2,10 +2,11 @@
 
 import enum
 import functools
+import hashlib
 import importlib
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,13 @@ import triton
 import triton.language as tl
 
 from max_evol.capture import adapter, tensors
-from max_evol.capture.recordings import RecordedGroup, RecordedObject, RecordedTensor, RecordedValue
+from max_evol.capture.recordings import (
+    RecordedCall,
+    RecordedGroup,
+    RecordedObject,
+    RecordedTensor,
+    RecordedValue,
+)
 from max_evol.capture.records import Scalar
 from max_evol.compat.triton_runtime import JITFunction
 
@@ -59,6 +66,32 @@ def described(value: Any, with_data: bool) -> RecordedValue:
     if not hasattr(function, "__qualname__"):
         raise NotRecordableError(f"a port cannot take its {type(value).__name__}")
     return RecordedObject(*_found_at(function, function.__qualname__))
+
+
+def outlined(values: Iterable[Any]) -> RecordedCall:
+    """Return a call without its values, which is enough to tell whether it is worth keeping."""
+    outline = RecordedGroup("tuple", tuple(described(value, with_data=False) for value in values))
+    parts = list(walk(outline))
+    elements = sum(math.prod(part.shape) for part in parts if isinstance(part, RecordedTensor))
+    variant = short_hash(repr([*map(_variant, parts)]))
+    return RecordedCall((), variant, short_hash(repr(outline)), elements)
+
+
+def _variant(part: RecordedValue) -> object:
+    """Return what a port is specialised on in a part of an argument, or is likely to branch on."""
+    if isinstance(part, RecordedTensor):
+        return part.dtype, part.order
+    if isinstance(part, RecordedGroup):
+        return len(part.items), part.keys
+    if not isinstance(part, Scalar):
+        return part.name
+    if type(part.value) is int:
+        return max(min(part.value, SMALLEST_TIED), -SMALLEST_TIED)
+    return part.value == 0 if type(part.value) is float else repr(part.value)
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def walk(value: RecordedValue) -> Iterator[RecordedValue]:

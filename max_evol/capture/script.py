@@ -1,6 +1,8 @@
 """Runs a script that calls its own kernels, and keeps its launcher's calls as the examples."""
 
+import collections
 import contextlib
+import functools
 import inspect
 import sys
 import sysconfig
@@ -11,13 +13,19 @@ from typing import Any
 
 import torch
 
-from max_evol.capture import adapter, bare_launches, frames, state, tensors
+from max_evol.capture import adapter, bare_launches, frames, recordings, state, tensors
+from max_evol.capture.cuda_shim import has_gpu
 from max_evol.capture.frames import FrameCall
 from max_evol.capture.overlap import Overlap, overlaps
+from max_evol.capture.recorded_values import NotRecordableError, described, outlined
+from max_evol.capture.recordings import RecordedCall
+from max_evol.capture.skipping import MAX_LAUNCH_WORK, LaunchSkipper
+from max_evol.capture.ttir.evaluator import MAX_WORK
 from max_evol.capture.user_errors import is_users
-from max_evol.compat import triton_runtime
+from max_evol.compat import torch_autograd, triton_runtime
 
 MAX_CALLS = 8
+MAX_COPIED = 1 << 24  # elements in a call, past which it is only described if there is no GPU
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -26,12 +34,15 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 class ScriptCall:
     """One call that a script made of a function that launches kernels."""
 
-    made: FrameCall  # without the keywords, if all of them are the defaults
+    made: FrameCall  # without its tensors' data, and without keywords that are all the defaults
     values: tuple[Any, ...]  # its arguments and then its keywords, plain and as they were on entry
     overlaps: tuple[Overlap, ...]
     place: state.SourceLocation
+    outline: str  # the same for a call that would make the same example
     launches: range  # which of the script's launches it made
     returns_tensors: bool = False
+    # In the place of `values`, if it is too large to check as it is or they cannot be trusted.
+    recorded: RecordedCall | None = None
 
 
 class CallRecorder:
@@ -40,16 +51,21 @@ class CallRecorder:
     def __init__(self) -> None:
         self.calls: list[ScriptCall] = []
         self.launched = 0
+        self.skipper = LaunchSkipper()
         self._open: dict[FrameType, tuple[ScriptCall, state.Snapshot]] = {}
         self._changes: list[state.StateChange] = []
         self._bare: dict[tuple[str, int], tuple[str, Any]] = {}  # launchers, by the launch's place
         self._bare_calls: list[ScriptCall] = []
+        self._known: dict[tuple[object, str], ScriptCall] = {}  # by function and outline
+        self._repeated_work = 0
+        self._skipped_before: int | None = None  # how many were left out as the current test began
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Record the calls of a block, and afterwards undo what they left in any model."""
         try:
             with (
+                contextlib.nullcontext() if has_gpu() else self.skipper.intercepting(),
                 triton_runtime.around_launches(self._launch),
                 frames.watching(_is_scripts, self._enter, self._leave),
             ):
@@ -59,42 +75,65 @@ class CallRecorder:
             for change in reversed(self._changes):
                 change.undo()
 
+    @property
+    def has_values(self) -> bool:
+        """Whether the script, or its current test, has had the results of all its launches."""
+        return self.skipper.count == (self._skipped_before or 0)
+
+    def begin_test(self) -> None:
+        """Start a part that depends on no other, and so loses nothing if its launches are heavy."""
+        self._skipped_before = self.skipper.count
+
     def run(self, made: FrameCall) -> None:
         """Make a call, and record it alone."""
         call = self._copied(made, None)
         made.function(*made.args.values())
-        self.calls = [replace(call, launches=range(self.launched))]
+        self.calls = [self._finished(call)]
 
     def launchers(self) -> dict[str, list[ScriptCall]]:
         """Return the distinct calls of each launcher, in the script's order.
 
         Launches outside any launcher count only in a script that has none.
         """
+        around = collections.defaultdict(list)
+        for each in self.calls or self._bare_calls:
+            for launch in each.launches:
+                around[launch].append(each)
         chosen: dict[str, dict[str, ScriptCall]] = {}
-        for launch in range(self.launched):
-            nested = [call for call in self.calls or self._bare_calls if launch in call.launches]
+        for _, nested in sorted(around.items()):
             plain = [call for call in nested if not isinstance(call.made.function, torch.nn.Module)]
             # A function that takes tensors and returns none is more often a test than a launcher.
             returning = [call for call in plain if call.returns_tensors]  # innermost first
-            if call := next(iter([*reversed(returning), *plain, *nested]), None):
-                given = (
-                    call.values,
-                    [*call.made.keywords],
-                    [(o.first, o.second) for o in call.overlaps],
-                )
-                outline = repr(tensors.mapped(lambda t: (t.shape, t.stride(), t.dtype), given))
-                calls = chosen.setdefault(call.made.name, {})
-                if any(_is_redefined(each.made, call.made) for each in calls.values()):
-                    calls.clear()
-                calls.setdefault(outline, call)
-        return {name: _as_passed([*calls.values()][:MAX_CALLS]) for name, calls in chosen.items()}
+            call = next(iter([*reversed(returning), *plain, *nested]))
+            calls = chosen.setdefault(call.made.name, {})
+            first = next(iter(calls.values()), call)
+            if _is_redefined(first.made, call.made):
+                calls.clear()
+            elif _built_differently(first.made.function, call.made.function):
+                continue
+            calls.setdefault(call.outline, call)
+        return {name: _as_passed(_few([*calls.values()])) for name, calls in chosen.items()}
 
     def _launch(self, kernel: Any, launch: Callable[[], object]) -> object:
         bare = None if self._open or self.calls else self._bare_call(kernel.__name__)
-        result = launch()
+        innermost = bare or next((call for call, _ in reversed(self._open.values())), None)
+        result = launch() if has_gpu() else self._evaluate(kernel, launch, innermost)
         self.launched += 1
         if bare:
-            self._bare_calls.append(replace(bare, launches=range(self.launched)[-1:]))
+            self._bare_calls.append(self._finished(bare))
+        return result
+
+    def _evaluate(self, kernel: Any, launch: Callable[[], object], call: ScriptCall | None) -> Any:
+        before = self.skipper.work
+        budget = MAX_WORK - before if self._skipped_before is None else MAX_LAUNCH_WORK
+        is_repeat = call is not None and (call.made.function, call.outline) in self._known
+        if is_repeat and self._repeated_work > MAX_LAUNCH_WORK:  # as in a loop that times it
+            budget = 0
+        # `sum().backward()` gives a cotangent of one element, where the gradients' cases give all.
+        is_excused = torch_autograd.in_backward() or not self.has_values
+        kinds = "limit", *["out_of_bounds"] * is_excused
+        result = self.skipper.run(kernel, launch, budget, kinds)
+        self._repeated_work += (self.skipper.work - before) * is_repeat
         return result
 
     def _bare_call(self, kernel: str) -> ScriptCall | None:
@@ -127,17 +166,57 @@ class CallRecorder:
         place = (caller.f_code.co_filename, caller.f_lineno) if caller else (None, None)
         values = adapter.plain([*made.args.values(), *made.keywords.values()])
         with tensors.unobserved():
-            copies, shared = tensors.mapped(_copy, values), overlaps(values, *place)
-        return ScriptCall(made, copies, shared, place, range(self.launched, 0))
+            shared = overlaps(values, *place)
+            outline = _outline((values, [*made.keywords], [(o.first, o.second) for o in shared]))
+            launches = range(self.launched, 0)
+            if known := self._known.get((made.function, outline)):
+                return replace(known, launches=launches, made=_without_data(made))
+            call = ScriptCall(_without_data(made), values, shared, place, outline, launches)
+            is_large = not has_gpu() and sum(t.numel() for t in tensors.within(values)) > MAX_COPIED
+            call = _described(call) if is_large or not self.has_values else call
+            return replace(call, values=tensors.mapped(_copy, call.values))
+
+    def _finished(self, call: ScriptCall) -> ScriptCall:
+        key = call.made.function, call.outline
+        if key not in self._known:
+            with tensors.unobserved():
+                call = self._known[key] = call if self.has_values else _described(call)
+        return replace(call, launches=range(call.launches.start, self.launched))
 
     def _leave(self, frame: FrameType, result: object) -> None:
         if opened := self._open.pop(frame, None):
             called, before = opened
             self._changes += before.changes()
-            launches = range(called.launches.start, self.launched)
-            if launches and not isinstance(result, BaseException):
+            if called.launches.start < self.launched and not isinstance(result, BaseException):
                 returns = bool(tensors.within(result))
-                self.calls.append(replace(called, launches=launches, returns_tensors=returns))
+                self.calls.append(replace(self._finished(called), returns_tensors=returns))
+
+
+def _outline(value: object) -> str:
+    return repr(tensors.mapped(lambda t: (t.shape, t.stride(), t.dtype), value))
+
+
+def _without_data(made: FrameCall) -> FrameCall:
+    args = {name: None if torch.is_tensor(value) else value for name, value in made.args.items()}
+    return replace(made, args=args)
+
+
+def _described(call: ScriptCall) -> ScriptCall:
+    if call.recorded:
+        return call
+    try:
+        values = tuple(described(value, with_data=True) for value in call.values)
+    except NotRecordableError:
+        return call
+    return replace(call, values=(), recorded=replace(outlined(call.values), values=values))
+
+
+def _few(calls: list[ScriptCall]) -> list[ScriptCall]:
+    """Return the first calls that have their values, and a few of the others."""
+    recorded = (call.recorded for call in calls if call.recorded)
+    kept = functools.reduce(recordings.kept, recorded, tuple[RecordedCall, ...]())
+    whole = [call for call in calls if not call.recorded][:MAX_CALLS]
+    return [*whole, *(call for call in calls if call.recorded in kept)]
 
 
 def _as_passed(calls: list[ScriptCall]) -> list[ScriptCall]:
@@ -147,7 +226,8 @@ def _as_passed(calls: list[ScriptCall]) -> list[ScriptCall]:
 
     def cut(call: ScriptCall) -> ScriptCall:
         made = replace(call.made, args=dict([*call.made.args.items()][:-omitted]), omitted=0)
-        return replace(call, made=made, values=call.values[:-omitted])
+        recorded = call.recorded and replace(call.recorded, values=call.recorded.values[:-omitted])
+        return replace(call, made=made, values=call.values[:-omitted], recorded=recorded)
 
     return [*map(cut, calls)]
 
@@ -168,6 +248,13 @@ def _is_redefined(earlier: FrameCall, later: FrameCall) -> bool:
         and one is other
         and earlier.function is not later.function
     )
+
+
+def _built_differently(one: object, other: object) -> bool:
+    """Return whether these are two models of which one may not take the other's inputs."""
+    if one is other or not isinstance(one, torch.nn.Module):
+        return False
+    return _outline(adapter.plain([one])) != _outline(adapter.plain([other]))
 
 
 def _without_defaults(made: FrameCall) -> FrameCall:

@@ -11,12 +11,25 @@ from max_evol.capture import importing, pytest_files
 from max_evol.capture.frames import FrameCall
 from max_evol.capture.script import CallRecorder
 from max_evol.capture.spec import refusal
-from max_evol.compat import torch_inductor
+from max_evol.compat import torch_inductor, triton_runtime
 from max_evol.failure import FailureError
 
 
 def run_script(path: Path, text: str, recorder: CallRecorder) -> None:
-    """Run a file as Python would, and then its tests if it has called no launcher."""
+    """Run a file as Python would, and then its tests or benchmarks if it has called no launcher."""
+    with triton_runtime.without_benchmarks() as postponed:
+        _run_file(path, text, recorder)
+        errors = []
+        while postponed and not recorder.launched:
+            try:
+                postponed.pop(0)()
+            except Exception as error:  # as from a rival that is not installed
+                errors.append(error)
+        if errors and not recorder.launched:
+            raise errors[0]
+
+
+def _run_file(path: Path, text: str, recorder: CallRecorder) -> None:
     try:
         module = importing.import_file(path, text)
         if (args := torch_inductor.example_arguments(module)) is not None:
@@ -29,7 +42,7 @@ def run_script(path: Path, text: str, recorder: CallRecorder) -> None:
         return
     if recorder.calls or path.suffix != ".py" or not pytest_files.has_tests(module):
         return
-    errors, skips = pytest_files.run_tests(module, sys.argv[1:])
+    errors, skips = pytest_files.run_tests(module, sys.argv[1:], recorder)
     if errors:
         raise next(filter(_is_out_of_bounds, errors), errors[0])
     if skips and not recorder.launched:

@@ -47,7 +47,21 @@ def blamed(doing: str, file: str | None = None) -> Iterator[None]:
         own = [frame for frame in frames if is_users(frame.filename)]
         place = (own[-1].filename, own[-1].lineno) if own else (file, None)
         message = f"{doing} failed: {_with_next_step(error, own[-1].line if own else None)}"
-        raise refusal("source", message, *place) from error
+        raise refusal("source", message + _past_a_package(error, file), *place) from error
+
+
+def _past_a_package(error: BaseException, file: str | None) -> str:
+    """Offer to leave out the `__init__` of the user's that an error came through, if any."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        path = Path(frame.f_code.co_filename)
+        is_own = "-packages/" not in str(path) or Path(file or "").is_relative_to(path.parent)
+        is_import = path.name == "__init__.py" and frame.f_code.co_name == "<module>"
+        if is_import and is_own and is_users(str(path)) and str(path) != file:
+            name = f"{frame.f_globals['__name__']}.__init__"
+            return (
+                f". To go without all that the package's __init__ does, pass --skip-import {name}"
+            )
+    return ""
 
 
 def _with_next_step(error: BaseException, statement: str | None) -> str:

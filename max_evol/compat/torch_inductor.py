@@ -18,18 +18,22 @@ from unittest import mock
 import torch
 import triton
 
+from max_evol.compat import torch_inductor_older
+
 
 def is_used_by(text: str) -> bool:
     """Return whether a file's text uses Inductor's runtime."""
-    return bool(re.search(r"torch\._inductor\.(runtime|async_compile)|_dynamo\.guards\b", text))
+    names = r"torch\._inductor\.(runtime|async_compile)|_dynamo\.guards\b"
+    return bool(re.search(names, text)) or torch_inductor_older.is_used_by(text)
 
 
 @contextlib.contextmanager
-def plain_runtime() -> Iterator[None]:
-    """Give a module that is imported in this block our stand-ins for Inductor's runtime."""
+def plain_runtime(text: str) -> Iterator[None]:
+    """Give a module of this text, imported in the block, our stand-ins for Inductor's runtime."""
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.runtime import triton_helpers, triton_heuristics
 
+    is_older = torch_inductor_older.is_used_by(text)
     with (
         mock.patch.multiple(
             torch._C._dynamo.guards,
@@ -41,6 +45,7 @@ def plain_runtime() -> Iterator[None]:
         mock.patch.multiple(AsyncCompile, triton=_define, wait=lambda *args: None),
         mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
         mock.patch.object(triton_heuristics, "cached_autotune", _autotune),
+        torch_inductor_older.old_names() if is_older else contextlib.nullcontext(),
     ):
         yield
 
@@ -89,6 +94,11 @@ def reinterpret_tensor(
         view = tensor.view(stored)
         return view if order == sorted(order) else view.permute([*map(order.index, sorted(order))])
     return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
+
+
+def operator_body(operator: str | None) -> Callable[..., Any] | None:
+    """Return one of Inductor's own operators in plain PyTorch."""
+    return reinterpret_tensor if operator == "inductor::_reinterpret_tensor" else None
 
 
 def _define(compiler: object, name: str, source: str, device_str: str = "cuda") -> object:

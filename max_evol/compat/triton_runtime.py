@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,8 @@ compiled_run = JITFunction.run
 
 _SETTLED = "_max_evol_settled"  # the attribute for an autotuner's choices under `retune`
 _CONTENDERS = 8
+
+_MOST_POSTPONED = 8
 
 
 class StandIn:
@@ -175,14 +178,31 @@ def _contenders(tuner: Any, settled: dict[Any, Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def without_benchmarks() -> Iterator[None]:
-    """Triton's timing helpers run nothing. Their sizes are far too large for an example."""
+def without_benchmarks() -> Iterator[list[Callable[[], object]]]:
+    """Triton's timing helpers run nothing. Their sizes are far too large for an example.
 
-    def timed(*args: object, quantiles: Any = None, **kwargs: object) -> object:
+    Yield a list that gets what they leave out: of a report, its first size for each line.
+    """
+    postponed: list[Callable[[], object]] = []
+
+    def timed(fn: Any, *args: object, quantiles: Any = None, **kwargs: object) -> object:
+        postponed[:] = [fn, *postponed[:_MOST_POSTPONED]]  # each may hold large tensors
         return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
+
+    def report(mark: Any, *args: object, **kwargs: object) -> None:
+        own = {k: v for k, v in kwargs.items() if k in inspect.signature(mark.fn).parameters}
+        many = isinstance(mark.benchmarks, list | tuple)
+        for bench in mark.benchmarks[:1] if many else [mark.benchmarks]:
+            for x in list(bench.x_vals)[:1]:
+                sizes = x if isinstance(x, list | tuple) else [x] * len(bench.x_names)
+                own |= dict(zip(bench.x_names, sizes, strict=False)) | bench.args
+                lines = sorted(bench.line_vals, key=lambda line: "triton" not in str(line).lower())
+                postponed.extend(
+                    functools.partial(mark.fn, **own, **{bench.line_arg: line}) for line in lines
+                )
 
     with (
         mock.patch.multiple(triton.testing, do_bench=timed, do_bench_cudagraph=timed),
-        mock.patch.object(triton.testing.Mark, "run", lambda *args, **kwargs: None),
+        mock.patch.object(triton.testing.Mark, "run", report),
     ):
-        yield
+        yield postponed

@@ -62,7 +62,8 @@ def _why(seen: RecordedProcess, status: int) -> str:
     if status:
         return (
             f"the command ended with status {status} before it called a launcher: see its output. "
-            "If it lacks a module that the kernels do not need, pass --skip-import MODULE"
+            "If it lacks a module that the kernels do not need, pass --skip-import MODULE, or "
+            "--skip-import PACKAGE.__init__ to leave out that file"
         )
     return (
         "the command called no launcher in this folder: check that it imports this copy of the "

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from max_evol.capture import data, gradient_cases, run
+from max_evol.capture import data, gradient_cases, recorded_examples, run, script
 from max_evol.capture.call import CallInputs, call
+from max_evol.capture.cuda_shim import has_gpu
 from max_evol.capture.forward_cases import CaseCollector
 from max_evol.capture.launch import Launches
 from max_evol.capture.load import load
@@ -21,6 +22,7 @@ from max_evol.failure import FailureError
 from tests.compiler.host import harness
 
 REPORTED = Path(__file__).parents[1] / "kernels/sources"
+cpu_only = pytest.mark.skipif(has_gpu(), reason="a GPU runs every launch")
 KERNEL = """
 @triton.jit
 def kernel(x, out, n, scale, BLOCK: tl.constexpr):
@@ -89,9 +91,9 @@ def test_mistakes_in_named_arguments(refused, write, inputs, message):
 
 
 def test_a_scripts_own_arguments(port, refused):
-    script = REPORTED / "script_required_option.py"
-    assert shapes(port(script, script_args=["--cols", "50"])) == [(8, 50)]
-    assert "are required: --cols. Give the script's arguments after --" in refused(script).message
+    text = REPORTED / "script_required_option.py"
+    assert shapes(port(text, script_args=["--cols", "50"])) == [(8, 50)]
+    assert "are required: --cols. Give the script's arguments after --" in refused(text).message
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,7 @@ def test_a_script_that_stops_says_why(refused, write, line, message):
 
 
 def test_a_second_launcher_survives_an_earlier_traces_garbage(port, write):
-    script = """
+    text = """
     def negated(x):
         out = torch.empty_like(x)
         kernel[(1,)](x, out, len(x), -1.0, 32)
@@ -119,7 +121,7 @@ def test_a_second_launcher_survives_an_earlier_traces_garbage(port, write):
     scaled(torch.randn(20))
     negated(torch.randn(20))
     """
-    path = write(KERNEL, script)
+    path = write(KERNEL, text)
     load(parse_source(str(path), ()))
     gc.collect()
     gc.disable()  # a trace leaves copies of each function, which only a collection removes
@@ -189,7 +191,7 @@ def test_a_broken_notebook(refused, tmp_path):
         "wrap_triton",
         *(
             pytest.param(f"inductor_{kind}", marks=pytest.mark.slow)
-            for kind in ("lifted", "module", "output_code")
+            for kind in ("lifted", "module", "output_code", "older")
         ),
     ],
 )
@@ -228,7 +230,7 @@ def test_an_operator_keeps_its_registered_gradient(port, write, call):
 
 
 def test_a_script_that_calls_an_operator_for_cuda_alone(port, write):
-    script = """
+    text = """
     @torch.library.custom_op("forms::halved", mutates_args=(), device_types="cuda")
     def halved(x: torch.Tensor) -> torch.Tensor:
         assert x.is_cuda
@@ -236,12 +238,12 @@ def test_a_script_that_calls_an_operator_for_cuda_alone(port, write):
 
     halved(torch.randn(20, device="cuda"))
     """
-    assert (port(write(KERNEL, script)).forward(X) == X / 2).all()
+    assert (port(write(KERNEL, text)).forward(X) == X / 2).all()
 
 
 @pytest.mark.parametrize("within", ["if __name__ == '__main__':", "def main():"])
 def test_a_launch_outside_any_launcher(port, write, within):
-    script = f"""
+    text = f"""
     {within}
         N = 20
         x = torch.randn(N, device="cuda")
@@ -252,17 +254,17 @@ def test_a_launch_outside_any_launcher(port, write, within):
     {"main()" * within.startswith("def")}
     """
     longer = np.arange(50, dtype=np.float32)
-    assert (port(write(KERNEL, script)).launch_kernel(longer, 50) == longer / 2).all()
+    assert (port(write(KERNEL, text)).launch_kernel(longer, 50) == longer / 2).all()
 
 
 def test_an_output_that_the_script_fills_first_stays_an_argument(port, write):
-    script = """
+    text = """
     x, n = torch.randn(20), 10
     y = torch.zeros(20)
     y[15] = 7
     kernel[(1,)](x, y, n, 2.0, 16)
     """
-    got = port(write(KERNEL, script)).forward(X, X + 1, 10)
+    got = port(write(KERNEL, text)).forward(X, X + 1, 10)
     assert (got == np.where(X < 10, 2 * X, X + 1)).all()
 
 
@@ -354,7 +356,7 @@ def test_a_store_that_triton_folds_away_is_no_write(port, write, test, flag):
 
 
 def test_a_function_is_not_given_the_defaults_that_its_backward_omits(port, write):
-    script = """
+    text = """
     class Doubled(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, block=None):
@@ -366,5 +368,147 @@ def test_a_function_is_not_given_the_defaults_that_its_backward_omits(port, writ
 
     Doubled.apply(torch.randn(20))
     """
-    module = port(write(KERNEL, script))
+    module = port(write(KERNEL, text))
     assert (jax.grad(lambda x: module.forward(x).sum())(X) == 3).all()
+
+
+@pytest.fixture
+def small_machine(monkeypatch):
+    """One on which 1,000 rows are too many to evaluate."""
+    monkeypatch.setattr(script, "MAX_WORK", 200_000)
+    monkeypatch.setattr(script, "MAX_LAUNCH_WORK", 200_000)
+    monkeypatch.setattr(recorded_examples, "MAX_EXAMPLE_ELEMENTS", 2000)
+
+
+@cpu_only
+@pytest.mark.parametrize(("rows", "checked"), [([1000], 31), ([3, 1000], 3)])
+def test_a_scripts_large_call_is_the_size_to_tune_for(port, write, small_machine, rows, checked):
+    module = port(write(KERNEL, f"for rows in {rows}: scaled(torch.randn(rows, 64))"))
+    assert shapes(module) == [(checked, 64)] and module.captured.bench.args[0].shape == (1000, 64)
+    assert "too large for the CPU" in module.captured.dropped["launch_of_kernel"]
+
+
+@cpu_only
+def test_tests_that_are_too_large_stop_no_other(port, write, small_machine):
+    tests = """
+    import pytest
+
+    def test_helper(condition):
+        assert condition
+
+    @pytest.mark.parametrize("rows", [1000, 2])
+    def test_values(rows):
+        x = torch.randn(rows, 64)
+        assert torch.equal(scaled(x), 2 * x)
+    """
+    module = port(write(KERNEL, tests))
+    assert shapes(module) == [(2, 64)] and list(module.captured.dropped) == ["launch_of_kernel"]
+
+
+@cpu_only
+def test_a_timing_loop_is_not_evaluated_to_its_end(write, monkeypatch):
+    monkeypatch.setattr(script, "MAX_LAUNCH_WORK", 200_000)
+    loop = """
+    def get_inputs():  # without a Model, this makes no case file
+        return torch.randn(64)
+
+    right = [torch.equal(scaled(x), 2 * x) for x in (get_inputs() for _ in range(30))]
+    """
+    loaded = load(Source(str(write(KERNEL, loop)), None))
+    assert len(loaded.calls) == 1 and loaded.module.right[0] and not loaded.module.right[-1]
+
+
+def test_a_scripts_backward_from_a_sum_does_not_cost_the_port(port, write):
+    text = """
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+        backward = staticmethod(lambda ctx, g: scaled(g))
+
+    scaled(Doubled.apply(torch.randn(20)))
+    Doubled.apply(torch.randn(20, requires_grad=True)).sum().backward()
+    """
+    assert shapes(port(write(KERNEL, text)))[0] == (20,)
+
+
+def test_a_second_model_lends_the_first_no_inputs(port, write):
+    text = """
+    class Layer(torch.nn.Module):
+        def __init__(self, n):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(n))
+
+        def forward(self, x):
+            kernel[(1,)](x * self.weight, x, len(x), 2.0, 32)
+
+    for n in (20, 30):
+        Layer(n)(torch.randn(n))
+    """
+    assert [args[0].shape for args in load(Source(str(write(KERNEL, text)), None)).calls] == [(20,)]
+
+
+def test_a_packages_init_can_be_skipped_and_its_modules_kept(port, write, tmp_path):
+    (tmp_path / "fussy").mkdir()
+    (tmp_path / "fussy/__init__.py").write_text("raise OSError('no driver')")
+    (tmp_path / "fussy/sizes.py").write_text("SCALE = 3.0")
+    uses = "from . import sizes, Layer\ndef tripled(x):\n    return scaled(x, sizes.SCALE)\n"
+    source = f"{write(KERNEL, uses, name='fussy/ops.py')}:tripled"
+    with pytest.raises(FailureError, match=r"no driver. .* --skip-import fussy.__init__$"):
+        port(source, "f32[20]")
+    assert (port(source, "f32[20]", skip_imports=["fussy.__init__"]).tripled(X) == 3 * X).all()
+
+
+@pytest.mark.parametrize(
+    "timing",
+    [
+        "triton.testing.do_bench(lambda: scaled(torch.randn(20)))",
+        """
+        by = ["absent", "ours"]
+        @triton.testing.perf_report(triton.testing.Benchmark(["n"], [20, 9], "by", by, by, "", {}))
+        def timed(n, by):
+            x, function = torch.randn(n), {"ours": scaled}[by]
+            return triton.testing.do_bench(lambda: function(x))
+
+        timed.run(print_data=True)
+        """,
+    ],
+)
+def test_a_script_that_only_times_its_launcher(port, write, timing):
+    assert shapes(port(write(KERNEL, timing))) == [(20,)]
+
+
+def test_an_object_of_a_plain_class_becomes_a_dict(port, write):
+    text = """
+    class Options:
+        def __init__(self):
+            self.scale, self.tables = 3.0, [torch.randn(20)]
+
+    class Linked:
+        def __init__(self):
+            self.next = self
+
+    def layer(x, options):
+        return scaled(x + options.tables[0], options.scale)
+
+    def main(x, linked):
+        layer(x, Options())
+
+    main(torch.randn(20), Linked())
+    """
+    assert (port(write(KERNEL, text)).forward(X, {"scale": 0.5, "tables": [X]}) == X).all()
+
+
+def test_a_launcher_that_cannot_be_traced_costs_no_other(write, tmp_path, monkeypatch):
+    text = """
+    def choosy(x):
+        return scaled(x) if x.sum() > 0 else scaled(-x)
+
+    def negated(x):
+        return scaled(x, -1.0)
+
+    for launcher in (scaled, choosy, negated):
+        launcher(torch.randn(20))
+    """
+    monkeypatch.setattr(CaseCollector, "collect", lambda collector, _: collector.own_calls())
+    program = trace(run.capture(parse_source(str(write(KERNEL, text))), str(tmp_path), 1))
+    assert {function.name for function in program.functions} == {"scaled", "negated"}
+    assert program.notes[0].startswith("The script's choosy is not ported")

@@ -47,6 +47,8 @@ _TRITON_TYPES = {
     },
     **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "bf16": "bfloat16",
+    "fp8e4nv": "float8_e4m3fn",
+    "fp8e5": "float8_e5m2",
 }
 
 

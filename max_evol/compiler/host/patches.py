@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from max_evol.capture.host_values import DRAWS
 from max_evol.capture.operators import body_of
-from max_evol.compat import torch_host_functions, torch_tracing, triton_tracing
+from max_evol.compat import torch_host_functions, torch_inductor, torch_tracing, triton_tracing
 from max_evol.compiler.host import (
     keywords,
     launch_recording,
@@ -159,7 +159,8 @@ class _Operations(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         operator = torch_tracing.operator_name(func)
-        if body := torch_tracing.custom_op_body(operator) or body_of(operator):
+        finders = torch_inductor.operator_body, torch_tracing.custom_op_body, body_of
+        if body := next(filter(None, (find(operator) for find in finders)), None):
             with self:
                 return body(*args, **kwargs)
         if name in DRAWS or any(map(tensors.is_traced, torch_tracing.tree_leaves((args, kwargs)))):

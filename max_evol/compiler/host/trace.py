@@ -60,12 +60,18 @@ def trace(capture: Capture) -> Program:
     cases = [*capture.cases, replace(capture.bench, name="bench")]
     try:
         return _differentiable(loaded, cases, capture)
-    except FailureError as error:
+    except FailureError:
         if not any(case.entry for case in cases):
             raise
-        note = f"Only the script's first launcher is ported: {_described(error.failure)}."
-    program = _differentiable(loaded, [case for case in cases if not case.entry], capture)
-    return replace(program, notes=(note, *program.notes))
+    kept, notes = [case for case in cases if not case.entry], []
+    program = _differentiable(loaded, kept, capture)
+    for name in dict.fromkeys(case.entry for case in cases if case.entry):
+        more = [case for case in cases if case in kept or case.entry == name]
+        try:
+            program, kept = _differentiable(loaded, more, capture), more
+        except FailureError as error:
+            notes.append(f"The script's {name} is not ported: {_described(error.failure)}")
+    return replace(program, notes=(*notes, *program.notes))
 
 
 def trace_around_refusals(capture: Capture) -> Program:

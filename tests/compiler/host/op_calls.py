@@ -155,6 +155,9 @@ _GROUPS = {
     "conv1d": ["F.conv1d(x[None], y[None, :, :2], z[0, :1], stride=2, padding=1, dilation=2)"],
     "conv2d": ["F.conv2d(x[None, None], y[None, None, :2, :2], stride=(1, 2))"],
     "conv3d": ["F.conv3d(x[None, None, None], y[None, None, None, :2, :2])"],
+    "convolution": [
+        "torch.convolution(x[None], y[None, :, :2], None, (2,), (1,), (1,), False, (0,), 1)"
+    ],
     "convolution_backward": [
         "torch.nn.grad.conv1d_input(x[None].shape, y[None, :, :3], z[None, :1], padding=1)"
     ],

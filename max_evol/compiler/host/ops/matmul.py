@@ -101,6 +101,24 @@ def convolution(
     return OPS["add"](result, views.reshape(bias, [-1, *[1] * count])) if bias else result
 
 
+@op("convolution")
+def aten_convolution(
+    input: TensorView,
+    weight: TensorView,
+    bias: TensorView | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: Expr,
+) -> TensorView:
+    """The same in ATen's spelling, which the modules of `torch.compile` use."""
+    if transposed:
+        raise user_code.refuse("a transposed convolution is not supported")
+    return convolution(input, weight, bias, stride, padding, dilation, groups)
+
+
 @op("convolution_backward")
 def convolution_backward(
     grad: TensorView,

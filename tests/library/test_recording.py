@@ -141,7 +141,7 @@ def test_a_function_gets_the_defaults_only_that_some_call_passed(recorded, tmp_p
 
 def test_what_cannot_be_recorded_is_named(recorded):
     class Options:
-        scale, dtype = 1.0, torch.float32
+        scale, dtype, __slots__ = 1.0, torch.float32, ()
 
     seen = recorded(lambda lib: lib.sums(torch.randn(2, 4), torch.tensor([0, 2]), Options()))
     assert not seen.launchers

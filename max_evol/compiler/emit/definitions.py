@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import re
+from collections.abc import Iterable
 from importlib import resources
 
 _RUNTIME = resources.files(f"{__package__}.runtime")
@@ -26,6 +28,13 @@ def runtime_definitions(module: str) -> dict[str, str]:
 def is_helper(name: str) -> bool:
     """Whether a port may define this name for itself, so that none of the user's can keep it."""
     return name.startswith("_") and name in _helper_names()
+
+
+def is_made_up(name: str, arrays: Iterable[str]) -> bool:
+    """Whether a size has the name that the tracer gives to one which the user left unnamed."""
+    found = re.fullmatch(r"(\w+)_(?:(dim\d+|size\d+)|size|rows|cols)(?:_\d+)?", name)
+    stems = {re.sub(r"(_\d+|_)$", "", array) for array in arrays}
+    return bool(found and (found[2] or found[1] in stems))
 
 
 @functools.cache

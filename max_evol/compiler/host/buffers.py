@@ -71,7 +71,7 @@ def _launch(launch: Launch, borrowed: set[str], variables: Variables) -> list[St
         if test is False or any(name.startswith(host.CONFIG) for name in static.symbols(test)):
             continue
         if reads:
-            source = variables.new(f"{buffer}_in")
+            source = variables.temporary(f"{buffer}_in")
             before.append(Assign(Var(source), Var(buffer)))
             launch = _loading_from(launch, parameters, source)
         if test is True:

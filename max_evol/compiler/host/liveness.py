@@ -14,6 +14,7 @@ class Variables:
 
     def __init__(self, functions: Iterable[Function], taken: Iterable[str]) -> None:
         self._taken = set(taken)
+        self._temporaries: dict[str, str] = {}
         for function in functions:
             self._taken |= {function.name, *(each.name for each in function.parameters)}
             self._taken.update(*(each.definitions() for each in host.walk(function.body)))
@@ -22,6 +23,12 @@ class Variables:
         name = unique(wanted, self._taken)
         self._taken.add(name)
         return name
+
+    def temporary(self, wanted: str) -> str:
+        """Name what only the next launch reads. Each branch gets the same, so that twins merge."""
+        if wanted not in self._temporaries:
+            self._temporaries[wanted] = self.new(wanted)
+        return self._temporaries[wanted]
 
 
 def live_before(body: Sequence[Statement]) -> set[str]:

@@ -25,6 +25,13 @@ def parameter_name(name: str) -> str:
     return f"{name}_" if is_reserved else name
 
 
+def _is_total(expr: Expr) -> bool:
+    """Whether an expression has a value whatever its sizes are."""
+    if not isinstance(expr, Call):
+        return True
+    return expr.op in ("mul", "lt", "le", "gt", "ge") and all(map(_is_total, expr.args))
+
+
 def unique(wanted: str, taken: Container[str]) -> str:
     """Return `wanted`, with a number if it is taken."""
     wanted = parameter_name(wanted)
@@ -86,7 +93,8 @@ class NameScope:
         for expr in exprs:
             if isinstance(expr, Call) and expr not in self.statics:
                 # An operand that may not be evaluated may not be defined either.
-                sure = expr.args[:1] if expr.op in ("if", "and", "or") else expr.args
+                lazy = expr.op in ("if", "and", "or")
+                sure = [a for at, a in enumerate(expr.args) if not (lazy and at) or _is_total(a)]
                 found |= dict.fromkeys(self.unnamed(sure, labels))
                 found |= {expr: None} if expr in labels else {}
         return list(found)

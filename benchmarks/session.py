@@ -9,13 +9,11 @@ from max_evol.capture.records import Capture, Source
 from max_evol.compiler import build, stored
 from max_evol.compiler.targets import pallas_default
 from max_evol.failure import Failure, FailureError
-from max_evol.graph.folder import KERNEL_DB, RunFolder
+from max_evol.graph.folder import RunFolder
 from max_evol.tools.bench.records import Measurement, Timing
 from max_evol.tools.bench.session import Bench, Entry
 from max_evol.tools.executors.worker import Worker
 from max_evol.tools.report.result import Result
-from max_evol.tools.search.db import KernelDB
-from max_evol.tools.search.records import Candidate as Row
 from max_evol.tools.search.space import source_work
 from max_evol.tools.verify.ladder import Ladder
 from max_evol.tools.verify.records import CandidateFile
@@ -25,7 +23,7 @@ _PALLAS_DEFAULTS = {"warps": 4, "stages": 3}  # by the kind of knob
 
 
 class Session:
-    """A run's capture, program and first port, with a bench to time them on."""
+    """A run's capture, program and port, with a bench to time them on."""
 
     def __init__(self, home: Path, result: Result, stack: contextlib.ExitStack) -> None:
         assert result.run_id and result.target and result.module and result.sha256
@@ -35,10 +33,6 @@ class Session:
         self.target = result.target
         self.folder = home.parent / "sessions" / result.run_id
         self.folder.mkdir(parents=True)
-        with KernelDB(home / KERNEL_DB) as db:
-            self.first: Row = next(row for row in db.candidates(result.run_id) if row.measurement)
-            self.first_code = str(db.code(self.first))
-        assert self.first.schedule
         self.work = source_work(self.program, self.capture)
         self._stack = stack
         self._cache = home / "cache"

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import command, speed_table, tables
-from benchmarks.duel import duel
 from benchmarks.session import Session
 from benchmarks.speed_table import Row
 from max_evol.failure import Failure, FailureError
@@ -36,9 +35,6 @@ def main() -> int:
                     raise FailureError(timing)
                 row.timing = timing
         tables.save(options.json, {"budget": options.budget, "kernels": rows})
-        if options.duel:
-            list(pool.map(lambda pair: _duel(pair[0], pair[1], options), sessions))
-            tables.save(options.json, {"budget": options.budget, "kernels": rows})
     print(speed_table.render(rows))
     return 0 if all(row.timing for row in rows) else 1
 
@@ -53,19 +49,11 @@ def _options() -> argparse.Namespace:
         "--jobs", type=command.positive, default=1, help="kernels at once; timings still take turns"
     )
     add("--baselines", action="store_true", help="also plain XLA, FlexAttention, Pallas's defaults")
-    add(
-        "--duel",
-        type=command.positive,
-        metavar="N",
-        help="evolution against random, N candidates each",
-    )
-    add("--duel-seeds", type=command.positive, default=1)
     add("--json", type=Path, default=Path("build/speed.json"), help="where to write the figures")
     add("--keep", type=Path, metavar="DIR", help="keep the ports, logs and kernel_db here")
     options = parser.parse_args()
     options.kernels = options.kernels or sorted(command.EXAMPLES.glob("*.py"))
     options.jobs = min(options.jobs, len(options.kernels))
-    options.workers = command.workers(options.jobs)
     return options
 
 
@@ -102,11 +90,6 @@ def _warm(row: Row, session: Session, baselines: bool) -> None:
         if baselines:
             session.add_baselines()
         session.time(SCREEN_ROUNDS)
-
-
-def _duel(row: Row, session: Session, options: argparse.Namespace) -> None:
-    with _noted(row):
-        row.trials = duel(session, options.duel, options.duel_seeds, options.workers)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import statistics
 from dataclasses import dataclass, field
 
 from benchmarks import tables
-from benchmarks.duel import STRATEGIES, Trial
 from max_evol.failure import Failure
 from max_evol.tools.bench.records import Measurement, Timing
 
@@ -24,12 +23,11 @@ class Row:
     versions: dict[str, str] = field(default_factory=dict)
     timing: Measurement | None = None
     rivals: dict[str, Timing | Failure] = field(default_factory=dict)
-    trials: list[Trial] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 def render(rows: list[Row]) -> str:
-    parts = [_speeds(rows), _summary(rows), _duels(rows)]
+    parts = [_speeds(rows), _summary(rows)]
     parts += [f"{row.kernel}: {problem}" for row in rows for problem in _problems(row)]
     return "\n\n".join(filter(None, parts))
 
@@ -78,16 +76,6 @@ def _summary(rows: list[Row]) -> str:
         f"Geometric mean of the ratio: {mean:.3f}, over {len(timings)} of {len(rows)} kernels."
         f" {timings[0].device}; {tables.host()}; {libraries}."
     )
-
-
-def _duels(rows: list[Row]) -> str:
-    def cell(row: Row, strategy: str) -> str:
-        trials = [trial for trial in row.trials if trial.strategy == strategy]
-        return ", ".join(f"{trial.speedup:.3f} ({trial.candidates})" for trial in trials)
-
-    lines = [[row.kernel, *(cell(row, name) for name in STRATEGIES)] for row in rows if row.trials]
-    headings = [f"{name.capitalize()}: ratio (candidates)" for name in STRATEGIES]
-    return tables.markdown(["Kernel", *headings], lines) if lines else ""
 
 
 def _problems(row: Row) -> list[str]:

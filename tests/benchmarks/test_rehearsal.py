@@ -9,18 +9,17 @@ import pytest
 
 from benchmarks import command
 from benchmarks.command import ROOT
-from benchmarks.duel import duel
+from benchmarks.search import table, timing
 from benchmarks.session import Session
 from max_evol import wire
 from max_evol.capture.records import Capture
 from max_evol.compiler.schedule import Schedule
-from max_evol.graph.folder import KERNEL_DB
-from max_evol.tools.bench.records import Card, Measurement, SourceFacts, Timing
+from max_evol.tools.bench.records import CallProfile, Card, SourceFacts
 from max_evol.tools.executors.worker import Worker
 from max_evol.tools.search.db import KernelDB
 from max_evol.tools.search.device_measurer import DeviceMeasurer
 from max_evol.tools.search.loop import search
-from max_evol.tools.search.records import RunRecord, SearchOptions
+from max_evol.tools.search.records import Candidate, RunRecord, SearchOptions
 from max_evol.tools.search.text_space import TextSpace
 from max_evol.tools.verify.ladder import Ladder
 
@@ -52,11 +51,6 @@ def ported(tmp_path_factory):
     saved = folder / "home" / "runs" / result.run_id / "capture.json"
     capture = wire.loads(Capture, saved.read_bytes())
     saved.write_text(wire.dumps(replace(capture, bench=capture.cases[0])))
-    with KernelDB(folder / "home" / KERNEL_DB) as db:
-        (first,) = db.candidates(result.run_id)
-        timing = Timing(made_up_ms(db.code(first)), 0.0, 8)
-        measurement = Measurement(first.sha256, "simulated", timing, timing, 1.0)
-        db.record(replace(first, verdict="verified", measurement=measurement))
     with contextlib.ExitStack() as stack:
         yield Session(folder / "home", result, stack)
 
@@ -69,6 +63,8 @@ def session(ported, monkeypatch):
         function = target.removeprefix("max_evol.tools.bench.")
         if function == "port_worker:time_round":
             return [made_up_ms(Path(args[0].path).read_text())]
+        if function == "port_worker:profile":
+            return CallProfile({"kernel": made_up_ms(Path(args[0].path).read_text())}, 0)
         if function in ANSWERS:
             return ANSWERS[function]
         return real(worker, target, result, *args, **keywords)
@@ -78,13 +74,21 @@ def session(ported, monkeypatch):
     return ported
 
 
-def test_the_baselines_and_the_duel_run(session):
+def test_the_baselines_run(session):
     session.add_baselines()
     port, rivals = session.time(3)
     assert (port.speedup, rivals["defaults"].median_ms) == (1 / 0.75, 0.625)
     assert rivals["xla"].median_ms == 1.5
-    trials = duel(session, candidates=2, seeds=1, workers=1)
-    assert [(trial.candidates, trial.speedup) for trial in trials] == [(2, 1 / 0.5625)] * 2
+
+
+def test_a_table_is_timed_and_read_back(session, monkeypatch, tmp_path):
+    source, out = command.EXAMPLES / "softmax.py", tmp_path / "table.json"
+    options = ["num_warps=2,4,8", "--target", "gpu-triton", "--workers", "2", "--out", str(out)]
+    monkeypatch.setattr("sys.argv", ["timing", str(source), *options])
+    monkeypatch.setattr(timing, "capture_source", lambda *_: session.capture)
+    assert timing.main() == 0
+    found = table.load(out)
+    assert [found.ms_of((warps,)) for warps in (2, 4, 8)] == [0.75, 0.625, 0.5625]
 
 
 def test_a_constant_that_carries_meaning_is_not_tuned_away(session):
@@ -94,9 +98,7 @@ def test_a_constant_that_carries_meaning_is_not_tuned_away(session):
     entry, space = session.entry("given", code), TextSpace(code)
     space.seeds = lambda: [{"TILE": 1024}, {"num_warps": 16}]
     measurement = session.bench.measure(entry.path, None, sha256=entry.sha256)
-    start = replace(
-        session.first, run_id="run", sha256=entry.sha256, schedule=None, measurement=measurement
-    )
+    start = Candidate("run", entry.sha256, None, "given", measurement=measurement)
     folder = session.folder / "optimize"
     with (
         KernelDB(":memory:") as db,

@@ -3,7 +3,6 @@
 import json
 
 from benchmarks import large_db, speed_table, tables
-from benchmarks.duel import Trial
 from benchmarks.speed_table import Row
 from max_evol.failure import Failure
 from max_evol.tools.bench.records import Measurement, Roofline, Timing
@@ -19,14 +18,14 @@ def timed(name, ms, **more):
 def test_shortfalls_and_failures_stay_in_the_table(tmp_path):
     rivals = {"xla": Timing(4.0, 0.0, 24), "flex": Failure("benchmark", "crash", "it broke")}
     rows = [
-        timed("fast", 0.5, rivals=rivals, trials=[Trial("evolution", 0, 40, 1.5)]),
+        timed("fast", 0.5, rivals=rivals),
         timed("slow", 8.0),
         Row("refused", "gpu", "unsupported", 1.0, problems=["no such operation"]),
     ]
     text = speed_table.render(rows)
     assert "| 1 ± 0.2% | 0.5 ± 1.0% | 2.000 | 50%, memory | 0.25 | failed |" in text
     assert "| refused | `gpu` | unsupported | not timed |" in text
-    for part in ("0.500, over 2 of 3", "1.500 (40)", "it broke", "no such operation"):
+    for part in ("0.500, over 2 of 3", "it broke", "no such operation"):
         assert part in text
     tables.save(tmp_path / "speed.json", {"kernels": rows})
     saved = json.loads((tmp_path / "speed.json").read_text())

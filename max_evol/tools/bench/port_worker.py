@@ -29,6 +29,7 @@ class _CompiledPort:
 
 
 _prepared: dict[tuple[str, str, str | None], _CompiledPort] = {}
+_training_inputs: dict[tuple[str | None, str, bool], BenchInputs] = {}
 
 
 def prepare(job: PortJob) -> None:
@@ -77,7 +78,7 @@ def _compile(job: PortJob) -> _CompiledPort:
         return run(job.case, kept | donated)
 
     with candidate.running():
-        inputs = _with_cotangents(_inputs(job.case.inputs_file, candidate.x64), job.case)
+        inputs = _with_cotangents(job.case, candidate.x64)
         with port.reporting_errors(pinned, "compile", _kind), naming_kernels():
             # Without donation XLA would copy each in-place argument, which the source never does.
             compiled = jax.jit(call, donate_argnums=1).lower(*split(inputs.original)).compile()
@@ -96,9 +97,16 @@ def _inputs(file: str, x64: bool) -> BenchInputs:
     return BenchInputs({key: jnp.asarray(array) for key, array in data.load(file).items()}, _copy)
 
 
-def _with_cotangents(inputs: BenchInputs, case: Case) -> BenchInputs:
-    cotangents = {key: jnp.asarray(array) for key, array in training.cotangents(case).items()}
-    return BenchInputs(inputs.original | cotangents, _copy) if cotangents else inputs
+def _with_cotangents(case: Case, x64: bool) -> BenchInputs:
+    """Return a case's inputs. All candidates share them, and so their copies on the card."""
+    inputs, key = _inputs(case.inputs_file, x64), (case.inputs_file, case.name, x64)
+    if not case.gradient:
+        return inputs
+    if key not in _training_inputs:
+        _training_inputs.clear()
+        cotangents = {name: jnp.asarray(array) for name, array in training.cotangents(case).items()}
+        _training_inputs[key] = BenchInputs(inputs.original | cotangents, _copy)
+    return _training_inputs[key]
 
 
 def _copy(arrays: Arrays) -> Arrays:

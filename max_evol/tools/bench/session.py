@@ -30,6 +30,7 @@ MEASURE_ROUNDS = 8
 COMPARE_ROUNDS = 24
 
 _PROFILED_CALLS = 8
+_PROFILE_MS = 32.0  # a slow candidate gets fewer calls, for others wait for the card
 _BEATEN = 1.1  # the share of the roofline past which the ceilings are measured again
 _MOST_REMEASUREMENTS = 3
 
@@ -83,6 +84,10 @@ class Bench:
 
     def shared_memory(self) -> int:
         return self.card.shared_memory
+
+    def source_configs(self) -> dict[str, str]:
+        """Return the configs that Triton's autotuner chooses for the benchmark, by kernel."""
+        return self._source_facts.configs
 
     def measure(self, path: Path, work: WorkCount | None, *, sha256: str) -> Measurement:
         """Time one candidate, or raise FailureError."""
@@ -139,24 +144,35 @@ class Bench:
                 "source_worker:profile", CallProfile, *self._source_job, calls
             )
 
-    def kernel_times(self, path: Path, *, sha256: str, training: bool) -> dict[str, float]:
-        """Return the milliseconds of each kernel in a candidate alone, or raise FailureError."""
-        job, worker = self._job(Entry(Path(path), sha256, None)), self._ladder.worker
+    def kernel_times(
+        self,
+        path: Path,
+        *,
+        sha256: str,
+        training: bool,
+        worker: Worker | None = None,
+        patience: BenchTimeouts | None = None,
+    ) -> dict[str, float]:
+        """Return the milliseconds of each kernel in a candidate alone, or raise FailureError.
+
+        Threads may call it at once, each with a worker of its own. They compile side by side.
+        """
+        job, timeouts = self._job(Entry(Path(path), sha256, None)), patience or BenchTimeouts()
         if training:
             job = replace(job, case=self._training_case, written=())
-        timeouts, calls = BenchTimeouts(), _PROFILED_CALLS
+        call = functools.partial((worker or self._ladder.worker).call, step="benchmark")
+        target = f"{_PACKAGE}.port_worker"
 
-        def call(function: str, result: Any, *args: object, timeout: float) -> Any:
-            target = f"{_PACKAGE}.port_worker:{function}"
-            return worker.call(target, result, job, *args, step="benchmark", timeout=timeout)
+        def profile(calls: int) -> dict[str, float]:
+            seconds = timeouts.round_seconds
+            return call(f"{target}:profile", CallProfile, job, calls, timeout=seconds).kernels
 
-        call("prepare", None, timeout=timeouts.compile_seconds)
+        call(f"{target}:prepare", None, job, timeout=timeouts.compile_seconds)
         with lock.exclusive(self.card):
-            # The first run loads the kernels, and any run may be disturbed by another process.
-            runs = [
-                call("profile", CallProfile, calls, timeout=timeouts.round_seconds).kernels
-                for _ in range(SCREEN_ROUNDS)
-            ]
+            first_ms = sum(profile(1).values())  # this also loads the kernels
+            calls = int(_PROFILE_MS / max(first_ms, _PROFILE_MS / _PROFILED_CALLS))
+            # Any run may be disturbed by another process.
+            runs = [profile(max(calls, 1)) for _ in range(SCREEN_ROUNDS if calls else 1)]
         return {name: min(run.get(name, ms) for run in runs) for name, ms in runs[-1].items()}
 
     def training_configs(self) -> dict[str, str]:

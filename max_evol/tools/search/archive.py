@@ -1,5 +1,6 @@
-"""The MAP-Elites archive: the fittest candidate for each tile volume and structure.
+"""The archive: the fittest candidate for each tile volume and structure.
 
+It spreads the checks over unlike candidates, and the report draws it.
 It is a view of a run's rows in kernel_db, so it has no state of its own to lose.
 """
 

@@ -31,6 +31,7 @@ _GIB = 1 << 30
 # A compilation is given up at this many times the usual one, within these bounds in seconds.
 _SLOW_COMPILE, _COMPILE_SECONDS = 8, (15.0, 120.0)
 _LEAST_ROUND_SECONDS = 3.0
+_PROFILE_SECONDS = 10.0
 _LADDER_RUN_SECONDS = 90.0  # a hung check shares the card with the timings for this long
 
 
@@ -50,7 +51,9 @@ class DeviceMeasurer:
         workers: int | None = None,
         *,
         delivering: bool = True,
+        checking: bool = True,
     ) -> None:
+        """Without `checking`, no worker is set aside for checks."""
         self.card = bench.card
         self.workers = workers or _affordable_workers(capture, bench.free_memory())
         self._bench = bench
@@ -58,7 +61,7 @@ class DeviceMeasurer:
         self._modules = folder / "modules"
         self._file_name = f"{capture.name}_pallas.py"
         # A ladder's first check takes seconds to load the references, so a few are kept for checks.
-        checkers = min(FINALISTS, self.workers // 3)
+        checkers = min(FINALISTS, self.workers // 3) if checking else 0
         patience = LadderTimeouts(running=_LADDER_RUN_SECONDS)
         self._ladders = [
             Ladder(capture, target, folder / f"worker{n}", patience=patience, delivering=delivering)
@@ -91,13 +94,8 @@ class DeviceMeasurer:
             ladder.close()
 
     def time(self, code: str, cutoff_ms: float) -> Measurement:
-        least, most = _COMPILE_SECONDS
-        usual = statistics.median(self._durations[-50:] or [most])
-        patience = BenchTimeouts(
-            compile_seconds=min(max(_SLOW_COMPILE * usual, least), most),
-            round_seconds=_LEAST_ROUND_SECONDS + 0.1 * cutoff_ms,  # a hundred calls more
-            cutoff_ms=cutoff_ms,
-        )
+        round_seconds = _LEAST_ROUND_SECONDS + 0.1 * cutoff_ms  # a hundred calls more
+        patience = BenchTimeouts(self._compile_seconds(), round_seconds, cutoff_ms)
         began = time.monotonic()
         with self._worker_slot(code, checking=False) as (ladder, module):
             (result,) = self._bench.compare([self._entry(module, ladder)], SCREEN_ROUNDS, patience)
@@ -106,6 +104,21 @@ class DeviceMeasurer:
         self._durations.append(time.monotonic() - began)
         self._timed_on[module.sha256] = ladder
         return result
+
+    def kernel_times(self, code: str, *, training: bool) -> dict[str, float]:
+        """Return the milliseconds of each kernel in a training step, or else in `forward`."""
+        patience = BenchTimeouts(self._compile_seconds(), _PROFILE_SECONDS)
+        began = time.monotonic()
+        with self._worker_slot(code, checking=False) as (ladder, module):
+            times = self._bench.kernel_times(
+                Path(module.path),
+                sha256=module.sha256,
+                training=training,
+                worker=ladder.worker,
+                patience=patience,
+            )
+        self._durations.append(time.monotonic() - began)
+        return times
 
     def check(self, code: str) -> None:
         with self._worker_slot(code, checking=True) as (ladder, module):
@@ -139,6 +152,11 @@ class DeviceMeasurer:
             busy = [ladder for ladder in self._ladders if ladder not in self._idle]
         for ladder in busy:
             ladder.close()
+
+    def _compile_seconds(self) -> float:
+        least, most = _COMPILE_SECONDS
+        usual = statistics.median(self._durations[-50:] or [most])
+        return min(max(_SLOW_COMPILE * usual, least), most)
 
     @contextlib.contextmanager
     def _worker_slot(self, code: str, *, checking: bool) -> Iterator[tuple[Ladder, CandidateFile]]:

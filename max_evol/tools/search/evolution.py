@@ -1,22 +1,30 @@
-"""MAP-Elites: breeds from the best candidate of each cell, and favours the faster cells."""
+"""Evolution with a surrogate: mutates the fastest genomes, and tries the most promising child."""
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from max_evol.compiler.schedule import Knob
-from max_evol.tools.search import archive, bandit, genomes, mutations
+from max_evol.tools.search import genomes, mutations
+from max_evol.tools.search.evidence import Evidence, evidence_in
 from max_evol.tools.search.genomes import Genome
 from max_evol.tools.search.history import SearchHistory
-from max_evol.tools.search.records import Candidate
 from max_evol.tools.search.strategy import Proposal, SearchStrategy
 from max_evol.tools.search.surrogate import most_promising
 
 _INITIAL_POPULATION = 10  # until this many are timed, half of the candidates are drawn at random
-_CHILDREN = 24  # children bred for each one that is tried
+_CHILDREN = 32  # bred for each one that is tried
 _ATTEMPTS = 4
-_RESCUE_SHARE = 0.15
-_RESCUE_WINDOW = 12
+_SELECTION_PRESSURE = 1.3  # a parent's chance falls with this power of its rank
+
+
+@dataclass(frozen=True)
+class Offspring:
+    """A new genome, and where it came from."""
+
+    genome: Genome
+    mutation: str  # its class, or "random"
+    parent: Genome | None = None
 
 
 class Evolution(SearchStrategy):
@@ -26,72 +34,35 @@ class Evolution(SearchStrategy):
         self._rng = random.Random(seed)
 
     def propose(self, history: SearchHistory) -> Proposal | None:
-        contenders = history.contenders()
-        initialising = len(contenders) < _INITIAL_POPULATION and self._rng.random() < 0.5
-        if initialising and (
-            proposal := self._random_proposal(_with_enough_warps(history.knobs), history)
-        ):
-            return proposal
+        evidence = evidence_in(history)
+        young = len(history.contenders()) < _INITIAL_POPULATION and self._rng.random() < 0.5
+        child = self._draw(_with_enough_warps(history.knobs), evidence) if young else None
+        if not (child := child or self.breed(evidence)):
+            return None
+        rows = (*history.contenders(), *history.rows)
+        parent = next((row.key for row in rows if history.genome(row) == child.parent), None)
+        return Proposal(child.genome, child.mutation, parent)
+
+    def breed(self, evidence: Evidence) -> Offspring | None:
+        """Return a genome that has not been seen, or None when none is left."""
         # A child may breed while it waits to be checked, or a short search would have few
         # generations. That gives it no rank.
-        parents = archive.best_by_cell(contenders)
-        classes = mutations.classes(history.knobs)
-        if classes and len(parents) > 1:
-            classes.append("crossover")
-        if self._rng.random() < _RESCUE_SHARE and (proposal := self._rescue(history)):
-            return proposal
-        measurement = contenders[0].measurement
-        roofline = measurement.roofline if measurement else None
-        for _ in range(_ATTEMPTS if classes else 0):
-            names = bandit.choose(classes, _CHILDREN, history, roofline, self._rng)
-            if proposal := self._breed(names, parents, history):
-                return proposal
-        return self._random_proposal(history.knobs, history)
+        parents, classes = evidence.fastest_first(), mutations.classes(evidence.knobs)
+        weights = [rank**-_SELECTION_PRESSURE for rank in range(1, len(parents) + 1)]
+        for _ in range(_ATTEMPTS if parents and classes else 0):
+            children: dict[Genome, Offspring] = {}
+            for parent in self._rng.choices(parents, weights, k=_CHILDREN):
+                name = self._rng.choice(classes)
+                child = mutations.mutate(evidence.knobs, parent, name, self._rng)
+                if child not in evidence.seen:
+                    children[child] = Offspring(child, name, parent)
+            if children:
+                return children[most_promising(list(children), evidence)]
+        return self._draw(evidence.knobs, evidence)
 
-    def _random_proposal(self, knobs: Sequence[Knob], history: SearchHistory) -> Proposal | None:
-        genome = genomes.draw(knobs, history.seen, self._rng)
-        return None if genome is None else Proposal(genome, "random")
-
-    def _breed(
-        self, names: list[str], parents: list[Candidate], history: SearchHistory
-    ) -> Proposal | None:
-        """Make a child by each of these classes, and propose the surrogate's favourite."""
-        # The knobs describe the first module, and not a rewrite that release 0.1.0 has stored.
-        parents = [row for row in parents if row.schedule or row is history.start] or [
-            history.start
-        ]
-        children: dict[Genome, Proposal] = {}
-        for name in names:
-            parent = self._pick(parents)
-            if name == "crossover":
-                mate = history.genome(self._pick(parents))
-                child = mutations.crossover(history.genome(parent), mate, self._rng)
-            else:
-                child = mutations.mutate(history.knobs, history.genome(parent), name, self._rng)
-            if child not in history.seen:
-                children[child] = Proposal(child, name, parent.key)
-        return children[most_promising(list(children), history)] if children else None
-
-    def _rescue(self, history: SearchHistory) -> Proposal | None:
-        """Gives a change that was rejected another chance, with one more knob moved."""
-        rejected = [
-            row
-            for row in history.rows[-_RESCUE_WINDOW:]
-            if row.failure and row.schedule and not row.measurement
-        ]
-        if not rejected:
-            return None
-        row = self._rng.choice(rejected)
-        if row.parent is None or row.failure is None or not history[row.parent].measurement:
-            return None
-        too_large = row.failure.kind == "on_chip_memory"
-        parent, child = history.genome(history[row.parent]), history.genome(row)
-        genome = mutations.rescue(history.knobs, parent, child, too_large, self._rng)
-        return None if genome in history.seen else Proposal(genome, row.mutation, row.parent)
-
-    def _pick(self, fastest_first: list[Candidate]) -> Candidate:
-        weights = [rank**-1.3 for rank in range(1, len(fastest_first) + 1)]
-        return self._rng.choices(fastest_first, weights)[0]
+    def _draw(self, knobs: Sequence[Knob], evidence: Evidence) -> Offspring | None:
+        genome = genomes.draw(knobs, evidence.seen, self._rng)
+        return None if genome is None else Offspring(genome, "random")
 
 
 def _with_enough_warps(knobs: Sequence[Knob]) -> list[Knob]:

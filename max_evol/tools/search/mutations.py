@@ -38,26 +38,6 @@ def mutate(knobs: Sequence[Knob], genome: Genome, group: str, rng: random.Random
     return tuple(child)
 
 
-def crossover(first: Genome, second: Genome, rng: random.Random) -> Genome:
-    """Take each knob's value from either parent."""
-    return tuple(map(rng.choice, zip(first, second, strict=True)))
-
-
-def rescue(
-    knobs: Sequence[Knob], parent: Genome, child: Genome, too_large: bool, rng: random.Random
-) -> Genome:
-    """Keeps what a rejected child changed, and moves another knob to make room for it."""
-    options = [index for index in _free(knobs) if child[index] == parent[index]]
-    if too_large:
-        options = [i for i in options if is_size(knobs[i]) and child[i] > knobs[i].choices[0]]
-    if not options:
-        return child
-    index = rng.choice(options)
-    knob = knobs[index]
-    value = _shift(knob, child[index], -1) if too_large else _step(knob, child[index], rng)
-    return (*child[:index], value, *child[index + 1 :])
-
-
 def is_size(knob: Knob) -> bool:
     """Whether a larger value holds more on chip."""
     return knob.kind in ("tile", "stages")

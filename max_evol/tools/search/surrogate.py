@@ -9,57 +9,72 @@ from collections.abc import Sequence
 import numpy as np
 
 from max_evol.compiler.schedule import Knob
-from max_evol.tools.search import genomes
-from max_evol.tools.search.archive import latency
+from max_evol.tools.search.evidence import Evidence
 from max_evol.tools.search.genomes import Genome
-from max_evol.tools.search.history import SearchHistory
-from max_evol.tools.search.records import Candidate
 
-# The results that it learns from. From a hundred on, NumPy's solver would start threads, which
+# The genomes that it learns from. From a hundred on, NumPy's solver would start threads, which
 # on a host that is busy compiling makes it many times slower.
-_FASTEST, _LATEST = 40, 55
+_FASTEST, _LATEST, _PENDING = 40, 43, 16
 _KERNEL_DECAY = 0.15  # how fast two genomes stop resembling each other, for each step between them
+_LEAST_RELEVANCE = 0.3  # of a step that has shown no effect, in standard deviations of the score
 _NOISE = 0.03
-_EXPLORATION = 1.0
 # Scores tell a gap of a few per cent from none, and a slow candidate hardly from a failed one.
-_NEAR, _HOPELESS = 0.1, 1.5
+_NEAR, _HOPELESS = 0.1, 0.7
+_CAUTION = 0.5  # below 1, since a candidate that cannot be built costs less than one that runs
 
 
-def most_promising(children: Sequence[Genome], history: SearchHistory) -> Genome:
-    """Return the child with the largest expected improvement, times its chance of running."""
-    timed, recent = history.contenders(), history.rows[-2 * _LATEST :]
-    # The best schedule is often next to one that cannot be built, so those do not count as slow.
-    faulty = [row for row in recent if row.failure and not _is_unbuilt(row)]
-    rest = sorted(timed[_FASTEST:] + faulty, key=lambda row: row.created)
-    rows = timed[:_FASTEST] + rest[-_LATEST:]
-    gaps = [_HOPELESS if row.failure else latency(row) / latency(timed[0]) - 1 for row in rows]
+def most_promising(children: Sequence[Genome], evidence: Evidence) -> Genome:
+    """Return the child with the largest expected improvement, lessened by its risk of failing."""
+    fastest = evidence.fastest_first()[:_FASTEST]
+    known = fastest + [genome for genome in evidence.ms if genome not in fastest][-_LATEST:]
+    gaps = np.array([evidence.ms[genome] for genome in known]) / evidence.ms[fastest[0]] - 1
     scores = -np.log(_NEAR + np.minimum(gaps, _HOPELESS))
     scores = (scores - scores.mean()) / (scores.std() or 1.0)
-    mean, std = gp_predict(history.knobs, [history.genome(row) for row in rows], scores, children)
-    gain = _expected_improvement(mean - scores.max(), _EXPLORATION * std)
-    rows = recent[-_LATEST:] + timed[:_FASTEST]
-    unbuilt = np.array([float(_is_unbuilt(row)) for row in rows])
-    risk, _ = gp_predict(history.knobs, [history.genome(row) for row in rows], unbuilt, children)
-    return children[int(np.argmax(gain * (1 - risk.clip(0, 0.98)) ** 2))]
+    pending, unbuilt = evidence.pending[:_PENDING], evidence.unbuilt[-_LATEST:]
+    steps = _steps(evidence.knobs, [*children, *known, *pending, *unbuilt])
+    asked, timed, running, refused = np.split(
+        steps, np.cumsum([len(children), len(known), len(pending)])
+    )
+    scale = _relevance(timed, scores)
+    mean = _posterior(timed * scale, asked * scale)[0] @ scores
+    # What is on the device will soon be known, so its neighbours have less to teach.
+    _, std = _posterior(np.vstack([timed, running]) * scale, asked * scale)
+    gain = _expected_improvement(mean - scores.max(), std)
+    weights, _ = _posterior(np.vstack([refused, timed[:_FASTEST]]), asked)
+    risk = weights[:, : len(refused)].sum(axis=1)
+    return children[int(np.argmax(gain * (1 - risk.clip(0, 0.98)) ** _CAUTION))]
 
 
-def _is_unbuilt(row: Candidate) -> bool:
-    unbuilt = ("on_chip_memory", "illegal_tile", "unsupported", "compile")
-    return row.verdict == "pruned" or (row.failure is not None and row.failure.kind in unbuilt)
+def _steps(knobs: Sequence[Knob], genomes: Sequence[Genome]) -> np.ndarray:
+    """Place genomes so that the squared distance of two is the number of steps between them.
+
+    Any two values of an option are one step apart. Other knobs' values lie in a row.
+    """
+    columns = []
+    for knob, values in zip(knobs, np.array(genomes, dtype=float).T[:, :, None], strict=True):
+        if knob.kind == "option" and len(knob.choices) > 2:
+            columns.append((values == np.array(knob.choices)) * math.sqrt(0.5))
+        else:
+            columns.append((values > np.array(knob.choices[:-1])) * 1.0)
+    return np.hstack(columns)
 
 
-def gp_predict(
-    knobs: Sequence[Knob], known: Sequence[Genome], scores: np.ndarray, asked: Sequence[Genome]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the posterior mean and standard deviation at each genome that is asked for."""
-    steps = np.zeros((len(known) + len(asked), len(known)))
-    for knob, values in zip(knobs, zip(*known, *asked, strict=True), strict=True):
-        places = np.array([genomes.choice_index(knob, value) for value in values])
-        apart = np.abs(places[:, None] - places[None, : len(known)])
-        steps += apart > 0 if knob.kind == "option" else apart
-    among, across = np.split(np.exp(-_KERNEL_DECAY * steps), [len(known)])
+def _relevance(known: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return a scale for each column, by its effect in a ridge regression: most have none."""
+    centred = known - known.mean(axis=0)
+    effects = centred.T @ np.linalg.solve(centred @ centred.T + np.eye(len(known)), scores)
+    relevance = np.abs(effects) + _LEAST_RELEVANCE
+    return np.sqrt(relevance / relevance.mean())
+
+
+def _posterior(known: np.ndarray, asked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weight of each known point in each asked one's mean, and its deviation."""
+    points = np.vstack([known, asked])
+    norms = (points * points).sum(axis=1)
+    distances = norms[:, None] + norms[: len(known)] - 2 * points @ known.T
+    among, across = np.split(np.exp(-_KERNEL_DECAY * distances), [len(known)])
     weights = np.linalg.solve(among + _NOISE * np.eye(len(known)), across.T).T
-    return weights @ scores, np.sqrt((1 - (weights * across).sum(axis=1)).clip(1e-6))
+    return weights, np.sqrt((1 - (weights * across).sum(axis=1)).clip(1e-6))
 
 
 def _expected_improvement(lead: np.ndarray, std: np.ndarray) -> np.ndarray:

@@ -1,15 +1,17 @@
-"""Mutations, the bandit and the archive, on SIMULATED results."""
+"""Mutations, the surrogate and the archive, on SIMULATED results."""
 
+import math
 import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from max_evol.compiler.schedule import Knob, Schedule
-from max_evol.tools.bench.records import Roofline
-from max_evol.tools.search import archive, bandit, genomes, mutations
+from max_evol.failure import Failure
+from max_evol.tools.search import archive, genomes, mutations
+from max_evol.tools.search.evidence import Evidence, evidence_in
 from max_evol.tools.search.history import SearchHistory
+from max_evol.tools.search.surrogate import most_promising
 from tests.tools.search.simulated import KNOBS, SimulatedMeasurer, Space, first_port
 
 DEFAULT = genomes.from_values(KNOBS, {})
@@ -40,38 +42,39 @@ def test_a_value_that_is_not_a_choice_can_still_be_mutated():
     assert found == {(32,), (64,), (128,)}
 
 
-def test_a_rescue_keeps_the_change_and_cuts_another_size():
-    larger = genomes.from_values(KNOBS, {"m": 256})
-    rescued = {mutations.rescue(KNOBS, DEFAULT, larger, True, random.Random(n)) for n in range(50)}
-    cuts = ({"n": 16}, {"k": 16}, {"stages": 1})
-    assert rescued == {genomes.from_values(KNOBS, {"m": 256} | cut) for cut in cuts}
-
-
 def test_recalled_values_that_are_no_longer_allowed_take_the_default():
     fitted = genomes.from_allowed_values(KNOBS, {"m": 48, "n": 64, "specialise": 1, "gone": 3})
     assert repr(fitted) == repr(genomes.from_values(KNOBS, {"n": 64, "specialise": True}))
 
 
-def test_the_bandit_favours_the_class_that_pays(db):
+def test_the_evidence_tells_slow_from_unbuilt_and_times_a_duplicate(db):
     start = first_port(db, Space(), SimulatedMeasurer())
     history = SearchHistory(db, start, KNOBS, None)
-    for number in range(40):
-        name = CLASSES[number % 4]
-        ms = start.latency_ms * (0.9 if name == "sparsity" else 1.1)
-        history.record(child(start, number, ms, mutation=name))
-    picks = Counter(bandit.choose(CLASSES, 1000, history, None, random.Random(0)))
-    assert picks["sparsity"] > 800
-    assert set(picks) == set(CLASSES)
+
+    def failed(kind):
+        return {"verdict": "failed", "failure": Failure("evolve", kind, ""), "sha256": kind}
+
+    for row in (
+        child(start, 16, 2.0, sha256="a"),
+        replace(child(start, 64, 0, sha256="a", verdict="duplicate"), measurement=None),
+        child(start, 128, 0.1, **failed("mismatch")),
+        child(start, 256, 0, **failed("on_chip_memory")),
+    ):
+        history.record(row)
+    history.seen.add(running := genomes.from_values(KNOBS, {"n": 64}))
+    evidence = evidence_in(history)
+    times = {genome[0]: ms for genome, ms in evidence.ms.items()}
+    assert times == {32: start.latency_ms, 16: 2.0, 64: 2.0, 128: math.inf}
+    assert ([genome[0] for genome in evidence.unbuilt], evidence.pending) == ([256], [running])
 
 
-@pytest.mark.parametrize(
-    ("bound", "more", "less"), [("memory", "layout", "sparsity"), ("compute", "sparsity", "layout")]
-)
-def test_the_roofline_says_where_to_begin(db, bound, more, less):
-    history = SearchHistory(db, first_port(db, Space(), SimulatedMeasurer()), KNOBS, None)
-    roofline = Roofline(1.0, bound, 0.5, 1, 1, exact=True)
-    picks = Counter(bandit.choose(CLASSES, 1000, history, roofline, random.Random(0)))
-    assert picks[more] > 2 * picks[less]
+def test_the_surrogate_follows_a_slope_and_keeps_away_from_what_is_running():
+    knobs = [Knob(name, "tile", 2, (1, 2, 3, 4, 5)) for name in "ab"]
+    slope = Evidence(knobs, ms={(2, 2): 1.3, (3, 2): 1.0, (2, 3): 1.6})
+    assert most_promising([(1, 2), (4, 2), (3, 3)], slope) == (4, 2)
+    for running, other in (((1, 2), (5, 3)), ((5, 2), (1, 3))):
+        level = Evidence(knobs, ms={(3, 3): 1.0}, pending=[running])
+        assert most_promising([(1, 3), (5, 3)], level) == other
 
 
 def test_a_cell_is_a_tile_volume_and_a_structure():

@@ -1,0 +1,1 @@
+"""Evolution against random search, replayed over tables of timed schedules."""

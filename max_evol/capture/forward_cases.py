@@ -139,6 +139,8 @@ class CaseCollector:
         ]
         if emptied := search.emptied():
             searched.append(kept.keep("vacant", "special", emptied))
+        for number, run in enumerate(search.unlevelled(), 1):
+            searched.append(kept.keep(f"uneven{number}", "probe", run))
         strays = [kept.keep(name, "stray", run) for name, run in search.strays()]
         self._differentiate([*searched, *strays])
         return [each.run for each in (*searched, *found) if each]
@@ -157,7 +159,8 @@ class CaseCollector:
                     self._differentiate([kept.keep(argument.label, "probe", run)])
                 case CallInputs() as inputs:
                     kept.keep_unknown(argument.name or argument.label, inputs)
-        for name, run in scalars.deciding(base, unusual, "scalars" not in kept.dropped):
+        scaled = "scalars" not in kept.dropped
+        for name, run in scalars.deciding(base, unusual, kept.reached(), scaled):
             probe = kept.keep(name, "probe", run)
             if run.first.tree != base.first.tree:  # the backward pass's own search leaves it out
                 self._differentiate([probe])

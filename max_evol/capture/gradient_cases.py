@@ -85,7 +85,7 @@ def _at_values(kept: CaseSet, base: KeptCall) -> None:
         for number, run in enumerate(GuardSearch(base.run, kept.reached()).found(), 1)
     ]
     unusual = [each.run for each in (*searched, *found) if each]
-    for name, run in scalars.deciding(base.run, unusual, scaled_already=False):
+    for name, run in scalars.deciding(base.run, unusual, kept.reached(), scaled_already=False):
         if all(case.name != f"gradient_{name}" for case in kept.cases):
             kept.keep(f"gradient_{name}", "probe", run, forward=base.case)
 

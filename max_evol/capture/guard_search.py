@@ -16,7 +16,7 @@ from max_evol.capture.ttir import guards
 from max_evol.capture.ttir.guards import Side
 from max_evol.failure import FailureError
 
-_MAX_FOUND = 4  # for integers, and as many for floats
+_MAX_FOUND = 4  # for integers, and as many for floats and for a model's parameters
 _LARGEST_INTEGER = 1 << 24  # a port may hold an int64 in 32 bits, or convert it to a float
 _SMALLEST_FLOAT = 1e-15  # its square is not subnormal, which hardware may flush
 # Past this, `exp(x * s - max)` is 1 or infinite, by whether the two steps are fused.
@@ -46,7 +46,11 @@ class GuardSearch:
     def found(self) -> Iterator[ReferenceRun]:
         """Yield valid runs, each of which reaches a side that no earlier one did."""
         tries = input_validity.affordable_tries(self._base)
-        for kind, candidates in (("integer", self._integers), ("float", self._floats)):
+        for kind, candidates in (
+            ("integer", self._integers),
+            ("float", self._floats),
+            ("float", self._parameters),
+        ):
             pending = itertools.islice(candidates(), tries)
             yield from itertools.islice(self._valid(kind, pending), _MAX_FOUND)
 
@@ -65,6 +69,26 @@ class GuardSearch:
         )
         pending = itertools.islice(choices, input_validity.affordable_tries(self._base))
         return next(filter(None, (self._try(_Candidate(self._with(c)), ()) for c in pending)), None)
+
+    def unlevelled(self) -> Iterator[ReferenceRun]:
+        """Yield a valid run for each table that holds one number throughout, with others in it.
+
+        A port may ignore offsets that are all 0, or lengths that are all the whole row's.
+        """
+        given = self._base.inputs.tensors()
+        written = {given[at] for at in self._base.first.written}  # a lock must start as it does
+        for table in (t for t in self._tables if self._base.budget and t not in written):
+            wide = table.long()
+            if int(wide.min()) == (level := int(wide.max())):
+                numbers = (n for n in (level - 1, level + 1) if n >= 0 and _fits(n, table.dtype))
+                changes = (self._candidate(table, _scattered(wide, [n]), n) for n in numbers)
+                runs = (self._try(each, input_validity.CHANGED) for each in changes)
+                yield from itertools.islice(filter(None, runs), 1)
+
+    def _candidate(self, table: torch.Tensor, new: torch.Tensor, number: int) -> _Candidate:
+        """Return the change of a table to `new`, which holds a `number` that it did not."""
+        filled = self._with({table: torch.full_like(new, number)})
+        return _Candidate(self._with({table: new}), filled)
 
     def strays(self) -> Iterator[tuple[str, ReferenceRun]]:
         """Yield valid runs by name, in which an index leaves its dimension but not its array."""
@@ -185,6 +209,13 @@ class GuardSearch:
         for change, finite in changes:
             yield from self._changed(groups[2:], change, finite)
 
+    def _parameters(self) -> Iterator[_Candidate]:
+        """Yield each change to each of the model's float tensors, the small ones first."""
+        held = (t for t in self._base.inputs.parameters.values() if t.is_floating_point())
+        groups = [[tensor] for tensor in sorted(held, key=torch.numel) if tensor.numel()]
+        for change, finite in self._float_changes() if groups else ():
+            yield from self._changed(groups, change, finite)
+
     def _float_changes(self) -> Iterator[tuple[values.TensorTransform, bool]]:
         """Yield changes, each with whether it leaves the values finite."""
         has_exp = not self._base.operations.isdisjoint(("exp", "exp2"))
@@ -199,6 +230,7 @@ class GuardSearch:
         yield values.in_some_rows(lambda rows: rows * 1024), True
         yield torch.abs, True
         yield _growing, True
+        yield values.in_some_rows(torch.neg), True
 
     def _changed(
         self, groups: list[list[torch.Tensor]], change: values.TensorTransform, finite: bool
@@ -212,7 +244,9 @@ class GuardSearch:
         def swapped(tensor: torch.Tensor) -> torch.Tensor:
             return tensors.like(tensor, new[tensor]) if tensor in new else tensor
 
-        return replace(self._base.inputs, args=tensors.mapped(swapped, self._base.inputs.args))
+        inputs = self._base.inputs
+        args, parameters = tensors.mapped(swapped, (inputs.args, inputs.parameters))
+        return replace(inputs, args=args, parameters=parameters)
 
 
 def _is_sorted(table: torch.Tensor) -> bool:

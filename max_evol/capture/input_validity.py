@@ -322,6 +322,7 @@ OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
     *_FOUND,
 )
 OTHER_GRADIENT_ARGUMENT: tuple[ValidityCheck, ...] = (_other_shapes, *OTHER_ARGUMENT)
+CHANGED: tuple[ValidityCheck, ...] = (_changes_no_bit,)
 FILLED_IN: tuple[ValidityCheck, ...] = (_changes_no_bit, _overflows, *_FOUND, _reads_in_part)
 OTHER_GRADIENT: tuple[ValidityCheck, ...] = (_larger_tiles, _undefined, _overflows, _is_noise)
 TURNED_ON_GRADIENT: tuple[ValidityCheck, ...] = (_other_path, *OTHER_GRADIENT)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from max_evol.capture import input_validity, plain_arguments, scalars, tensors
+from max_evol.capture import compared_constants, input_validity, plain_arguments, tensors
 from max_evol.capture.call import CallInputs
 from max_evol.capture.input_validity import RejectedError, UnchangedError
 from max_evol.capture.opaque import OpaqueValue
@@ -76,8 +76,9 @@ def _guesses(base: ReferenceRun, argument: PlainArgument) -> list[Iterable[Any]]
     Nothing says what they mean, so numbers are whole and arrays hold 0 and 1. A right port may
     then take either as a count, an index, a mask or a float.
     """
+    compared = compared_constants.by_name(base).get(argument.name.lower(), [])
     kinds: dict[str, Iterable[Any]] = {
-        "str": scalars.compared_with(base.loaded.file, argument.name),
+        "str": dict.fromkeys(option for option in compared if type(option) is str),
         "int": (2, 1),
         "float": (2.0, 0.375),
         "Tensor": _arrays(base),

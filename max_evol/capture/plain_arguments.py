@@ -74,7 +74,8 @@ def _values(run: ReferenceRun) -> dict[Any, Any]:
 
 def _parameters(call: Any) -> list[inspect.Parameter]:
     try:
-        return list(adapter.signature_of(getattr(call, "forward", call)).parameters.values())
+        own = adapter.signature_of(getattr(call, "forward", call)).parameters.values()
+        return [*own, *getattr(call, "further_parameters", ())]
     except (TypeError, ValueError):
         return []
 

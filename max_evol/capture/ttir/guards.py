@@ -13,8 +13,11 @@ PASSES = ("no pass", "one pass", "many passes")
 ORDER = ("less", "equal", "greater")
 UNEQUAL, COLLISION = "unequal", "collision"
 NEGATIVE = ("negative first operand", "negative second operand")
-# Python and JAX round these another way below zero, or a port may take the operand as unsigned.
-SIGNED = ("arith.divsi", "arith.remsi", "arith.shrsi", "math.absi")
+# Python and JAX round these another way below zero, or a port may take the operand as positive.
+SIGNED = (
+    *("arith.divsi", "arith.remsi", "arith.shrsi", "math.absi"),
+    *("arith.fptosi", "arith.remf", "math.absf"),
+)
 # A comparison of loaded values steers the search for inputs. A verdict counts what it decides.
 COMPARISON = "comparison"
 
@@ -103,8 +106,9 @@ class _GuardFinder:
             equality = op.integer("predicate") in _EQUALITIES[op.name]
             return dict.fromkeys(("equal", UNEQUAL) if equality else ORDER, COMPARISON), op.operands
         if op.name in SIGNED and op.results[0] not in self._addressing:
+            kind = "float" if op.operand_types[0].element in formats.FLOATS else "integer"
             pairs = zip(NEGATIVE, op.operands[: 1 if "shr" in op.name else 2], strict=False)
-            loaded = (name for name, value in pairs if "integer" in self._loads([value]))
+            loaded = (name for name, value in pairs if kind in self._loads([value]))
             return dict.fromkeys(loaded, COMPARISON), op.operands
         if op.name == "scf.while":
             test = entry(op.regions[0]).ops[-1]

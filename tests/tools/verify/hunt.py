@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import importlib.util
 import itertools
+import math
 import tempfile
 import time
 from collections import Counter
@@ -23,6 +24,7 @@ from tests.tools.verify.source_mutants import without_a_guard
 
 GUARDED = [
     *(f"tests/kernels/guards/{name}.py" for name in ("bag_mean", "fake_quant", "mean_loss")),
+    "tests/kernels/guards/hidden_guards.py",
     *(f"tests/kernels/verdicts/{name}.py" for name in ("cross_entropy", "logsumexp")),
     "tests/kernels/verdicts/rms_backward.py",
     "tests/kernels/gradients/scaled_norm.py",
@@ -64,7 +66,7 @@ def unguarded_ports(rig, source, target, text):
             yield mutant._replace(text=code)
 
 
-def hunt(rig, source, target, sample, start=0):
+def hunt(rig, source, target, sample, start=0, deadline=math.inf):
     """How the mutants ended, and the description of each that passed although it is wrong.
 
     They are `sample` faults in the text of the source's port from number `start` on, and with the
@@ -78,6 +80,8 @@ def hunt(rig, source, target, sample, start=0):
     planted = list(itertools.islice(mutants(text), start, start + sample))
     endings, missed = Counter(), []
     for mutant in (*(() if start else unguarded_ports(rig, source, target, text)), *planted):
+        if time.monotonic() > deadline:
+            break
         ending, found = _ending(rig, source, target, text, mutant)
         if ending in ("missed", "harmless"):
             print(f"{ending}: {source}, {mutant.description}", found, flush=True)
@@ -127,16 +131,16 @@ def _pass_of(case):
     return "backward" if case.startswith("gradient_") else "forward"
 
 
-def hunt_all(rig, sources, target, sample, start=0):
+def hunt_all(rig, sources, target, sample, start=0, deadline=math.inf):
     """The same for each of the sources that the target supports."""
     endings, missed = Counter(), []
-    for source in sources:
+    for source in itertools.takewhile(lambda _: time.monotonic() < deadline, sources):
         try:
             rig.emit(source, target)
         except FailureError as error:
             assert error.failure.kind == "unsupported"
             continue
-        counts, more = hunt(rig, source, target, sample, start)
+        counts, more = hunt(rig, source, target, sample, start, deadline)
         endings, missed = endings + counts, missed + more
     return endings, missed
 
@@ -147,11 +151,15 @@ if __name__ == "__main__":
     parser.add_argument("sample", type=int)
     parser.add_argument("sources", nargs="*", default=GUARDED)
     parser.add_argument("--start", type=int, default=0, help="go on after this many faults")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="then no mutant is begun")
     given = parser.parse_args()
+    deadline = time.monotonic() + given.seconds
     with tempfile.TemporaryDirectory() as folder:
         rig = Rig(Path(folder))
         try:
-            endings, missed = hunt_all(rig, given.sources, given.target, given.sample, given.start)
+            endings, missed = hunt_all(
+                rig, given.sources, given.target, given.sample, given.start, deadline
+            )
         finally:
             rig.close()
     for (origin, ending), count in sorted(endings.items()):

@@ -20,6 +20,7 @@ from max_evol.capture.records import Case, Scalar
 # Anything more than the last bit or so of the format, as a share of the output's norm.
 NOTICEABLE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2e-5, "float64": 1e-11}
 TRIES = 120  # for the forward pass, and as many for the backward
+SIZES = 3  # for each pass, since compiling one takes longer than all the tries
 MOST = 12  # inputs that are handed back, since the source may reject some
 
 
@@ -27,6 +28,8 @@ def search(
     original: str, mutant: str, numbers: list[float], cases: list[Case], folder: str
 ) -> list[Case]:
     """Cases on which the results differ: other sizes as they are, and then planted values."""
+    # The TPU's own interpreter calls back into Python for each copy, to look for hazards.
+    original, mutant = (t.replace("pltpu.InterpretParams()", "True") for t in (original, mutant))
     found = []
     for case, arrays in _trials(cases, numbers):
         before = _run(original, case, arrays)
@@ -44,7 +47,8 @@ def search(
 
 
 def _trials(cases, numbers):
-    sized = [case for case in cases if case.purpose in ("example", "size", "gradient")]
+    forward = [case for case in cases if case.purpose in ("example", "size")]
+    sized = [*forward[:SIZES], *[case for case in cases if case.purpose == "gradient"][:SIZES]]
     yield from ((case, data.load(case.inputs_file)) for case in sized)
     random = np.random.default_rng(0)
     for backward in sorted({bool(case.gradient) for case in sized}):
@@ -95,6 +99,8 @@ def _imported(text):
     """The module, and its jitted calls by their arguments."""
     module = sys.modules["under_test"] = types.ModuleType("under_test")
     exec(text, vars(module))
+    if hasattr(module, "_FOR_CPU"):  # or it is traced for the accelerator too
+        module._FOR_CPU.set(True)
     return module, {}
 
 
@@ -116,6 +122,8 @@ def _run(text, case, arrays):
         return pull_back([jax.random.normal(key, like.shape, like.dtype) for key, like in pairs])
 
     key = repr((case.args, case.kwargs, bool(case.gradient)))
-    call = calls.setdefault(key, jax.jit(backward if case.gradient else forward))
+    hasty = {"xla_backend_optimization_level": 0}
+    jitted = jax.jit(backward if case.gradient else forward, compiler_options=hasty)
+    call = calls.setdefault(key, jitted)
     with jax.enable_x64(getattr(module, "REQUIRES_X64", False)):
         return [np.asarray(leaf) for leaf in jax.tree.leaves(call(arrays))]

@@ -56,10 +56,11 @@ def first_failure(job: CandidateJob, capture: Capture, seconds: float) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _ordered(encoded):
-    """The cases but the long ones, with their outputs: the example in both passes, then by cost."""
+    """The cases but the long ones, with their outputs: a small one of each pass, then by cost."""
     cases = outputs.checked_cases(wire.loads(Capture, encoded))
     expected = expectations(cases)
     cases = sorted((case for case in cases if case.purpose != "extent"), key=hazard_cases.cost)
-    first = [c for c in cases if c.name in ("example", "gradient_example")]
+    usual = [c for c in cases if c.purpose in ("example", "size", "gradient")]
+    first = [c for c in usual if not c.gradient][:1] + [c for c in usual if c.gradient][:1]
     ordered = [*first, *(case for case in cases if case not in first)]
     return [(case, [item for item in expected if item.case is case]) for case in ordered]

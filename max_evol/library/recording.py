@@ -50,7 +50,8 @@ def _merged(one: RecordedProcess, other: RecordedProcess) -> RecordedProcess:
         known = launchers.setdefault(name, new)
         if known.names == new.names:
             calls = functools.reduce(recordings.kept, new.calls, known.calls)
-            launchers[name] = replace(known, calls=calls, files=known.files | new.files)
+            files, omitted = known.files | new.files, min(known.omitted, new.omitted)
+            launchers[name] = replace(known, calls=calls, files=files, omitted=omitted)
     skipped = sorted({*one.skipped, *other.skipped})
     return RecordedProcess(other.on_gpu, launchers, one.left_out | other.left_out, skipped)
 
@@ -61,7 +62,8 @@ def _why(seen: RecordedProcess, status: int) -> str:
     if status:
         return (
             f"the command ended with status {status} before it called a launcher: see its output. "
-            "If it lacks a module that the kernels do not need, pass --skip-import MODULE"
+            "If it lacks a module that the kernels do not need, pass --skip-import MODULE, or "
+            "--skip-import PACKAGE.__init__ to leave out that file"
         )
     return (
         "the command called no launcher in this folder: check that it imports this copy of the "

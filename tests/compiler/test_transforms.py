@@ -8,6 +8,7 @@ import pytest
 from max_evol.compiler import build
 from max_evol.compiler.emit.joining import join_ports
 from max_evol.compiler.schedule import Schedule
+from max_evol.tools.executors import ptxas
 from max_evol.tools.verify.records import CandidateFile
 from tests.compiler import transformed
 from tests.docs.manual import ROOT, fences
@@ -78,6 +79,13 @@ def test_a_step_compiles_for_four_tpus_with_no_gather(elsewhere, written, kind, 
 @pytest.mark.parametrize("target", ["gpu", "gpu-triton"])
 def test_each_of_four_gpus_gets_a_quarter(elsewhere, written, target, kind, manual):
     assert elsewhere(transformed.for_gpus, written(NORM, target), kind, manual) == {256 * 256}
+
+
+@pytest.mark.skipif(not ptxas.has_plugin(), reason="needs the cuda extra")
+@pytest.mark.parametrize(("kind", "manual"), MESHES)
+@pytest.mark.parametrize("target", ["gpu", "gpu-triton"])
+def test_a_step_compiles_for_two_h100s_with_no_gather(elsewhere, written, target, kind, manual):
+    assert elsewhere(transformed.on_gpus, written(NORM, target), kind, manual) == {"all-reduce"}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -16,11 +17,17 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from max_evol.tools.executors import ptxas
+from max_evol.tools.verify.cards import CARDS
+from max_evol.tools.verify.machine_code import _DESCRIPTION
+
 _DRAW = np.random.default_rng(0).standard_normal
 X, W, DY = (_DRAW(shape, np.float32) for shape in [(8, 256), (256,), (8, 256)])
 
 
 def start():
+    if folder := ptxas.sound_folder():
+        os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_platforms", "cpu")
 
@@ -121,6 +128,16 @@ def for_gpus(path, kind, manual):
     calls = [line for line in module.splitlines() if re.search("call @.*(triton|mosaic)", line)]
     shapes = (re.search(r": \(tensor<([\dx]+)x", line)[1].split("x") for line in calls)
     return {math.prod(map(int, shape)) for shape in shapes}
+
+
+def on_gpus(path, kind, manual):
+    """Compiles such a step for two H100s that are only described, and returns its collectives."""
+    card = CARDS["h100"]
+    text = _DESCRIPTION.format(card=card, features="feature_extension: ACCELERATED_FEATURES")
+    pair = topologies.get_topology_desc("", "cuda", target_config=text, topology="1x1x2").devices
+    compiled = _lowered(path, "gpu", mesh_of(kind, pair), manual).compile()
+    assert re.search("mosaic_gpu|triton", compiled.as_text())
+    return collectives(compiled)
 
 
 def _lowered(path, platform, mesh, manual):

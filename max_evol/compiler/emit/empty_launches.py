@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 
+from max_evol.compiler.emit.definitions import is_made_up
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.host import CONFIG, type_of
 from max_evol.compiler.ir.program import Launch, ScalarArg
@@ -77,9 +78,15 @@ def _by_array(launch: Launch, sizes: list[str]) -> dict[str, str]:
     """Return what to check by its name: an array's count of elements, for several of its sizes."""
     checks: dict[str, str] = {}
     left = list(sizes)
-    for arg in (arg for arg in launch.tensors().values() if not arg.fresh):
-        own = [size.name for size in arg.buffer_shape if isinstance(size, Sym)]
-        if len(own) == len(arg.buffer_shape) > 1 and set(own) <= set(left):
+    touched = (launch.tensors()[name] for name in (*launch.kernel.reads, *launch.kernel.writes))
+    for arg in (arg for arg in touched if not arg.fresh):
+        own = [
+            size.name for size in arg.buffer_shape if isinstance(size, Sym) and size.name in left
+        ]
+        plain = all(
+            isinstance(size, Sym) and size.name in launch.sizes for size in arg.buffer_shape
+        )
+        if plain and (len(own) > 1 or any(is_made_up(size, [arg.buffer]) for size in own)):
             checks[f"{arg.buffer}_elements"] = f"{arg.buffer}.size"
             left = [size for size in left if size not in own]
     return checks | {size: size for size in left}

@@ -11,7 +11,6 @@ from max_evol.compiler.emit.generated import GeneratedCode
 from max_evol.compiler.emit.launchers import Launchers
 from max_evol.compiler.emit.traced_floats import needs_value
 from max_evol.compiler.ir import host
-from max_evol.compiler.ir.host_composites import expand
 from max_evol.compiler.ir.host_printer import format_function, signature_tree, statement_tree
 from max_evol.compiler.ir.program import Branch, ConstantArray, Function, Launch, Program, Statement
 from max_evol.compiler.syntax import call
@@ -26,7 +25,6 @@ class FunctionText:
     """A function of the port, and what it needs from the module around it."""
 
     text: str
-    names: set[str]  # among them every module and helper that it uses
     tuned: set[str]  # the fields of `Config` that it reads
 
 
@@ -51,12 +49,9 @@ def write_function(
         format_function, replace(function, body=body), lambda x: launches[x].lines
     )
     text = written(prologue)
-    names = _modules(body).union(*(code.names for code in launches.values()))
     if fixed := _static_floats(function, text):
         text = written([*prologue, str(call("_expect_static", **{name: name for name in fixed}))])
-        names.add("_expect_static")
-    names |= {function.decorator} if function.decorator else set()
-    return FunctionText(text, names, _tuned(body, launches))
+    return FunctionText(text, _tuned(body, launches))
 
 
 def _without_settled(body: tuple[Statement, ...]) -> tuple[Statement, ...]:
@@ -84,7 +79,7 @@ def write_constant(constant: ConstantArray) -> str:
     return f"{constant.name} = np.array({data})"
 
 
-def taken_names(program: Program, helper: str) -> set[str]:
+def taken_names(program: Program, helper: str, *, literals: bool = True) -> set[str]:
     """Return the names that a new variable or kernel avoids, given the text of the host's helper.
 
     Attributes, keywords and the words of literals count too. A stored run must get the same names
@@ -96,7 +91,7 @@ def taken_names(program: Program, helper: str) -> set[str]:
         trees = [signature_tree(function), *map(statement_tree, host.walk(function.body))]
         for node in (node for tree in trees for node in ast.walk(tree)):
             if isinstance(node, ast.Constant):
-                words.append(repr(node.value))
+                words += [repr(node.value)] * literals
             elif isinstance(node, ast.JoinedStr):
                 words.append("f")
             else:
@@ -114,13 +109,6 @@ def _nested(values: list[Any], shape: Sequence[int]) -> Any:
 def _tuned(body: Iterable[Statement], launches: _Launches) -> set[str]:
     own = {expr.name for expr in host.expressions(body) if isinstance(expr, host.TunedValue)}
     return own.union(*(code.tuned for code in launches.values()))
-
-
-def _modules(body: Iterable[Statement]) -> set[str]:
-    exprs = list(host.expressions(host.rewrite_expressions(body, expand)))
-    names = [expr.name for expr in exprs if isinstance(expr, host.GlobalName)]
-    names += [expr.function for expr in exprs if isinstance(expr, host.LibraryCall)]
-    return {name.partition(".")[0] for name in names}
 
 
 def _used(body: Iterable[Statement], launches: _Launches) -> set[str]:

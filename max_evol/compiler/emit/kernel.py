@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from max_evol.compiler.emit.comments import commented
 from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.emit.printer import DEFAULT_INTEGER, PallasPrinter
 from max_evol.compiler.ir import Kernel, static
@@ -32,8 +33,11 @@ def spell(kernel: Kernel, parameters: Iterable[str]) -> dict[Expr, str]:
 
 
 def ref_name(parameter: str, taken: Iterable[str], suffix: str = "ref") -> str:
-    stem = re.sub(r"_?(ptr|pointer)$", "", parameter, flags=re.IGNORECASE) or parameter
-    return free_name(f"{stem}_{suffix}", taken)
+    return free_name(f"{without_ptr(parameter)}_{suffix}", taken)
+
+
+def without_ptr(parameter: str) -> str:
+    return re.sub(r"_?(ptr|pointer)$", "", parameter, flags=re.IGNORECASE) or parameter
 
 
 def check(condition: Expr, names: Mapping[Expr, str], why: str) -> list[str]:
@@ -54,6 +58,7 @@ def finish(
 ) -> KernelText:
     """Puts in front of `body` the static values that it turned out to use."""
     head: list[str] = []
+    body = list(commented(body, kernel.comments))
     for guard in kernel.guards:
         printer.static(guard)
         head += check(guard, spelling, f"the port of {kernel.name} needs")

@@ -10,7 +10,7 @@ from max_evol.compiler.emit.printer import dtype_code
 from max_evol.compiler.emit.traced_floats import kernel_floats
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.program import Launch, TensorArg
-from max_evol.compiler.ir.static import Expr
+from max_evol.compiler.ir.static import Call, Expr
 from max_evol.compiler.memory.refs import Ref
 from max_evol.compiler.passes.integer_widths import Width
 from max_evol.compiler.syntax import Code, call, tuple_of
@@ -88,7 +88,7 @@ class LaunchWriter:
         reason = f"the port of {self._launch.kernel.name} needs"
         return [
             line
-            for c in dict.fromkeys(conditions)
+            for c in dict.fromkeys(part for each in conditions for part in _parts(each))
             if c is not True
             for line in check(c, self.names, reason)
         ]
@@ -124,3 +124,14 @@ class LaunchWriter:
             for name, arg in fresh.items()
             if name not in done
         ]
+
+
+def _parts(condition: Expr) -> list[Expr]:
+    """Split a lower bound on a `min` into one for each operand, and drop one that a `max` meets."""
+    match condition:
+        case Call("ge", (Call("min", operands), int(bound))):
+            return [part for each in operands for part in _parts(static.call("ge", each, bound))]
+        case Call("ge", (Call("max", operands), int(bound))):
+            if any(isinstance(each, int) and each >= bound for each in operands):
+                return []
+    return [condition]

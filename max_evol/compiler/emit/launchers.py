@@ -1,16 +1,27 @@
 """Gives each launch a function of its own, which JAX's transformations can run on any part."""
 
 import ast
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from max_evol.compiler.analysis.partitioning import Partition, splits
+from max_evol.compiler.emit.definitions import is_made_up
 from max_evol.compiler.emit.generated import GeneratedCode
+from max_evol.compiler.emit.kernel import without_ptr
+from max_evol.compiler.emit.summary import listing
+from max_evol.compiler.emit.tidy.launches import (
+    ArraySizes,
+    rename,
+    return_early,
+    shorten_tuned,
+)
 from max_evol.compiler.emit.traced_floats import launch_floats
+from max_evol.compiler.emit.trees import bindings, reads, written
 from max_evol.compiler.ir import host, static
 from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.ir.static import Expr
-from max_evol.compiler.syntax import call, indented, tuple_of
+from max_evol.compiler.syntax import call, tuple_of
 
 
 @dataclass
@@ -46,28 +57,35 @@ class Launchers:
         exprs = [*derived.values(), *(each for split in ways for each in split.conditions)]
         needed = (code.names - derived.keys()) | sizes | set(_variables(exprs))
         known = dict.fromkeys([*launch.uses(), *_variables(exprs), *sorted(sizes)])
-        statics = [x for x in known if x in needed and x not in buffers and x != "config"]
-        statics += ["config"] if "config" in needed else []
-        rules = [_rule(split, arrays, results) for split in ways]
-        signature = ", ".join([*arrays, *(["*", *statics] if statics else [])])
-        listed = tuple_of(results) if len(results) == 1 else ", ".join(results)
-        body = [
-            *(f"{name} = {static.code(expr)}" for name, expr in derived.items()),
-            *code.lines,
-            f"return {listed}",
+        measured = _array_sizes(launch, arrays)
+        statics = [
+            x for x in known if x in needed and x not in (*buffers, *measured.unnamed, "config")
         ]
-        floats = launch_floats(launch, ast.parse("\n".join(body)), statics)
+        statics += ["config"] if "config" in needed else []
+        listed = tuple_of(results) if len(results) == 1 else ", ".join(results)
+        lines = [f"{name} = {static.code(expr)}" for name, expr in derived.items()]
+        body = ast.parse("\n".join([*lines, *code.lines, f"return {listed}"]))
+        floats = launch_floats(launch, body, statics)
         tested = _variables(each for split in ways for each in split.conditions)
         floats = [name for name in floats if name not in tested]
+        rules = [_rule(split, arrays, results, measured) for split in ways]
         decorator = call("_launcher", *rules, traceable=tuple(floats) or None)
-        head, tail = f"@{decorator}\ndef ", f"({signature}):"
-        tail = "\n".join([tail, *indented(body)])
-        if head + tail not in self._names:
+        signature = ", ".join([*arrays, *(["*", *statics] if statics else [])])
+        (function,) = ast.parse(f"@{decorator}\ndef _({signature}): ...").body
+        assert isinstance(function, ast.FunctionDef)
+        return_early(body.body)
+        function.body = measured.in_body(body.body)
+        plain = rename(function, _plain_names(launch, [*arrays, *results], statics))
+        rename(function, _derived_names(function, plain))
+        shorten_tuned(function, launch.prefix)
+        if (key := written(function)) not in self._names:
             kernel = launch.kernel.name
-            name = self.new_name(f"launch_{kernel.strip('_')}{self.suffix(launch)}", self.texts)
-            self._names[head + tail], self.texts[name] = name, head + name + tail
-            self.sharding.setdefault(kernel, []).append(_described(ways, [*arrays, *results]))
-        called = call(self._names[head + tail], *arrays, *(f"{x}={x}" for x in statics))
+            wish = f"launch_{kernel.strip('_')}{self.suffix(launch)}"
+            function.name = self._names[key] = self.new_name(wish, self.texts)
+            self.texts[function.name] = written(function)
+            words = _described(ways, [*arrays, *results], plain)
+            self.sharding.setdefault(kernel, []).append(words)
+        called = call(self._names[key], *arrays, *(f"{plain.get(x, x)}={x}" for x in statics))
         return [*self.checks(launch), f"{listed} = {called}"]
 
     def _can_test(self, split: Partition) -> bool:
@@ -82,24 +100,59 @@ def _variables(exprs: Iterable[Expr]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _rule(split: Partition, arrays: list[str], results: list[str]) -> object:
+def _plain_names(launch: Launch, arrays: list[str], statics: list[str]) -> dict[str, list[str]]:
+    """Return names that do not depend on the caller: the kernel's, or else without a number."""
+
+    def unnumbered(name: str) -> list[str]:
+        return [name] if re.sub(r"_\d+$", "", name) in statics else [re.sub(r"_\d+$", "", name)]
+
+    kernel, tensors = launch.kernel, launch.tensors()
+    wishes = {name: unnumbered(name) for name in statics}
+    for array in arrays:
+        own = (name for name in (*kernel.writes, *kernel.reads) if tensors[name].buffer == array)
+        wishes[array] = [*map(without_ptr, own), *unnumbered(array)]
+    return wishes
+
+
+def _derived_names(function: ast.FunctionDef, plain: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return new names for the specs and the refs that are named after a renamed array."""
+    own = sorted(bindings(*function.body) - {*plain.values()})
+    parts = {name: name.rpartition("_") for name in own if name.endswith(("_block", "_ref"))}
+    return {name: [f"{plain[a]}_{b}"] for name, (a, _, b) in parts.items() if a in plain}
+
+
+def _array_sizes(launch: Launch, arrays: list[str]) -> ArraySizes:
+    names = {expr: name for name, expr in launch.names}
+    shapes = {arg.buffer: arg.buffer_shape for arg in launch.tensors().values()}
+    texts = {name: [str(static.code(size, names)) for size in shapes[name]] for name in arrays}
+    sizes = (size for name in arrays for size in texts[name] if size in launch.sizes)
+    return ArraySizes(texts, {size for size in sizes if is_made_up(size, shapes)})
+
+
+def _rule(split: Partition, arrays: list[str], results: list[str], measured: ArraySizes) -> object:
     when = None
     if split.conditions:
-        test = " and ".join(str(static.code(each).at_least(3)) for each in split.conditions)
-        when = f"lambda {', '.join([*_variables(split.conditions), '**_'])}: {test}"
+        test = measured.in_condition([static.code(each).at_least(3) for each in split.conditions])
+        parameters = [
+            name for name in (*arrays, *_variables(split.conditions)) if reads(test)[name]
+        ]
+        when = f"lambda {', '.join([*parameters, '**_'])}: {ast.unparse(test)}"
     inputs, outputs = (tuple_of(map(split.axes.get, names)) for names in (arrays, results))
-    sizes = tuple_of(map(repr, split.sizes))
+    sizes = tuple_of(repr(size) for size in split.sizes if size not in measured.unnamed)
     return call("_Split", sizes=sizes, inputs=inputs, outputs=outputs, when=when)
 
 
-def _described(ways: list[Partition], arrays: list[str]) -> str:
-    def described(split: Partition) -> str:
-        axes: Mapping[str, int] = split.axes
-        name = next((name for name in arrays if name in axes), next(iter(axes)))
-        text = f"axis {axes[name]} of `{name}`"
+def _described(ways: list[Partition], arrays: list[str], plain: Mapping[str, str]) -> str:
+    """Name the free axes, as in "axes 0 and 2 of `q`"."""
+    found: dict[str, dict[str, None]] = {}
+    for split in ways:
+        name = next((name for name in arrays if name in split.axes), next(iter(split.axes)))
+        where = f"`{plain.get(name, name)}`"
         if split.multiple_of:
             size, tile = split.multiple_of
-            text += f" (while `{size}` is a multiple of `{static.code(tile)}`)"
-        return text
-
-    return " and ".join(dict.fromkeys(map(described, ways)))
+            where += f" (while `{plain.get(size, size)}` is a multiple of `{static.code(tile)}`)"
+        found.setdefault(where, {})[str(split.axes[name])] = None
+    return " and ".join(
+        f"{'axes' if len(axes) > 1 else 'axis'} {listing([*axes])} of {where}"
+        for where, axes in found.items()
+    )

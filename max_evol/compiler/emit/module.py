@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ruff import find_ruff_bin
 
 from max_evol.compiler import ir
+from max_evol.compiler.emit.comments import with_real_comments
 from max_evol.compiler.emit.definitions import runtime_definitions
 from max_evol.compiler.emit.empty_launches import unless_empty
 from max_evol.compiler.emit.generated import GeneratedCode
@@ -17,6 +18,8 @@ from max_evol.compiler.emit.kernel import KernelText
 from max_evol.compiler.emit.launchers import Launchers
 from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.emit.summary import write_summary
+from max_evol.compiler.emit.tidy.hosts import tidy_hosts
+from max_evol.compiler.emit.tidy.kernels import tidy_kernel
 from max_evol.compiler.emit.twins.flags import merge_flags
 from max_evol.compiler.emit.twins.float_types import merge_float_types
 from max_evol.compiler.emit.twins.functions import KernelTraits, PortFunctions
@@ -60,12 +63,22 @@ class ModuleWriter:
     has_64_bits: bool = True  # whether the target's kernels can have them
     _kernels: dict[str, KernelText] = field(default_factory=dict)
     _first_types: dict[str, dict[str, str]] = field(default_factory=dict)  # of each kernel's arrays
+    _first_flags: dict[str, Mapping[str, bool]] = field(default_factory=dict)
     _traits: dict[str, KernelTraits] = field(default_factory=dict)  # of each of `_kernels`
 
     @functools.cached_property
     def host_names(self) -> set[str]:
         """The names that the host code takes, which a new variable must avoid."""
         return {*taken_names(self.program, _expect()), "config", "Config", "forward"}
+
+    @functools.cached_property
+    def _variables(self) -> set[str]:
+        return {
+            *taken_names(self.program, _expect(), literals=False),
+            "config",
+            "Config",
+            "forward",
+        }
 
     @functools.cached_property
     def _known_helpers(self) -> dict[str, str]:
@@ -80,7 +93,9 @@ class ModuleWriter:
         for name, known in self._kernels.items():
             if self._traits[name].source == wish and known.named("") == text.named(""):
                 return name
-        name = self._new_name(wish + self._suffix(launch))
+        wish += self._suffix(launch)
+        # A check's message names its kernel, which must not cost the kernel that name.
+        name = free_name(wish, (*self._variables, *self._kernels, *self._known_helpers))
         self._kernels[name], self._traits[name] = text, _traits(launch)
         return name
 
@@ -110,18 +125,16 @@ class ModuleWriter:
         read = {name for code in functions for name in code.tuned}
         read.update(*(code.tuned for code in outlined))
         fields = [f"{n}: {type(v).__name__} = {v!r}" for n, v in config.items() if n in read]
-        used = {"dataclasses", "_expect", *(["np"] if program.constants else [])}
-        used.update(*(GeneratedCode(text).names for text in kernels.values()))
-        used.update(*(code.names for code in outlined), *(code.names for code in functions))
         own = kernels | launchers.texts | {f.name: written[f.name].text for f in program.functions}
-        own = self._merged(own, [*launchers.texts, *pullbacks])
-        used.update(["_expect_type"] * any("= _expect_type(" in text for text in own.values()))
+        own = self._tidied(own, [*launchers.texts], pullbacks)
+        used = {"dataclasses", *(["np"] if program.constants else [])}
+        used.update(*(GeneratedCode(text).names for text in own.values()))
         helpers = self._helpers(used)
         used.update(*(GeneratedCode(text).names for text in helpers.values()))
         parts = [
             "\n".join(["@dataclasses.dataclass(frozen=True)", "class Config:", *indented(fields)]),
             *map(write_constant, program.constants),
-            *_documented_once(text for name, text in own.items() if name in kernels),
+            *_documented_once(with_real_comments(own[name]) for name in own if name in kernels),
             *(text for name, text in helpers.items() if name in _DECORATING),
             *(text for name, text in own.items() if name not in kernels),
             *([f"forward = {program.forward}"] if program.forward != "forward" else []),
@@ -162,7 +175,8 @@ class ModuleWriter:
 
     def _imports(self, used: set[str]) -> list[str]:
         groups = (_IMPORTS[0], {**_IMPORTS[1], **self.imports})
-        return ["\n".join(line for name, line in group.items() if name in used) for group in groups]
+        lines = ([line for name, line in group.items() if name in used] for group in groups)
+        return ["\n".join(sorted(each, key=_import_order)) for each in lines]
 
     def _notes(self) -> list[str]:
         wide = ["It computes in 64 bits: call it under `jax.enable_x64(True)`."]
@@ -181,17 +195,33 @@ class ModuleWriter:
         others = (each for each in launches(self.program) if each.kernel.name == launch.kernel.name)
         numbers = {name for each in others for name in each.args.keys() - each.tensors().keys()}
         traced = any(arg.by_value and name in numbers for name, arg in tensors.items())
-        return "_traced" * traced + (f"_{new}" if new else "")
+        flags = _traits(launch).flags
+        usual = self._first_flags.setdefault(launch.kernel.name, flags)
+        turned = (
+            f"_{'' if on else 'not_'}{n.lower()}"
+            for n, on in flags.items()
+            if usual.get(n, on) != on
+        )
+        return "_traced" * traced + (f"_{new}" if new else "") + next(turned, "")
 
-    def _merged(self, texts: dict[str, str], inner: list[str]) -> dict[str, str]:
+    def _tidied(
+        self, texts: dict[str, str], launchers: list[str], pullbacks: list[str]
+    ) -> dict[str, str]:
         """Return the port's functions, with those merged that differ in a type or a flag."""
+        functions = PortFunctions(texts, self._traits, [*launchers, *pullbacks])
         sources = [launch.kernel.name for launch in launches(self.program)]
-        if len(set(sources)) == len(sources):
-            return texts
-        functions = PortFunctions(texts, self._traits, inner)
-        merge_float_types(functions)
-        merge_flags(functions)
+        if len(set(sources)) < len(sources):
+            merge_float_types(functions)
+            merge_flags(functions)
+        trees = functions.trees
+        for name in (name for name in trees if name in self._kernels):
+            tidy_kernel(trees[name])
+        tidy_hosts({n: trees[n] for n in trees if n not in (*self._kernels, *launchers)}, pullbacks)
         return functions.texts()
+
+
+def _import_order(line: str) -> tuple[bool, list[str]]:
+    return line.startswith("from"), line.split()[1:]
 
 
 def _traits(launch: Launch) -> KernelTraits:

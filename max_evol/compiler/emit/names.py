@@ -44,6 +44,8 @@ class Names:
         self._holders: dict[str, Value] = {}
         self.defs = ir.defining_ops(body)
         self._uses = ir.use_counts(body)
+        self._stops = {loop.high for loop in ir.find(body, ir.Loop)}
+        self._indices = {index for op in ir.find(body, ir.RefAccess) for index in op.indices}
         self.inlined: set[Value] = set()
         self._choose_inlined(body)
         self._clock = itertools.count()
@@ -78,18 +80,35 @@ class Names:
     def _describe(self, value: Value) -> str:
         op = self.defs.get(value)
         if op is None:
-            return "tile" if value.shape else "i"
+            return "tile" if value.shape else "trip" if "i" in self._wishes.values() else "i"
         if op.name_hint:
             return op.name_hint
         if isinstance(op, ir.MemoryOp) and op.parameter:
             return op.parameter.lower().removesuffix("_ptr") + (
                 "_tile" if value.shape else "_value"
             )
-        source = self._wishes.get(op.args[0].id) if op.args else None
+        if value in self._stops:
+            return "stop"
+        if value in self._indices and op.fn == "add":
+            return "indices" if value.shape else "index"
+        source = self._called(op.args[0]) if op.args else None
         if source and op.fn == "cast":
             return f"{source}_{value.dtype}"
+        if source and op.fn == "mul" and "int" in value.dtype and not value.shape:
+            return (
+                f"{source}_start"
+                if ir.constant_of(op.args[1], self.defs) is not None
+                else "product"
+            )
+        if isinstance(op, ir.Broadcast) and ir.constant_of(op.args[0], self.defs) == 0:
+            return "zeros"
         word = _WORDS.get(op.name, op.noun)
         return f"{word}_value" if hasattr(builtins, word) or keyword.iskeyword(word) else word
+
+    def _called(self, value: Value) -> str | None:
+        """Return the user's name for a value, or else that of a loop's counter."""
+        held = (name for name, holder in self._holders.items() if holder == value)
+        return self._wishes.get(value.id) or (None if value in self.defs else next(held, None))
 
     def _choose_inlined(self, block: Block) -> None:
         """Inline each unnamed value that is used in one place, in its own block."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from max_evol.compiler import ir
+from max_evol.compiler.emit.comments import tagged
 from max_evol.compiler.emit.names import Names
 from max_evol.compiler.ir import Block, Op, Opcode, Value, static
 from max_evol.compiler.ir.static import Expr
@@ -103,9 +104,9 @@ class PallasPrinter:
         lines: list[str] = []
         for op in block.ops:
             if op.blocks:
-                lines += self.region(op)
+                lines += tagged(self.region(op), op.line)
             elif not self.names.inlined.intersection(op.results):
-                lines.append(self.assignment(op, self.expression(op)))
+                lines += tagged([self.assignment(op, self.expression(op))], op.line)
         return lines
 
     def region(self, op: Op) -> list[str]:

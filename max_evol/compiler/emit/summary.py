@@ -48,12 +48,12 @@ def _grouped(notes: Iterable[str]) -> list[str]:
     return [
         before + names[0] + after
         if len(names) == 1
-        else f"{before}{'each' if before else 'Each'} of {_and(names)}{after}"
+        else f"{before}{'each' if before else 'Each'} of {listing(names)}{after}"
         for (before, after), names in groups.items()
     ]
 
 
-def _and(words: list[str]) -> str:
+def listing(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
@@ -80,9 +80,9 @@ def _sharding(sharding: Mapping[str, list[str]]) -> list[str]:
         kernels.setdefault(axes, []).append(f"`{name}`")
     whole = kernels.pop("", [])
     notes = [
-        f"{_and(names)} {'shard' if names[1:] else 'shards'} for free on {axes}."
+        f"{listing(names)} {'shard' if names[1:] else 'shards'} for free on {axes}."
         for axes, names in kernels.items()
     ]
     gathered = f"{'Any other' if notes else 'A'} sharded axis is gathered onto each device first"
-    gathered += f", and so is every one for {_and(whole)}." if notes and whole else "."
+    gathered += f", and so is every one for {listing(whole)}." if notes and whole else "."
     return [*notes, gathered] if sharding else []

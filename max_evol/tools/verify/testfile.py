@@ -129,7 +129,7 @@ def _standalone(transformed: bool) -> str:
 
     No text of the user's is in it.
     """
-    imports: dict[str, tuple[bool, bool, str]] = {}
+    imports: dict[tuple[bool, bool, str], set[str]] = {}  # the names taken from each module
     bodies, docstrings = [], []
     names = ["delivered.py", "compare.py", "../executors/tpu_guard.py", "transformations.py"]
     for name in [*names, *["delivered_transformations.py"] * transformed]:
@@ -145,10 +145,14 @@ def _standalone(transformed: bool) -> str:
             module = getattr(node, "module", None) or node.names[0].name
             if not module.startswith("max_evol"):
                 foreign = module.partition(".")[0] not in sys.stdlib_module_names
-                imports[ast.unparse(node)] = (foreign, is_from, module)
+                taken = imports.setdefault((foreign, is_from, module), set())
+                taken.update(map(ast.unparse, node.names))
         bodies.append("\n".join(text.splitlines()[end:]).strip())
-    lines = sorted(imports, key=imports.__getitem__)
-    groups = ("\n".join(n for n in lines if imports[n][0] is foreign) for foreign in (False, True))
+    lines = [
+        (foreign, f"from {module} " * is_from + f"import {', '.join(sorted(taken))}")
+        for (foreign, is_from, module), taken in sorted(imports.items())
+    ]
+    groups = ("\n".join(line for kind, line in lines if kind is own) for own in (False, True))
     head = "\n\n".join([str(docstrings[0]), *groups])
     guard = "# Where libtpu is installed without a TPU, it would call a cloud metadata address."
     parts = [

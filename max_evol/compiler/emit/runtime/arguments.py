@@ -13,6 +13,14 @@ def _expect(name: str, array: jax.Array, ndim: int, dtype: jax.typing.DTypeLike)
         raise TypeError(f"{wanted}, got {array.dtype}{list(array.shape)}")
 
 
+def _expect_value(value: object, /, **arguments: object) -> None:
+    """Raises unless each argument has the one value that it was ported for."""
+    for name, x in arguments.items():
+        given = bool(x) if isinstance(value, bool) else x
+        if (given is not None) if value is None else (given != value):
+            raise ValueError(f"{name} was ported as {value!r} only")
+
+
 def _is_traced(number: object) -> bool:
     return isinstance(number, jax.core.Tracer)
 

@@ -57,26 +57,30 @@ def _with_vjp(vjp: Callable) -> Callable:
     """`jax.custom_vjp` over the arguments that are arrays. `vjp` gives results and a pullback."""
 
     def call(function: Callable, *args: Any, config: Any = None) -> Any:
-        arrays = _arrays_among(function, args)
-        types = {position: jax.typeof(x) for position, x in arrays.items()}
-        others = [None if position in arrays else arg for position, arg in enumerate(args)]
-
-        def given(arrays: dict) -> list:
-            return [arrays.get(position, arg) for position, arg in enumerate(others)]
-
-        def forward(arrays: dict) -> tuple:
-            results, pullback = vjp(*given(arrays), config=config)
-            return apply(arrays) if results is None else results, pullback
-
-        def backward(pullback: Callable, cotangents: Any) -> tuple:
-            gradients = pullback(cotangents if isinstance(cotangents, tuple) else (cotangents,))
-            return ({at: _sharded_like(gradients[at], like) for at, like in types.items()},)
-
-        apply = jax.custom_vjp(lambda arrays: function(*given(arrays), config=config))
-        apply.defvjp(forward, backward)
-        return apply(arrays)
+        return _call_with_vjp(function, vjp, args, config)
 
     return lambda function: functools.wraps(function)(functools.partial(call, function))
+
+
+def _call_with_vjp(function: Callable, vjp: Callable, args: tuple, config: Any) -> Any:
+    arrays = _arrays_among(function, args)
+    types = {position: jax.typeof(x) for position, x in arrays.items()}
+    others = [None if position in arrays else arg for position, arg in enumerate(args)]
+
+    def given(arrays: dict) -> list:
+        return [arrays.get(position, arg) for position, arg in enumerate(others)]
+
+    def forward(arrays: dict) -> tuple:
+        results, pullback = vjp(*given(arrays), config=config)
+        return apply(arrays) if results is None else results, pullback
+
+    def backward(pullback: Callable, cotangents: Any) -> tuple:
+        gradients = pullback(cotangents if isinstance(cotangents, tuple) else (cotangents,))
+        return ({at: _sharded_like(gradients[at], like) for at, like in types.items()},)
+
+    apply = jax.custom_vjp(lambda arrays: function(*given(arrays), config=config))
+    apply.defvjp(forward, backward)
+    return apply(arrays)
 
 
 def _saving(backward: Callable, /, **saved: Any) -> Callable:

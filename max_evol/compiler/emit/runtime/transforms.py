@@ -19,7 +19,7 @@ class _Split(NamedTuple):
     sizes: tuple[str, ...]  # the arguments that a part gets its share of
     inputs: tuple  # each array's axis, or None if every part takes all of it
     outputs: tuple  # each result's axis, or None if the parts are summed
-    when: Callable = lambda **_: True
+    when: Callable = lambda *_, **__: True
 
 
 def _launcher(*splits: _Split, traceable: tuple = ()) -> Callable:
@@ -42,8 +42,14 @@ def _split_numbers(
     def with_floats(*xs: Any, **statics: Any) -> tuple:
         return launch(*xs[:count], **dict(zip(traced, xs[count:], strict=True)), **statics)
 
-    count = len(arrays)
-    splits = [split._replace(inputs=split.inputs + (None,) * len(traced)) for split in splits]
+    def by_name(when: Callable, /, *xs: Any, **statics: Any) -> bool:
+        return when(**dict(zip(launch.__code__.co_varnames[:count], xs, strict=False)), **statics)
+
+    count, shared = len(arrays), (None,) * len(traced)
+    splits = [
+        s._replace(inputs=s.inputs + shared, when=functools.partial(by_name, s.when))
+        for s in splits
+    ]
     operands = [*map(jnp.asarray, arrays), *traced.values()]
     return _transformable(with_floats, splits, operands, statics)
 
@@ -53,12 +59,17 @@ def _transformable(launch: Callable, splits: Sequence, arrays: Sequence, statics
         def shifted(axes: tuple, by: Sequence) -> tuple:
             return tuple(None if a is None else a + b for a, b in zip(axes, by, strict=True))
 
+        def of_items(when: Callable, /, *xs: Any, **statics: Any) -> bool:
+            pairs = zip(xs, mapped, strict=True)
+            return when(*(jax.ShapeDtypeStruct(x.shape[m:], x.dtype) for x, m in pairs), **statics)
+
         whole = functools.partial(_launch_batch, launch, splits, mapped)
         results = len(_device_jaxpr(functools.partial(whole, **statics), arrays).out_avals)
         batch = _Split((), tuple(0 if m else None for m in mapped), (0,) * results)
         others = [
-            s._replace(inputs=shifted(s.inputs, mapped), outputs=shifted(s.outputs, [1] * results))
+            _Split(s.sizes, shifted(s.inputs, mapped), shifted(s.outputs, [1] * results), when)
             for s in splits
+            for when in [functools.partial(of_items, s.when)]
         ]
         return _transformable(whole, [batch, *others], arrays, statics), (True,) * results
 
@@ -86,14 +97,14 @@ def _resized(launch: Callable, split: _Split, by: tuple, arrays: Sequence, stati
     if any(n * times % parts or n * times < 1 for n in [*lengths, *map(statics.get, split.sizes)]):
         return None
     new = statics | {name: statics[name] * times // parts for name in split.sizes}
-    if not (split.when(**statics) and split.when(**new)):
-        return None
     types = [
         jax.ShapeDtypeStruct(
             [n * times // parts if i == axis else n for i, n in enumerate(x.shape)], x.dtype
         )
         for x, axis in zip(arrays, split.inputs, strict=True)
     ]
+    if not (split.when(*arrays, **statics) and split.when(*types, **new)):
+        return None
     try:
         results = _device_jaxpr(functools.partial(launch, **new), types).out_avals
     except ValueError:

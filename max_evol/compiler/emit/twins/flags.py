@@ -12,15 +12,15 @@ import copy
 import difflib
 from dataclasses import replace
 
+from max_evol.compiler.emit.comments import is_comment
 from max_evol.compiler.emit.names import RESERVED
+from max_evol.compiler.emit.trees import expression, variables
 from max_evol.compiler.emit.twins.functions import (
     PortFunctions,
     alike,
     blocks,
     ends_function,
-    expression,
     parts,
-    variables,
 )
 
 _WORTHWHILE = 0.8  # of the two kernels' lines together, the most that the merged one may have
@@ -71,11 +71,13 @@ def _interleaved(on: list[ast.stmt], off: list[ast.stmt], flag: str) -> list[ast
     matcher = difflib.SequenceMatcher(None, [*map(_heading, on)], [*map(_heading, off)], False)
     for kind, low, high, other_low, other_high in matcher.get_opcodes():
         ours, theirs = on[low:high], off[other_low:other_high]
+        if kind != "equal":  # a comment alone makes no branch
+            ours, theirs = ([] if all(map(is_comment, each)) else each for each in (ours, theirs))
         if kind == "equal":
             merged += [_merged(*pair, flag) for pair in zip(ours, theirs, strict=True)]
         elif ours:
             merged.append(ast.If(expression(flag), ours, theirs))
-        else:
+        elif theirs:
             merged.append(ast.If(expression(f"not {flag}"), theirs, []))
     return merged
 
@@ -118,7 +120,7 @@ def _assigned(block: list[ast.stmt]) -> set[str]:
 
 def _length(function: ast.FunctionDef) -> int:
     """Count the statements, of which a docstring is one."""
-    return sum(isinstance(node, ast.stmt) for node in ast.walk(function))
+    return sum(isinstance(node, ast.stmt) and not is_comment(node) for node in ast.walk(function))
 
 
 def _merge_callers(functions: PortFunctions, name: str, other: str) -> bool:

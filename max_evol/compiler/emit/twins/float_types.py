@@ -14,14 +14,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from max_evol.compiler.emit.trees import expression, variables
 from max_evol.compiler.emit.twins.functions import (
     PortFunctions,
     alike,
     blocks,
     ends_function,
-    expression,
     parts,
-    variables,
 )
 
 _SINGLE = "jnp.float32"

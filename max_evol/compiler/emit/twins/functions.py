@@ -1,11 +1,11 @@
 """The functions of a port as syntax trees, which can be merged and written out again."""
 
 import ast
-import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from max_evol.compiler.emit.names import free_name
+from max_evol.compiler.emit.trees import expression, variables, written
 
 type NodeTest = Callable[[ast.AST, ast.AST], bool | None]
 
@@ -67,18 +67,9 @@ class PortFunctions:
 
     def texts(self) -> dict[str, str]:
         return {
-            name: self._texts[name] if ast.dump(tree) == self._before[name] else _written(tree)
+            name: self._texts[name] if ast.dump(tree) == self._before[name] else written(tree)
             for name, tree in self.trees.items()
         }
-
-
-def expression(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
-
-
-def variables(tree: ast.AST) -> set[str]:
-    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    return names | {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
 
 
 def alike(first: object, second: object, test: NodeTest) -> bool:
@@ -112,12 +103,3 @@ def ends_function(statement: ast.stmt) -> bool:
     """Whether it is a branch that returns, so that what follows it is its other side."""
     is_branch = isinstance(statement, ast.If) and not statement.orelse
     return is_branch and isinstance(statement.body[-1], ast.Return)  # type: ignore[attr-defined]
-
-
-def _written(tree: ast.FunctionDef) -> str:
-    """Return a function's text, without the brackets that `unparse` puts around results."""
-    for node in ast.walk(tree := ast.fix_missing_locations(copy.deepcopy(tree))):
-        match node:
-            case ast.Return(ast.Tuple([_, _, *_] as items)):
-                node.value = ast.Name(", ".join(map(ast.unparse, items)))
-    return ast.unparse(tree)

@@ -1,0 +1,1 @@
+"""Rewrites of a port's Python that are for its reader. None changes what JAX traces."""

@@ -1,0 +1,129 @@
+"""Tidies the source's own functions, which were traced for any back end and any case."""
+
+import ast
+import re
+from collections.abc import Collection, Mapping
+
+from max_evol.compiler.emit.definitions import is_made_up
+from max_evol.compiler.emit.trees import all_blocks, bindings, expression, reads, replace_nodes
+
+_FIXED = re.compile(r"raise ValueError\(['\"](\w+) was ported as (None|True|False|'\w*') only.\)")
+_ON_NUMBERS = re.compile(r"(pl|math)\.\w+|min|max|abs|int|float")
+
+
+def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[str]) -> None:
+    for name in (name for name in functions if name in pullbacks):
+        _drop_unused_residuals(functions[name], functions.values())
+    for function in functions.values():
+        while _drop_unused_numbers(function):
+            pass
+        for block in all_blocks(function):
+            _group_fixed_arguments(block)
+            _read_sizes_in_place(block)
+
+
+def _drop_unused_residuals(pullback: ast.FunctionDef, callers: Collection[ast.FunctionDef]) -> None:
+    """Save nothing that only another back end's launches would read."""
+    used, parameters = {*reads(*pullback.body), "config"}, pullback.args
+    kept = [at for at, each in enumerate(parameters.kwonlyargs) if each.arg in used]
+    parameters.kwonlyargs = [parameters.kwonlyargs[at] for at in kept]
+    parameters.kw_defaults = [parameters.kw_defaults[at] for at in kept]
+    for node in (node for caller in callers for node in ast.walk(caller)):
+        match node:
+            case ast.Call(ast.Name("_saving"), [ast.Name(pullback.name)], keywords):
+                keywords[:] = [each for each in keywords if each.arg in used]
+
+
+def _drop_unused_numbers(function: ast.FunctionDef) -> bool:
+    """Drop the assignments of sizes that nothing reads, and return whether there were any."""
+    used, changed = reads(function), False
+
+    def is_unused(statement: ast.stmt) -> bool:
+        calls = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
+        plain = all(_ON_NUMBERS.fullmatch(ast.unparse(each)) for each in calls)
+        return isinstance(statement, ast.Assign) and plain and not bindings(statement) & {*used}
+
+    for block in all_blocks(function):
+        if (kept := [statement for statement in block if not is_unused(statement)]) not in (
+            [],
+            block,
+        ):
+            block[:], changed = kept, True
+    return changed
+
+
+def _group_fixed_arguments(block: list[ast.stmt]) -> None:
+    """Check in one call the neighbouring arguments that were ported for one value."""
+    kept: list[ast.stmt] = []
+    calls: dict[str, list[ast.keyword]] = {}
+    for statement in block:
+        is_check = isinstance(statement, ast.If) and not statement.orelse
+        found = is_check and _FIXED.fullmatch(ast.unparse(statement.body[0]))  # type: ignore[attr-defined]
+        if not found:
+            kept.append(statement)
+            calls = calls if is_check or isinstance(statement, ast.Expr) else {}
+            calls = {} if any(isinstance(n, ast.Return) for n in ast.walk(statement)) else calls
+            continue
+        name, value = found.groups()
+        if value not in calls:
+            calls[value] = []
+            check = ast.Call(expression("_expect_value"), [expression(value)], calls[value])
+            kept.append(ast.Expr(check))
+        calls[value].append(ast.keyword(name, expression(name)))
+    block[:] = kept
+
+
+def _read_sizes_in_place(block: list[ast.stmt]) -> None:
+    """`x_dim0, n = x.shape; f(x_dim0, n)` is `n = x.shape[1]; f(x.shape[0], n)`."""
+    for at, statement in reversed(list(enumerate(block))):
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Attribute(ast.Name(array), "shape")):
+                axes = dict(enumerate(map(ast.unparse, targets)))
+            case ast.Assign(
+                [ast.Name(size)],
+                ast.Subscript(ast.Attribute(ast.Name(array), "shape"), ast.Constant(int(axis))),
+            ):
+                axes = {axis: size}
+            case _:
+                continue
+        # Only a block that ends the function holds every use of its variables.
+        if not isinstance(block[-1], ast.Return | ast.Raise):
+            continue
+        rest, whole = block[at + 1 :], isinstance(statement.targets[0], ast.Tuple)
+        gone = {
+            axis: size
+            for axis, size in axes.items()
+            if size not in reads(*rest) or (is_made_up(size, [array]) and _holds(rest, array, size))
+        }
+        if not gone:
+            continue
+        for each in rest:
+            _measure(each, array, gone, [*axes.values()] if whole else [])
+        left = {axis: size for axis, size in axes.items() if axis not in gone}
+        texts = [f"{size} = {array}.shape[{axis}]" for axis, size in left.items()]
+        if len(left) > 1:
+            texts = [f"{', '.join(left.get(axis, '_') for axis in axes)} = {array}.shape"]
+        block[at : at + 1] = ast.parse("\n".join(texts)).body
+
+
+def _holds(rest: list[ast.stmt], array: str, size: str) -> bool:
+    """Whether the array and the size stay as they are for as long as the size is read."""
+    last = max(at for at, statement in enumerate(rest) if size in reads(statement))
+    final = rest[last].value if isinstance(rest[last], ast.Assign) else rest[last]  # type: ignore[attr-defined]
+    return array not in bindings(*rest[:last], final) and size not in bindings(*rest)
+
+
+def _measure(statement: ast.stmt, array: str, sizes: Mapping[int, str], shape: list[str]) -> None:
+    texts = {size: f"{array}.shape[{axis}]" for axis, size in sizes.items()}
+
+    def measured(node: ast.AST) -> ast.AST | None:
+        match node:
+            case ast.Constant(str(message)) if " needs " in message or " ported for " in message:
+                return ast.Constant(re.sub(r"\w+", lambda m: texts.get(m[0], m[0]), message))
+            case ast.Tuple(items, ast.Load()) if shape and [*map(ast.unparse, items)] == shape:
+                return expression(f"{array}.shape")
+            case ast.Name(name, ast.Load()) if name in texts:
+                return expression(texts[name])
+        return None
+
+    replace_nodes(statement, measured)

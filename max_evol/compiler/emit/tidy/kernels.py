@@ -1,0 +1,74 @@
+"""Tidies a kernel that has been written one operation at a time."""
+
+import ast
+import itertools
+from collections import Counter
+
+from max_evol.compiler.emit.names import free_name
+from max_evol.compiler.emit.trees import all_blocks, name_repeats, reads, replace_nodes, variables
+
+
+def tidy_kernel(kernel: ast.FunctionDef) -> None:
+    replace_nodes(kernel, _without_double_negation)
+    _drop_copies(kernel)
+    for block in reversed(list(all_blocks(kernel))):
+        _inline_branches(block)
+    _name_runs(kernel)
+
+
+def _without_double_negation(node: ast.AST) -> ast.AST | None:
+    """`n - 1 - -1`, the passes of a loop that counts down, is `n`."""
+    match node:
+        case ast.BinOp(
+            ast.BinOp(count, ast.Sub(), ast.Constant(int(first))),
+            ast.Sub(),
+            ast.UnaryOp(ast.USub(), ast.Constant(int(second))),
+        ) if first == second:
+            return count
+    return None
+
+
+def _drop_copies(kernel: ast.FunctionDef) -> None:
+    """`x_2 = ...; x = x_2`, as a static `if` ends, is `x = ...`."""
+    pairs = []
+    for block in all_blocks(kernel):
+        for first, second in itertools.pairwise(block):
+            match first, second:
+                case ast.Assign([ast.Name(name)]), ast.Assign([ast.Name()], ast.Name(copied)):
+                    pairs += [(name, block, first, second)] if name == copied else []
+    counts, everywhere = Counter(name for name, *_ in pairs), reads(kernel)
+    for name, block, first, second in pairs:
+        if counts[name] == everywhere[name] and first in block:
+            first.targets = second.targets
+            block.remove(second)
+
+
+def _inline_branches(block: list[ast.stmt]) -> None:
+    """Make a lambda of each side of a `lax.cond` that is one short expression."""
+    for at, statement in reversed(list(enumerate(block))):
+        if not isinstance(statement, ast.FunctionDef) or statement.decorator_list:
+            continue
+        match statement.body:
+            case [ast.Assign([ast.Name(name)], value), ast.Return(ast.Name(returned))]:
+                statement.body = [ast.Return(value)] if name == returned else statement.body
+        user = next((each for each in block[at + 1 :] if statement.name in reads(each)), None)
+        match statement.body, getattr(user, "value", None):
+            case [ast.Return(ast.expr() as value)], ast.Call(function, args):
+                names = [*map(ast.unparse, args)]
+                is_side = ast.unparse(function) == "lax.cond" and statement.name in names
+                if is_side and len(ast.unparse(value)) < 60:
+                    args[names.index(statement.name)] = ast.Lambda(statement.args, value)
+                    del block[at]
+
+
+def _name_runs(kernel: ast.FunctionDef) -> None:
+    """Compute once how many neighbours the accesses move at a time."""
+    keywords = (node for node in ast.walk(kernel) if isinstance(node, ast.keyword))
+    runs = [k.value for k in keywords if k.arg == "run" and isinstance(k.value, ast.Call)]
+    counts, names = Counter(map(ast.unparse, runs)), dict[str, str]()
+    for text, run in {ast.unparse(run): run for run in runs}.items():
+        size = run.args[-1]
+        wish = f"run_{size.id}" if len(counts) > 1 and isinstance(size, ast.Name) else "run"
+        if counts[text] > 1:
+            names[text] = free_name(wish, (*variables(kernel), *names.values()))
+    name_repeats(kernel, names)

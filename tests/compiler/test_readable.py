@@ -1,0 +1,136 @@
+"""A port reads like its source, and each rewrite for the reader keeps what the code does."""
+
+import ast
+import textwrap
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from max_evol.compiler.emit.runtime.arguments import _expect_value
+from max_evol.compiler.emit.summary import write_summary
+from max_evol.compiler.emit.tidy.hosts import tidy_hosts
+from max_evol.compiler.emit.tidy.kernels import tidy_kernel
+from max_evol.compiler.emit.tidy.launches import ArraySizes
+from max_evol.compiler.emit.trees import written
+from max_evol.compiler.ir.program import Program
+from tests.compiler.transformed import imported
+
+GATED = """
+@triton.jit
+def kernel(x_ptr, g_ptr, y_ptr, T: tl.constexpr, D: tl.constexpr, NEGATE: tl.constexpr):
+    at = (tl.program_id(0) * T + tl.arange(0, T)[:, None]) * D + tl.arange(0, D)[None, :]
+    # The gate's "sign" is kept.
+    y = tl.load(x_ptr + at) * tl.load(g_ptr + at)
+    # Only with the flag.
+    if NEGATE:
+        y = -y
+    tl.store(y_ptr + at, y)
+
+def run(x, g, bias=None, mode="plain"):
+    B, T, D = x.shape
+    y, z = torch.empty_like(x), torch.empty_like(x)
+    kernel[(B,)](x, g, y, T, D, NEGATE=False)
+    kernel[(B,)](y, g, z, T, D, NEGATE=True)
+    return z
+
+def get_inputs():
+    return [torch.randn(4, 8, 128), torch.randn(4, 8, 128)]
+"""
+
+
+@pytest.mark.parametrize("target", ["gpu", "gpu-triton", "tpu"])
+def test_a_port_has_the_users_comments_and_names_and_each_launch_once(workbench, target):
+    text = workbench.text(workbench.case_file(GATED), target)
+    assert text.count("\ndef kernel") == text.count("\ndef launch_") == 1
+    lines = [line.strip() for line in text.splitlines()]
+    assert lines.count('# The gate\'s "sign" is kept.') == 1
+    assert lines[lines.index("# Only with the flag.") + 1].startswith("y = -")
+    assert "g_dim" not in text and "#@" not in text and "_comment" not in text
+
+
+def test_a_split_that_reads_a_shape_is_taken_only_where_it_holds(workbench, tmp_path):
+    text = workbench.text(workbench.case_file(GATED), "gpu-triton")
+    assert "g.shape == (B, T, D)" in text
+    (path := tmp_path / "gated_port.py").write_text(text)
+    draw = np.random.default_rng(0).standard_normal
+    x, run = draw((3, 2, 8, 128), np.float32), imported(path).run
+    for gates, loops in [(2, False), (5, True)]:
+        g = draw((3, gates, 8, 128), np.float32)
+        for mapped, args in [
+            (jax.vmap(run), (x, g)),
+            (jax.vmap(jax.vmap(run)), (x[None], g[None])),
+        ]:
+            assert ("length=3" in str(jax.make_jaxpr(mapped)(*args))) is loops
+        np.testing.assert_allclose(jax.vmap(run)(x, g), -x * g[:, :2] ** 2, 1e-6)
+    with pytest.raises(ValueError, match="mode was ported as 'plain' only"):
+        run(x[0], x[0], mode="other")
+
+
+def function(text):
+    return ast.parse(textwrap.dedent(text)).body[0]
+
+
+def results(tree, *args):
+    names = {"lax": SimpleNamespace(cond=lambda test, a, b: a() if test else b())}
+    exec(written(tree), names)
+    return names["f"](*args)
+
+
+def test_a_size_is_not_read_from_an_array_that_has_been_rebound():
+    text = """
+    def f(x):
+        x_dim0, x_dim1 = x.shape
+        before = x_dim0
+        x = x.T
+        return before, x_dim1
+    """
+    tidy_hosts({"f": (host := function(text))}, ())
+    assert "x_dim0" not in written(host) and results(host, np.ones((2, 3))) == (2, 3)
+    launch = function(text)
+    sizes = ArraySizes({"x": ["x_dim0", "x_dim1"]}, {"x_dim0", "x_dim1"})
+    launch.body = sizes.in_body(launch.body[1:])
+    assert "x_dim0" not in written(launch) and results(launch, np.ones((2, 3))) == (2, 3)
+
+
+def test_a_copy_is_dropped_only_if_nothing_else_reads_it():
+    kernel = function("""
+    def f(x):
+        x_2 = x + 1
+        x = x_2
+        y_2 = x * 3
+        y = y_2
+        y = y + 1
+
+        def then():
+            z = y - 1 - -1
+            return z
+
+        def otherwise():
+            return y_2
+
+        z = lax.cond(x, then, otherwise)
+        return x, y, y_2, z
+    """)
+    before = results(kernel, 4)
+    tidy_kernel(kernel)
+    assert "x_2" not in written(kernel) and "lambda: y, " in written(kernel)
+    assert results(kernel, 4) == before
+
+
+@pytest.mark.parametrize(
+    ("value", "right", "wrong"), [(None, None, 0), (False, 0, 1), (True, 2, None), ("a", "a", "b")]
+)
+def test_an_argument_must_have_the_one_value_that_was_ported(value, right, wrong):
+    _expect_value(value, first=right, value=right)
+    with pytest.raises(ValueError, match=f"second was ported as {value!r} only"):
+        _expect_value(value, first=right, second=wrong)
+
+
+def test_the_docstring_says_once_what_holds_for_several_names():
+    notes = ["Slow: `q` is copied.", "Slow: `k` is copied.", "Slow: `k` moves by rows."]
+    sharding = {"forward_kernel": ["axis 0 of `q`"], "backward_kernel": [""]}
+    text = write_summary(Program("a.py", None, (), "forward"), "Pallas", notes, sharding)
+    assert "- Slow: each of `q` and `k` is copied.\n- Slow: `k` moves by rows.\n" in text
+    assert "and so is every one for `backward_kernel`." in " ".join(text.split())

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from max_evol.compiler.emit.module import formatted
-from max_evol.compiler.emit.twins.functions import expression, variables
+from max_evol.compiler.emit.trees import expression, variables
 
 type Constants = Mapping[str, bool | int | str]  # by the name of a Triton kernel's parameter
 type _Forms = frozenset[int]  # positions among the forms

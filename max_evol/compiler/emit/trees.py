@@ -32,6 +32,12 @@ def bindings(*trees: ast.AST) -> set[str]:
     return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
+def factors(node: ast.expr) -> list[str]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+        return [*factors(node.left), *factors(node.right)]
+    return [ast.unparse(node)]
+
+
 def all_blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
     """Yield every list of statements, which the caller may change in place."""
     for field in ("body", "orelse"):

@@ -76,7 +76,7 @@ def test_a_launcher_keeps_its_name_its_arguments_and_its_words():
         "config": None,
     }
     assert port.scaled.__doc__ == "Multiplies x by a number."
-    assert "n = x_rows * x_cols" in port.text
+    assert "n = x.size" in port.text
     assert port.forward is port.optional
 
 

@@ -5,7 +5,14 @@ import re
 from collections.abc import Collection, Mapping
 
 from max_evol.compiler.emit.definitions import is_made_up
-from max_evol.compiler.emit.trees import all_blocks, bindings, expression, reads, replace_nodes
+from max_evol.compiler.emit.trees import (
+    all_blocks,
+    bindings,
+    expression,
+    factors,
+    reads,
+    replace_nodes,
+)
 
 _FIXED = re.compile(r"raise ValueError\(['\"](\w+) was ported as (None|True|False|'\w*') only.\)")
 _ON_NUMBERS = re.compile(r"(pl|math)\.\w+|min|max|abs|int|float")
@@ -122,6 +129,8 @@ def _measure(statement: ast.stmt, array: str, sizes: Mapping[int, str], shape: l
                 return ast.Constant(re.sub(r"\w+", lambda m: texts.get(m[0], m[0]), message))
             case ast.Tuple(items, ast.Load()) if shape and [*map(ast.unparse, items)] == shape:
                 return expression(f"{array}.shape")
+            case ast.BinOp(op=ast.Mult()) if shape and sorted(factors(node)) == sorted(shape):
+                return expression(f"{array}.size") if texts.keys() & {*shape} else None
             case ast.Name(name, ast.Load()) if name in texts:
                 return expression(texts[name])
         return None

@@ -10,6 +10,7 @@ from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.emit.trees import (
     bindings,
     expression,
+    factors,
     name_repeats,
     reads,
     replace_nodes,
@@ -89,7 +90,7 @@ class ArraySizes:
                 sizes = [*map(ast.unparse, items)]
                 fitting = (f"{n}.shape" for n, shape in self.shapes.items() if [*shape] == sizes)
             case ast.BinOp(op=ast.Mult()) if any(name in self.unnamed for name in reads(node)):
-                sizes = sorted(_factors(node))
+                sizes = sorted(factors(node))
                 fitting = (f"{n}.size" for n, s in self.shapes.items() if sorted(s) == sizes)
             case _:
                 return None
@@ -98,12 +99,6 @@ class ArraySizes:
     def _size(self, name: str) -> str:
         found = (f"{n}.shape[{s.index(name)}]" for n, s in self.shapes.items() if name in s)
         return next(found, name) if name in self.unnamed else name
-
-
-def _factors(node: ast.expr) -> list[str]:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-        return [*_factors(node.left), *_factors(node.right)]
-    return [ast.unparse(node)]
 
 
 def shorten_tuned(function: ast.FunctionDef, prefix: str) -> None:

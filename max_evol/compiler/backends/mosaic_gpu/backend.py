@@ -32,6 +32,7 @@ from max_evol.compiler.emit.module import ModuleWriter
 from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.passes import program_mapping
+from max_evol.compiler.passes.coarsening import coarsen_loops
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.runner import PassRunner
 from max_evol.compiler.passes.scales import fold_scales
@@ -164,7 +165,9 @@ def _knobs(launch: Launch) -> list[Knob]:
     )
     products = ir.find(launch.kernel.body, ir.Dot)
     orders = (0, 1, 2, 3) if len(launch.grid) > 1 else (0, 1)
+    factors = tuple(n for n in (2, 4) if coarsen_loops(launch, n) is not launch)
     rows = (
+        (bool(factors), Knob("coarsening", "tile", 1, (1, *factors))),
         (True, Knob("num_stages", "stages", 2, (1, 2, 3, 4, 5, 6), "pipelining")),
         (
             bool(cost.looped_loads(launch.kernel.body)),

@@ -40,6 +40,7 @@ from max_evol.compiler.passes.cleanup import (
     remove_dead_code,
     share_subexpressions,
 )
+from max_evol.compiler.passes.coarsening import coarsen_loops
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.integer_widths import require_32_bits
 from max_evol.compiler.passes.mask_skipping import skip_true_masks
@@ -55,6 +56,8 @@ def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKerne
     launch = run(share_loads, launch)
     if options.drop_fill:
         launch = run(drop_fills, launch)
+    if options.coarsening > 1:
+        launch = run(coarsen_loops, launch, options.coarsening)
     if options.fold_scales:
         launch = run(fold_scales, launch)
 

@@ -25,6 +25,7 @@ class GpuOptions:
     take_turns: bool = False
     overlap_products: bool = False
     async_products: bool = False
+    coarsening: int = 1  # how many of the source's passes one pass of a loop makes
     skip_masks: bool = False
     fold_scales: bool = False
     drop_fill: bool = False

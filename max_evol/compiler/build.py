@@ -39,6 +39,9 @@ class Backend(Protocol):
 
     def knobs(self, program: Program) -> list[Knob]: ...
 
+    def first_schedule(self, program: Program) -> dict[str, Number]:
+        """Return the knobs that a first port sets otherwise than the plain one, their defaults."""
+
     def seeds(self, program: Program) -> list[dict[str, Number]]: ...
 
     def min_smem_bytes(self, launch: Launch, symbols: Mapping[str, Number]) -> int: ...
@@ -136,6 +139,12 @@ def knobs(program: Program, target: TargetName) -> list[Knob]:
 
 def default_schedule(program: Program, target: TargetName) -> Schedule:
     return Schedule({knob.name: knob.default for knob in knobs(program, target)})
+
+
+def first_schedule(program: Program, target: TargetName) -> Schedule:
+    """Return the default schedule, with what the target expects to be faster, backward too."""
+    faster = backend(target).first_schedule(program)
+    return Schedule(default_schedule(program, target).values | faster)
 
 
 def seed_schedules(program: Program, target: TargetName) -> list[Schedule]:

@@ -31,9 +31,9 @@ def coarsen_loops(launch: Launch, factor: int) -> Launch:
 
 
 def coarsened_steps(launch: Launch) -> list[Expr]:
-    """Return the source's tile of each loop that can be coarsened, over the host's symbols."""
+    """Return the source's tile of each loop that can be coarsened."""
     coarsener = _Coarsener(KernelRewrite(launch), 2)
-    return [coarsener.kernel.on_host(each.step) for each in coarsener.chosen]
+    return [each.step for each in coarsener.chosen]
 
 
 class _Coarsener:

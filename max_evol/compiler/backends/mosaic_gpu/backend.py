@@ -14,7 +14,12 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
     prefers_lanes,
     tile_obstacles,
 )
-from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import first_config, prefetch_depth
+from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values
+from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
+    first_config,
+    prefetch_depth,
+    wanted_warps,
+)
 from max_evol.compiler.backends.mosaic_gpu.lanes.launch import (
     fitting,
     lowered_by_lane,
@@ -62,7 +67,6 @@ _IMPORTS = {
 _NEVER_APPROXIMATED = {"tanh", "sin", "cos", "erf"}
 
 # Where a search starts, besides each tile size that the source lists.
-_CHEAP = {"skip_masks": True, "fold_scales": True, "drop_fill": True, "approx_math": True}
 _TWO_COMPUTE = {"warpgroups": 3, "take_turns": True, "store_columns": 64}
 _RESIDENT = _TWO_COMPUTE | {"blocks_per_core": 1}
 _UNEVEN = _RESIDENT | {
@@ -166,6 +170,7 @@ def _knobs(launch: Launch) -> list[Knob]:
     products = ir.find(launch.kernel.body, ir.Dot)
     orders = (0, 1, 2, 3) if len(launch.grid) > 1 else (0, 1)
     factors = tuple(n for n in (2, 4) if coarsen_loops(launch, n) is not launch)
+    few = tuple(n for n in (1, 2) if wanted_warps(launch) <= 2)
     rows = (
         (bool(factors), Knob("coarsening", "tile", 1, (1, *factors))),
         (True, Knob("num_stages", "stages", 2, (1, 2, 3, 4, 5, 6), "pipelining")),
@@ -198,10 +203,7 @@ def _knobs(launch: Launch) -> list[Knob]:
         (masked, Knob("skip_masks", "option", False, _FLAG, "sparsity")),
         (drop_fills(launch) is not launch, Knob("drop_fill", "option", False, _FLAG, "sparsity")),
         (fold_scales(launch) is not launch, Knob("fold_scales", "option", False, _FLAG, "layout")),
-        (
-            True,
-            Knob("warps", "warps", 0, (0, 4, 8, 16) if products else (0, 4, 8, 16, 32), "layout"),
-        ),
+        (True, Knob("warps", "warps", 0, (0, *few, 4, 8, 16, *[32] * (not products)), "layout")),
         (bool(loops), Knob("prefetch", "option", prefetch_depth(launch), _DEPTHS, "pipelining")),
         (approximable, Knob("approx_math", "option", False, _FLAG, "layout")),
         (True, Knob("by_lane", "option", prefers_lanes(launch), _FLAG, "layout", True)),
@@ -217,6 +219,16 @@ def _knobs(launch: Launch) -> list[Knob]:
         for k in source_knobs(launch)
     )
     return [*tiles, *own]
+
+
+def first_schedule(program: Program) -> dict[str, Number]:
+    """Choose for each kernel by its launch at the benchmark's size. The others have to follow."""
+    values: dict[str, Number] = {}
+    for prefix in dict.fromkeys(launch.prefix for launch in launches(program)):
+        own = [launch for launch in launches(program) if launch.prefix == prefix]
+        offered = frozenset(k.name.removeprefix(prefix) for each in own for k in _knobs(each))
+        values |= {prefix + name: value for name, value in first_values(own, offered).items()}
+    return values
 
 
 def seeds(program: Program) -> list[dict[str, Number]]:
@@ -241,7 +253,7 @@ def _styles(launch: Launch) -> list[dict[str, Number]]:
     if tile_obstacles(launch):
         return lanes
     styles = _MATRIX_STYLES if _has_matrices(launch) else _ROW_STYLES
-    tiles = [{"by_lane": False} | _CHEAP | style for style in styles]
+    tiles = [{"by_lane": False} | CHEAP | style for style in styles]
     if not prefers_lanes(launch):
         return tiles + lanes
     return [style for pair in itertools.zip_longest(lanes, tiles) for style in pair if style]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.autotune_space import source_knobs
@@ -13,14 +14,14 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
     lowered_by_tile,
     smem_bytes,
 )
-from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuOptions
+from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuKernel, GpuOptions
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.schedule import Schedule
 
-_SMEM_BYTES = 227 << 10  # the most that a block can have on Hopper
+SMEM_BYTES = 227 << 10  # the most that a block can have on Hopper
 
 
 def is_by_lane(launch: Launch, schedule: Schedule, x64: bool) -> bool:
@@ -37,15 +38,20 @@ def is_by_lane(launch: Launch, schedule: Schedule, x64: bool) -> bool:
 
 
 def prefers_lanes(launch: Launch) -> bool:
-    """Whether the first port is by lane: data that no product takes needs no shared memory.
+    """Whether the plain port is by lane: data that no product takes needs no shared memory.
 
-    Nor does a first port pad or transpose an array outside its kernel, at the benchmark's size.
+    Nor does it pad or transpose an array outside its kernel, at the benchmark's size.
     """
     if not ir.find(launch.kernel.body, ir.Dot) or tile_obstacles(launch):
         return True
     kernel = lowered_by_tile(launch, GpuOptions())
     symbols = bench_symbols(launch, next(iter(launch.configs), {}) | PLAIN)
-    return bool(kernel.turned) or any(
+    return bool(kernel.turned) or pads(kernel, symbols)
+
+
+def pads(kernel: GpuKernel, symbols: Mapping[str, Number]) -> bool:
+    """Whether the host copies an array into a padded one, at these sizes."""
+    return any(
         static.evaluate(size, symbols) % static.evaluate(kernel.on_host(multiple), symbols)
         for ref, multiples in kernel.multiples.items()
         for size, multiple in zip(
@@ -66,7 +72,7 @@ def tile_obstacles(launch: Launch) -> tuple[str, ...]:
         return tuple(f"line {each.line}: {each}" if each.line else str(each) for each in found)
     if not any(knob.kind == "tile" for knob in source_knobs(launch)):
         cases = (kernel.indexing.bindings.symbols(case, values) or {} for case in launch.hints)
-        if (needed := max(smem_bytes(kernel, symbols) for symbols in cases)) > _SMEM_BYTES:
+        if (needed := max(smem_bytes(kernel, symbols) for symbols in cases)) > SMEM_BYTES:
             return (f"its tiles would take {needed:,} bytes of shared memory",)
     return ()
 

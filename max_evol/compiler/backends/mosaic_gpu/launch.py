@@ -39,7 +39,8 @@ def lowered_by_tile(launch: Launch, options: GpuOptions) -> GpuKernel:
 def write_tile_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> list[str]:
     options = GpuOptions.of(schedule.values, launch.prefix)
     tuned = lowered_by_tile(launch, options)
-    if tuned.is_interpretable:
+    # With several warpgroups, the interpreter's threads can wait for each other without end.
+    if tuned.is_interpretable and options.warpgroups == 1:
         return _launch(module, schedule, tuned)
     module.notes.append(_CPU_NOTE)
     plain = lowered_by_tile(launch, GpuOptions(drop_fill=options.drop_fill))

@@ -67,6 +67,10 @@ def knobs(program: Program) -> list[Knob]:
     return list(found.values())
 
 
+def first_schedule(program: Program) -> dict[str, Number]:
+    return {}
+
+
 def seeds(program: Program) -> list[dict[str, Number]]:
     """Return the default, then every tile twice as large, with room for it."""
     known = knobs(program)

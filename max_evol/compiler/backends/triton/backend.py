@@ -73,6 +73,10 @@ def _option(
     return default, tuple(sorted({default, *configured, *choices}))
 
 
+def first_schedule(program: Program) -> dict[str, Number]:
+    return {}
+
+
 def seeds(program: Program) -> list[dict[str, Number]]:
     cheap: dict[str, Number] = {f"{launch.prefix}drop_fill": True for launch in launches(program)}
     return [seed | cheap for seed in config_seeds(program) or [{}]]

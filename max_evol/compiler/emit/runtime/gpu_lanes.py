@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from max_evol.compiler.emit.runtime.gpu_layouts import (
     _Block,
     _lay_out,
+    _sharing,
 )
 from max_evol.compiler.emit.runtime.gpu_ptx import (
     _emit_arange,
@@ -27,6 +28,7 @@ from max_evol.compiler.emit.runtime.gpu_ptx import (
     _emit_first,
     _emit_load,
     _emit_store,
+    _emit_turn,
     _per_thread,
 )
 from max_evol.compiler.emit.runtime.platforms import _on_cpu
@@ -56,26 +58,40 @@ def _launch(
         _BLOCK.set(block)
         kernel(ids, *refs)
 
+    def place(n: jax.Array) -> list:
+        counts = (lax.div(n, jnp.int32(math.prod(grid[:i]))) for i in range(len(grid)))
+        return [lax.rem(count, jnp.int32(size)) for count, size in zip(counts, grid, strict=True)]
+
     if _on_cpu():
 
         def programs(*refs: Any) -> None:
             @pl.loop(jnp.int32(0), jnp.int32(math.prod(grid)))
             def _(n: jax.Array) -> None:
-                ids = [n // math.prod(grid[:i]) % size for i, size in enumerate(grid)]
-                program(None, ids, *refs[: len(inputs)], *refs[len(args) :])
+                program(None, place(n), *refs[: len(inputs)], *refs[len(args) :])
 
         aliases = {len(inputs) + i: i for i in range(len(updated))}
         types += [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shared]
         run = pl.pallas_call(programs, types, input_output_aliases=aliases, interpret=True)
         results = run(*args)[: len(outputs)]
     else:
-        axes, held = ("x", "y", "z")[: len(grid)], [*map(jax.new_ref, args[len(inputs) :])]
+        sharing, held = _sharing(block.warps), [*map(jax.new_ref, args[len(inputs) :])]
+        blocks = grid if sharing == 1 else (pl.cdiv(math.prod(grid), sharing),)
+        axes = ("x", "y", "z")[: len(blocks)]
+
+        def body(*refs: Any) -> None:
+            ids = [lax.axis_index(axis) for axis in axes]
+            if sharing == 1:
+                return program(block, ids, *refs)
+            _BLOCK.set(block)
+            n = ids[0] * sharing + _inline(_emit_turn, (), jnp.int32)
+            return pl.when(n < math.prod(grid))(lambda: program(block, place(n), *refs))
+
         several = {"num_threads": block.warps // 4, "thread_name": "warpgroup"}
         made = plgpu.kernel(
-            lambda *refs: program(block, [lax.axis_index(axis) for axis in axes], *refs),
+            body,
             out_type=types[len(updated) :],
-            scratch_types=list(shared),
-            grid=grid[::-1],
+            scratch_types=[_for_each(sharing, buffer) for buffer in shared],
+            grid=blocks[::-1],
             grid_names=axes[::-1],
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
             kernel_name=name,
@@ -86,8 +102,19 @@ def _launch(
 
 
 def _block(warps: int, threads: int, vector: int, matrices: bool = False) -> _Block:
-    """With no number of warps, take about as many threads as the largest tile wants."""
-    return _Block(max(warps or min(threads // 32, 8 if matrices else 32), 4), vector, matrices)
+    """Take about as many threads as the largest tile wants, unless given four warps or more.
+
+    One or two warps are the least that a program gets. With fewer than four, several share a block.
+    """
+    wanted = max(min(threads // 32, 8 if matrices else 32), warps or 4)
+    return _Block(warps if warps >= 4 else wanted, vector, matrices)
+
+
+def _for_each(programs: int, buffer: Any) -> Any:
+    """A buffer in shared memory with room for each program of a block, in units of 128 bytes."""
+    (count, *rest), size = buffer.shape, jnp.dtype(buffer.dtype).itemsize
+    unit = max(128 // (math.prod(rest) * size), 1) if programs > 1 else 1
+    return plgpu.SMEM((pl.cdiv(count, unit) * unit * programs, *rest), buffer.dtype)
 
 
 def _prefetching(
@@ -151,7 +178,8 @@ def _inline(
         return plgpu.inline_mgpu(arg_types=types, return_type=result)(body)(*given)
 
     axes = ("warpgroup",) if block.warps > 4 else ()
-    return pl.run_scoped(run, *scratch, collective_axes=axes) if scratch else run()
+    buffers = [_for_each(_sharing(block.warps), buffer) for buffer in scratch]
+    return pl.run_scoped(run, *buffers, collective_axes=axes) if scratch else run()
 
 
 def _through(count: int, dtype: Any) -> dict:

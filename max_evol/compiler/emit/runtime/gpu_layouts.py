@@ -24,6 +24,11 @@ class _Layout(NamedTuple):
     slots: tuple
 
 
+def _sharing(warps: int) -> int:
+    """How many programs of this many warps run in one block, which has at least four."""
+    return max(4 // warps, 1)
+
+
 def _bits(size: int, step: int = 1) -> list:
     return [step << bit for bit in range(size.bit_length() - 1)]
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir.dialects import arith as mlir_arith
-from jaxlib.mlir.dialects import gpu as mlir_gpu
 from jaxlib.mlir.dialects import math as mlir_math
 
 from max_evol.compiler.emit.runtime.gpu_layouts import _bits, _Layout, _place
 from max_evol.compiler.emit.runtime.gpu_ptx import (
+    _emit_barrier,
     _i32,
     _in_global,
     _in_shared,
@@ -23,9 +23,11 @@ from max_evol.compiler.emit.runtime.gpu_ptx import (
     _operands,
     _read_shared,
     _run_length,
+    _Shared,
     _spread,
     _start,
     _Tile,
+    _warps,
     _words,
     _write_shared,
 )
@@ -34,7 +36,7 @@ from max_evol.compiler.emit.runtime.gpu_ptx import (
 class _Matrix(NamedTuple):
     """An operand in shared memory. Lines are the left one's rows, or the right one's columns."""
 
-    start: Any
+    start: _Shared
     shape: tuple  # as it is stored
     size: int  # of an element, in bytes
     across: bool  # neighbours in memory belong to neighbouring lines
@@ -59,18 +61,22 @@ def _placing(shape: tuple, size: int, transpose: bool) -> Callable:
     )
 
 
-def _publish() -> None:
+def _has_wgmma(layout: _Layout) -> bool:
+    return mgpu_utils.get_arch().major == 9 and _warps(layout) >= 4
+
+
+def _publish(layout: _Layout) -> None:
     """Let every thread, and the tensor cores, see what each has written to shared memory."""
-    if mgpu_utils.get_arch().major == 9:
+    if _has_wgmma(layout):
         mgpu_utils.inline_ptx("fence.proxy.async.shared::cta;")
-    mlir_gpu.barrier()
+    _emit_barrier(layout)
 
 
-def _emit_stage(_: _Layout, buffer: Any, x: _Tile, transpose: bool) -> None:
+def _emit_stage(out: _Layout, buffer: Any, x: _Tile, transpose: bool) -> None:
     place = _placing(x.layout.shape, mgpu_utils.bytewidth(x.values[0].type), transpose)
-    mlir_gpu.barrier()
-    _write_shared(_start(buffer), x, place)
-    _publish()
+    _emit_barrier(out)
+    _write_shared(_start(out, buffer), x, place)
+    _publish(out)
 
 
 def _emit_copy(
@@ -84,7 +90,7 @@ def _emit_copy(
     transpose: bool,
 ) -> None:
     """Start `cp.async`, with zeros for masked lanes. Under 4 bytes, registers must carry a run."""
-    kind, start = buffer.type.element_type, _start(buffer, slot)
+    kind, start = buffer.type.element_type, _start(out, buffer, slot)
     size = mgpu_utils.bytewidth(kind)
     place = _placing(out.shape, size, transpose)
     threads, places = [*map(place, out.threads)], [*map(place, out.slots)]
@@ -103,9 +109,9 @@ def _emit_copy(
         mgpu_utils.inline_ptx(ptx, target, address, count, predicate=first)
 
 
-def _emit_wait(_: _Layout, pending: int) -> None:
+def _emit_wait(out: _Layout, pending: int) -> None:
     mgpu_utils.inline_ptx(f"cp.async.commit_group; cp.async.wait_group {pending};")
-    _publish()
+    _publish(out)
 
 
 def _takes_registers(a: _Layout, out: _Layout) -> bool:
@@ -124,19 +130,19 @@ def _emit_product(out: _Layout, acc: _Tile, a: _Tile, b: _Tile, *buffers: Any, *
     kind, element = plan["kind"], buffers[-1].type.element_type
     size, operands = mgpu_utils.bytewidth(element), []
     if not all(plan["staged"][-len(buffers) :]):
-        mlir_gpu.barrier()
+        _emit_barrier(out)
     for side, (x, buffer) in enumerate(zip((b, a), buffers[::-1], strict=False)):
         across = plan["transposed"][1 - side] == bool(side)
         if plan["staged"][1 - side]:
-            matrix = _Matrix(_start(buffer, x), tuple(buffer.type.shape[1:]), size, across)
+            matrix = _Matrix(_start(out, buffer, x), tuple(buffer.type.shape[1:]), size, across)
         else:  # the tensor cores transpose only 16-bit types
             turn, (*batch, rows, columns) = across and size != 2, x.layout.shape
-            _write_shared(_start(buffer), x, _placing(x.layout.shape, size, turn))
+            _write_shared(_start(out, buffer), x, _placing(x.layout.shape, size, turn))
             shape = (*batch, columns, rows) if turn else x.layout.shape
-            matrix = _Matrix(_start(buffer), shape, size, across and not turn)
+            matrix = _Matrix(_start(out, buffer), shape, size, across and not turn)
         operands.append(matrix)
     if not all(plan["staged"][-len(buffers) :]):
-        _publish()
+        _publish(out)
     right, left = operands[0], operands[1] if operands[1:] else a
     depth, (m, n) = right.shape[-2 if right.across else -1], out.shape[-2:]
     if isinstance(left, _Tile) and not (kind and size == 2 and _takes_registers(a.layout, out)):
@@ -146,7 +152,7 @@ def _emit_product(out: _Layout, acc: _Tile, a: _Tile, b: _Tile, *buffers: Any, *
         return _by_fma(acc, left, right, depth, element)
     own = sum(slot < n for slot in out.slots) * 4  # the columns of one warp
     panels = right.width >= 32 and (not right.across or own * size >= right.width)
-    on_hopper = mgpu_utils.get_arch().major == 9 and m >= 64 and own <= 256 and panels
+    on_hopper = _has_wgmma(out) and m >= 64 and own <= 256 and panels
     sums = dict(zip(out.slots, acc.values, strict=True))
     (_by_wgmma if on_hopper else _by_mma)(sums, out, left, right, depth, kind)
     return [sums[slot] for slot in out.slots]
@@ -193,7 +199,7 @@ def _by_mma(sums: dict, out: _Layout, a: Any, b: _Matrix, depth: int, kind: str)
 
 def _descriptor(x: _Matrix, groups: list, line: int, k: int) -> Any:
     """Tell wgmma where an operand lies. `groups` are the lines that each warpgroup's bit adds."""
-    first = mlir_arith.addi(x.start, _spread([0] * 7 + [x.at(line) for line in groups]))
+    first = mlir_arith.addi(x.start.address, _spread([0] * 7 + [x.at(line) for line in groups]))
     address = mlir_arith.shrui(mlir_arith.andi(first, _i32(0x3FFFF)), _i32(4))
     panel = x.shape[-2] * x.width // 16 if x.across else 1
     mode = {128: 1, 64: 2, 32: 3}[x.width]
@@ -249,8 +255,8 @@ def _by_fma(acc: _Tile, a: Any, b: _Matrix, depth: int, element: Any) -> list:
     def read(x: _Matrix, place: Callable, turn: Any) -> list:
         threads = [*map(place, layout.threads)]
         turns = [x.at(0, k) for k in _bits(depth // step, step)]
-        number = mlir_arith.shli(turn, _i32(len(threads)))
-        number = mlir_arith.ori(mgpu_utils.thread_idx(), number)
+        thread = mlir_arith.andi(mgpu_utils.thread_idx(), _i32((1 << len(threads)) - 1))
+        number = mlir_arith.ori(thread, mlir_arith.shli(turn, _i32(len(threads))))
         wanted = [place(slot, k) for slot in layout.slots for k in range(step)]
         found = _read_shared(x.start, [*threads, *turns], wanted, element, number)
         widen = mlir_arith.extf if floating else mlir_arith.extsi

@@ -28,6 +28,7 @@ from max_evol.compiler.emit.runtime.gpu_layouts import (
     _Layout,
     _pick,
     _place,
+    _sharing,
     _stays_in_warp,
 )
 
@@ -35,6 +36,21 @@ from max_evol.compiler.emit.runtime.gpu_layouts import (
 class _Tile(NamedTuple):
     values: list  # one for each slot
     layout: _Layout
+
+
+class _Shared(NamedTuple):
+    """A program's part of a buffer. The programs of one block take 128 bytes of it in turn."""
+
+    address: Any
+    programs: int
+
+    def offset(self, byte: int) -> int:
+        return byte + (byte & -128) * (self.programs - 1)
+
+    def advanced(self, byte: Any) -> "_Shared":
+        """The place of a byte that is known only at run time."""
+        others = mlir_arith.muli(mlir_arith.andi(byte, _i32(-128)), _i32(self.programs - 1))
+        return self._replace(address=mlir_arith.addi(self.address, mlir_arith.addi(byte, others)))
 
 
 def _per_thread(
@@ -87,6 +103,26 @@ def _spread(weights: Sequence[int], number: Any = None) -> Any:
         bit = mlir_arith.andi(mlir_arith.shrui(number, _i32(n)), _i32(1))
         total = mlir_arith.xori(total, mlir_arith.muli(bit, _i32(weight)))
     return total
+
+
+def _warps(layout: _Layout) -> int:
+    return 1 << len(layout.threads) - 5
+
+
+def _emit_turn(out: _Layout) -> list:
+    """The number of this thread's program within its block."""
+    return [mlir_arith.shrui(mgpu_utils.thread_idx(), _i32(len(out.threads)))]
+
+
+def _emit_barrier(out: _Layout) -> None:
+    """Wait for the program's other threads, and for no other program's."""
+    if _warps(out) == 1:
+        mgpu_utils.inline_ptx("bar.warp.sync 0xffffffff;", convergent=True)
+    elif _warps(out) == 2:
+        ptx = "{ .reg .pred p; setp.eq.b32 p, $0, 0; @p bar.sync 1, 64; @!p bar.sync 2, 64; }"
+        mgpu_utils.inline_ptx(ptx, *_emit_turn(out), convergent=True)
+    else:
+        mlir_gpu.barrier()
 
 
 def _is_first(layout: _Layout) -> Any:
@@ -173,28 +209,30 @@ def _in_global(ref: Any, offsets: _Tile, run: int) -> list:
     return found
 
 
-def _start(ref: Any, slot: _Tile | None = None) -> Any:
-    """The address of a ref in shared memory, or of one slot along its first axis."""
-    start = mlir_llvm.ptrtoint(_integer(32), mgpu_utils.memref_ptr(ref))
-    if slot is None:
-        return start
+def _start(layout: _Layout, ref: Any, slot: _Tile | None = None) -> _Shared:
+    """Where a ref in shared memory starts for this program, or one slot along its first axis."""
+    address = mlir_llvm.ptrtoint(_integer(32), mgpu_utils.memref_ptr(ref))
+    if (programs := _sharing(_warps(layout))) > 1:
+        address = mlir_arith.addi(address, mlir_arith.muli(_emit_turn(layout)[0], _i32(128)))
+    start = _Shared(address, programs)
     size = math.prod(ref.type.shape[1:]) * mgpu_utils.bytewidth(ref.type.element_type)
-    return mlir_arith.addi(start, mlir_arith.muli(slot.values[0], _i32(size)))
+    return start if slot is None else start.advanced(mlir_arith.muli(slot.values[0], _i32(size)))
 
 
 def _in_shared(
-    start: Any, threads: Sequence[int], places: Sequence[int], number: Any = None
+    start: _Shared, threads: Sequence[int], places: Sequence[int], number: Any = None
 ) -> list:
     """The addresses of these bytes, each combined by exclusive or with the thread's own."""
+    threads, places = [*map(start.offset, threads)], [*map(start.offset, places)]
     mixed, own = functools.reduce(operator.or_, threads), _spread(threads, number)
     bases = {
-        low: mlir_arith.addi(start, mlir_arith.xori(own, _i32(low)))
+        low: mlir_arith.addi(start.address, mlir_arith.xori(own, _i32(low)))
         for low in sorted({at & mixed for at in places})
     }
     return [mlir_arith.addi(bases[at & mixed], _i32(at & ~mixed)) for at in places]
 
 
-def _write_shared(start: Any, x: _Tile, place: Callable) -> None:
+def _write_shared(start: _Shared, x: _Tile, place: Callable) -> None:
     threads, places = [*map(place, x.layout.threads)], [*map(place, x.layout.slots)]
     size, live = mgpu_utils.bytewidth(x.values[0].type), _is_first(x.layout)
     run = _run_length(threads, places, size, 16 // size)
@@ -203,7 +241,7 @@ def _write_shared(start: Any, x: _Tile, place: Callable) -> None:
 
 
 def _read_shared(
-    start: Any, threads: Sequence[int], places: Sequence[int], kind: Any, number: Any = None
+    start: _Shared, threads: Sequence[int], places: Sequence[int], kind: Any, number: Any = None
 ) -> list:
     distinct, size, found = sorted(set(places)), mgpu_utils.bytewidth(kind), []
     run = _run_length(threads, distinct, size, 16 // size)
@@ -216,16 +254,12 @@ def _read_shared(
 
 def _exchange(scratch: Any, x: _Tile, threads: Sequence[int], slots: Sequence[int]) -> list:
     """Pass a tile through shared memory, and read the elements at other positions."""
-    kind, start = x.values[0].type, _start(scratch)
+    kind, start = x.values[0].type, _start(x.layout, scratch)
     place = functools.partial(_place, x.layout.shape, mgpu_utils.bytewidth(kind))
-    mlir_gpu.barrier()
+    _emit_barrier(x.layout)
     _write_shared(start, x, place)
-    mlir_gpu.barrier()
+    _emit_barrier(x.layout)
     return _read_shared(start, [*map(place, threads)], [*map(place, slots)], kind)
-
-
-def _emit_barrier(_: _Layout) -> None:
-    mlir_gpu.barrier()
 
 
 def _emit_arange(out: _Layout, axis: int) -> list:
@@ -365,14 +399,14 @@ def _emit_move(
     return [held[position & max(held)] for position in wanted]
 
 
-def _emit_gather(_: _Layout, x: _Tile, positions: _Tile, scratch: Any) -> list:
-    kind, start, live = x.values[0].type, _start(scratch), mgpu_utils.c(1, _integer(1))
+def _emit_gather(out: _Layout, x: _Tile, positions: _Tile, scratch: Any) -> list:
+    kind, start, live = x.values[0].type, _start(out, scratch), mgpu_utils.c(1, _integer(1))
     size = mgpu_utils.bytewidth(kind)
-    mlir_gpu.barrier()
+    _emit_barrier(out)
     _write_shared(start, x, lambda position: position * size)
-    mlir_gpu.barrier()
-    places = (mlir_arith.addi(start, mlir_arith.muli(at, _i32(size))) for at in positions.values)
-    return [_ld("shared", at, live, x.values[:1])[0] for at in places]
+    _emit_barrier(out)
+    places = (start.advanced(mlir_arith.muli(at, _i32(size))) for at in positions.values)
+    return [_ld("shared", at.address, live, x.values[:1])[0] for at in places]
 
 
 def _emit_reduce(out: _Layout, x: _Tile, *scratch: Any, op: str, axis: int) -> list:

@@ -19,7 +19,8 @@ from max_evol.tools.verify.simulator.warpgroup import BlockProgram, SimulatedRef
 def launch(eqn: Any, operands: Sequence[Any], run: SimulatedCall) -> list[np.ndarray]:
     """Run each block of a Mosaic GPU kernel in turn, and return the outputs."""
     (mesh,), (kernel,) = eqn.params["meshes"], eqn.params["jaxprs"]
-    grid = Grid((*mesh.grid, *mesh.cluster))
+    by_lane = LaneBlock(mesh, kernel, run) if inline_code(kernel) else None
+    grid = Grid((*mesh.grid, *mesh.cluster, *(by_lane.programs if by_lane else ())))
     aliases = {out: source for source, out in eqn.params["input_output_aliases"].items()}
     names = walk.ref_names(kernel, len(operands), len(eqn.outvars))
     buffers = [
@@ -36,7 +37,7 @@ def launch(eqn: Any, operands: Sequence[Any], run: SimulatedCall) -> list[np.nda
         raise HazardError(
             "unchecked", "the simulator takes scratch memory from `plgpu.kernel` only"
         )
-    execute = _executor(mesh, kernel, buffers, run)
+    execute = _executor(mesh, kernel, buffers, run, by_lane)
     for now, ids in enumerate(itertools.product(*map(range, grid.shape))):
         grid.start(now)
         execute(ids)
@@ -47,12 +48,15 @@ def launch(eqn: Any, operands: Sequence[Any], run: SimulatedCall) -> list[np.nda
 
 
 def _executor(
-    mesh: Any, kernel: Any, buffers: list[GlobalBuffer], run: SimulatedCall
+    mesh: Any,
+    kernel: Any,
+    buffers: list[GlobalBuffer],
+    run: SimulatedCall,
+    by_lane: LaneBlock | None,
 ) -> Callable[[tuple[int, ...]], None]:
     """Return what runs the block that has these ids."""
-    if inline_code(kernel):
-        block = LaneBlock(mesh, kernel, run)
-        return lambda ids: block.execute(ids, buffers)
+    if by_lane:
+        return lambda ids: by_lane.execute(ids, buffers)
     refs = [SimulatedRef.to(buffer) for buffer in buffers]
     warpgroups = [Warpgroup(number, run) for number in range(mesh.num_threads or 1)]
     return lambda ids: _run_block(

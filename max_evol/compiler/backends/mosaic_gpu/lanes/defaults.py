@@ -13,6 +13,7 @@ _TILE, _PRODUCT_TILE = 2048, 8192  # elements that keep four warps busy
 # Of a block's registers, for what is loaded ahead. It holds two batches of passes at once.
 _SPARE_REGISTERS = 16 << 10
 _UNROLLED = 600  # operations
+_WARPS = 2048  # that keep a large card busy
 
 
 def elements_per_thread(launch: Launch) -> int:
@@ -20,17 +21,39 @@ def elements_per_thread(launch: Launch) -> int:
     body = launch.kernel.body
     if ir.find(body, ir.Dot):
         return 64
-    return 32 if ir.find(body, ir.Reduce) and not ir.find(body, ir.Loop) else 16
+    ranks = {len(op.args[0].shape) for op in ir.find(body, ir.Reduce)}
+    return 32 if ranks - {1} or (ranks and not ir.find(body, ir.Loop)) else 16
+
+
+def wanted_warps(launch: Launch) -> float:
+    """Return the warps that the largest tile has work for."""
+    sizes = BenchSizes(launch, first_config(launch))
+    # Only four warps together have wgmma.
+    has_wgmma = any(
+        sizes.of(op.result.shape[:1]) >= 64 for op in ir.find(launch.kernel.body, ir.Dot)
+    )
+    return max(sizes.largest / elements_per_thread(launch) / 32, 4 * has_wgmma)
+
+
+def least_warps(launch: Launch) -> int:
+    """Return 1 or 2 if small programs are many enough to share blocks, and otherwise 0."""
+    programs, wanted = BenchSizes(launch, first_config(launch)).programs, wanted_warps(launch)
+    return next((warps for warps in (1, 2) if wanted <= warps and programs * warps >= _WARPS), 0)
+
+
+def is_benchmark(case: str) -> bool:
+    """Whether a traced call is the benchmark's, or its backward pass."""
+    return case.partition("/")[0] == "bench"
 
 
 def bench_symbols(launch: Launch, values: dict[str, Number]) -> dict[str, Number]:
     """Return the host's symbols at the benchmark's size, or else in the first traced call."""
-    case = "bench" if "bench" in launch.hints else next(iter(launch.hints))
+    case = next(filter(is_benchmark, launch.hints), next(iter(launch.hints)))
     tuned = {launch.prefix + name: value for name, value in values.items()}
     return Bindings(launch).symbols(case, tuned) or {}
 
 
-class _Sizes:
+class BenchSizes:
     def __init__(self, launch: Launch, config: dict[str, Number]) -> None:
         self._symbols, self._resolve = bench_symbols(launch, config), Bindings(launch).resolve
         shapes = {value.shape for value in ir.values(launch.kernel.body)}
@@ -46,8 +69,9 @@ def first_config(launch: Launch) -> dict[str, Number]:
     target = _PRODUCT_TILE if ir.find(launch.kernel.body, ir.Dot) else _TILE
 
     def cost(config: dict[str, Number]) -> tuple[float, float]:
-        sizes = _Sizes(launch, config)
-        idle = math.log2(_PROGRAMS / max(sizes.programs, 1)) if "bench" in launch.hints else 0
+        sizes = BenchSizes(launch, config)
+        is_timed = any(map(is_benchmark, launch.hints))
+        idle = math.log2(_PROGRAMS / max(sizes.programs, 1)) if is_timed else 0
         return abs(math.log2(sizes.largest / target)) + 1.5 * max(idle, 0), sizes.programs
 
     return min(launch.configs, key=cost, default={})
@@ -55,7 +79,7 @@ def first_config(launch: Launch) -> dict[str, Number]:
 
 def prefetch_depth(launch: Launch) -> int:
     """Return how many passes of a loop can be loaded ahead without running out of registers."""
-    sizes = _Sizes(launch, first_config(launch))
+    sizes = BenchSizes(launch, first_config(launch))
     threads = min(max(sizes.largest // elements_per_thread(launch), 128), 1024)
     depth = 8
 

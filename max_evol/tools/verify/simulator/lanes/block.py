@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from max_evol.compat.jax_core import primitive_name
-from max_evol.compiler.emit.runtime.gpu_layouts import _Block
+from max_evol.compiler.emit.runtime.gpu_layouts import _Block, _sharing
 from max_evol.tools.verify import walk
 from max_evol.tools.verify.simulator import values
 from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator, SimulatedCall
@@ -32,6 +32,9 @@ class LaneBlock:
     def __init__(self, mesh: Any, kernel: Any, run: SimulatedCall) -> None:
         self._mesh, self._kernel, self._turn = mesh, kernel, run.turn
         self._block = _block_of(kernel, mesh)
+        self._sharing = _sharing(self._block.warps)
+        # One more axis of the grid, if several programs share a block.
+        self.programs = (self._sharing,) if self._sharing > 1 else ()
         pointwise = (n for n in values.ARITHMETIC if not n.startswith(_ACROSS_ELEMENTS))
         rules: dict[str, values.PrimitiveRule] = {
             **{name: values.ARITHMETIC[name] for name in pointwise},
@@ -44,7 +47,8 @@ class LaneBlock:
         self._evaluator = JaxprEvaluator(rules, run, _moves_elements)
 
     def execute(self, ids: tuple[int, ...], refs: Sequence[Any]) -> None:
-        self._ids, self._helpers = ids, Helpers(self._block)
+        self._ids, turn = (ids[:-1], ids[-1]) if self.programs else (ids, 0)
+        self._helpers = Helpers(self._block, turn)
         self._evaluator.run(self._kernel, refs)
         self._helpers.accesses.finish()
 
@@ -58,8 +62,15 @@ class LaneBlock:
         body = eqn.params["jaxpr"]
         avals = [variable.aval for variable in body.all_invars[len(constants) :]]
         alone = len(inline_code(body)) == 1 == len(body.eqns)
-        buffers = [SharedSlots(poison(aval.shape, aval.dtype, self._turn), alone) for aval in avals]
+        buffers = [SharedSlots(poison(self._own(x), x.dtype, self._turn), alone) for x in avals]
         return self._evaluator.run(body, [*constants, *buffers])
+
+    def _own(self, aval: Any) -> tuple[int, ...]:
+        """Return the shape of one program's part of a buffer. They take 128 bytes in turn."""
+        if self._sharing == 1:
+            return tuple(aval.shape)
+        slot = math.prod(aval.shape[1:]) * aval.dtype.itemsize
+        return (aval.shape[0] * slot // (128 * self._sharing) * 128 // slot, *aval.shape[1:])
 
     def _inline(self, eqn: Any, *operands: Any) -> list[Any]:
         emit, _, shape, _, options = eqn.params["mgpu_fn"].args
@@ -84,7 +95,8 @@ def _block_of(kernel: Any, mesh: Any) -> _Block:
         if any(out.aval.shape[1:] != shape for out in eqn.outvars):
             raise HazardError("unchecked", _UNKNOWN, eqn)
         blocks.add(_Block(*block))
-    if {block.warps for block in blocks} != {4 * (mesh.num_threads or 1)} or len(blocks) > 1:
+    launched = {max(block.warps, 4) for block in blocks}
+    if launched != {4 * (mesh.num_threads or 1)} or len(blocks) > 1:
         raise HazardError("race", "the helpers do not all assume the block that is launched")
     return blocks.pop()
 

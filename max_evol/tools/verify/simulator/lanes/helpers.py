@@ -30,9 +30,13 @@ _MATH: dict[str, Callable[..., Any]] = {
 class Helpers:
     """One method for each function, without its prefix. Each first gets the shape of its result."""
 
-    def __init__(self, block: _Block) -> None:
-        self._block = block
+    def __init__(self, block: _Block, turn: int) -> None:
+        self._block, self._turn = block, turn
         self.accesses = BlockAccesses()
+
+    def turn(self, shape: tuple) -> Any:
+        _expect(not shape and self._block.warps < 4, "a block that several programs share")
+        return np.int32(self._turn)
 
     def barrier(self, _: tuple) -> None:
         self.accesses.barrier()

@@ -1,0 +1,135 @@
+"""The schedule of a first port: what suits each launch on Hopper, from the benchmark's sizes alone.
+
+A user with no GPU gets nothing else. The knobs' own defaults are the plain port, which is the
+fallback if this one fails a check.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from max_evol.compiler import ir
+from max_evol.compiler.analysis.autotune_space import source_knobs
+from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, pads, tile_obstacles
+from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
+    BenchSizes,
+    is_benchmark,
+    least_warps,
+)
+from max_evol.compiler.backends.mosaic_gpu.launch import (
+    check_requirements,
+    lowered_by_tile,
+    smem_bytes,
+)
+from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuOptions
+from max_evol.compiler.ir import dtypes
+from max_evol.compiler.ir.program import Launch
+from max_evol.compiler.ir.static import Number
+from max_evol.compiler.passes import program_mapping
+from max_evol.compiler.passes.coarsening import coarsen_loops, coarsened_steps
+from max_evol.compiler.refusals import RefusedError
+
+type Values = dict[str, Number]
+
+CHEAP: Values = {"skip_masks": True, "fold_scales": True, "drop_fill": True, "approx_math": True}
+
+_CORES = 128  # about those of a large card
+_SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
+# Of float32 results of products in one warpgroup. That is 128 and 192 registers of a thread.
+_SUMS, _SUMS_WITH_SCORES = 64 * 256, 64 * 384
+_LONG = 1024  # positions that a loop walks, from which a warpgroup for its copies pays
+
+
+def first_values(launches: list[Launch], offered: frozenset[str]) -> Values:
+    """Return the knobs that a first port changes for one kernel's launches, without their prefix."""
+    timed = (launch for launch in launches if any(map(is_benchmark, launch.hints)))
+    if not (main := next(timed, None)):
+        return {}
+    for values in _by_tile(main):
+        own = {name: value for name, value in values.items() if name in offered}
+        if all(tile_obstacles(launch) or _fits(launch, own) for launch in launches):
+            return own
+    return {"warps": least_warps(main)}
+
+
+def _by_tile(launch: Launch) -> Iterator[Values]:
+    """Yield schedules for a kernel whose time goes into a loop of products, the best first."""
+    loops = [products for _, loop in ir.loops(launch.kernel.body) if (products := _products(loop))]
+    if not loops or tile_obstacles(launch):
+        return
+    products = max(loops, key=len)
+    if any(dtypes.BITS[op.args[0].dtype] > 16 for op in products):
+        return
+    tiles = {knob.name.removeprefix(launch.prefix) for knob in source_knobs(launch)}
+    configs = [{k: v for k, v in each.items() if k in tiles} for each in launch.configs or [{}]]
+    for config in sorted(configs, key=lambda config: _waste(launch, config, products)):
+        for style in _styles(launch, config, products):
+            yield CHEAP | {"by_lane": False, "store_columns": 64} | config | style
+
+
+def _products(loop: ir.Loop) -> list[ir.Dot]:
+    return [op for op in loop.body.ops if isinstance(op, ir.Dot)]
+
+
+def _waste(launch: Launch, config: Values, products: list[ir.Dot]) -> tuple[float, float]:
+    """Rank a config: large tiles load least for their work, as long as every core has one."""
+    sizes = BenchSizes(launch, config)
+    idle = max(math.log2(_CORES / max(sizes.programs, 1)), 0)
+    area = sum(sizes.of(op.result.shape) for op in products)
+    return 2 * idle - math.log2(area), -sum(sizes.of(op.args[0].shape) for op in products)
+
+
+def _styles(launch: Launch, config: Values, products: list[ir.Dot]) -> Iterator[Values]:
+    sizes = BenchSizes(launch, config)
+    sums = sum(sizes.of(op.result.shape) for op in products)
+    room = _SUMS if len(products) == 1 else _SUMS_WITH_SCORES
+    is_tall = all(sizes.of(op.result.shape[:1]) >= 128 for op in products)
+    is_even, positions = _walk(launch, sizes)
+    if is_tall and positions >= _LONG and sums <= 2 * room:
+        style: Values = {"warpgroups": 3}
+        style |= {"blocks_per_core": 1} if is_even else {"grid_order": program_mapping.REVERSED}
+        # One more tile of scores is in flight, for which there must be registers.
+        style["overlap_products"] = 1 < len(products) < 4
+        longer = (*_coarsenings(launch, sizes, len(products)), 1)
+        for factor in longer:
+            for stages in (4, 3, 2) if len(products) == 1 else (2,):
+                yield style | {"coarsening": factor, "num_stages": stages}
+    if sums <= room:
+        yield from ({"num_stages": stages} for stages in (3, 2))
+
+
+def _walk(launch: Launch, sizes: BenchSizes) -> tuple[bool, float]:
+    """Return whether all programs make as many passes, and the positions in their longest loop.
+
+    A loop whose length is known only at run time is taken to be long.
+    """
+    defs, lengths = ir.defining_ops(launch.kernel.body), []
+    for _, loop in ir.loops(launch.kernel.body):
+        if products := _products(loop):
+            passes = ir.constant_of(loop.high, defs)
+            depth = products[-1].args[0].shape[-1]
+            lengths.append(math.inf if passes is None else sizes.of((passes, depth)))
+    return math.inf not in lengths, max(lengths)
+
+
+def _coarsenings(launch: Launch, sizes: BenchSizes, products: int) -> Iterator[int]:
+    """Yield the factor that brings a loop's tile to 64 in a matmul, or to 128 in attention."""
+    steps = [sizes.of((step,)) for step in coarsened_steps(launch)]
+    factor = min({1: 64, 2: 128}.get(products, 0) // max(steps, default=1024), 4)
+    if factor > 1 and coarsen_loops(launch, factor) is not launch:
+        yield factor
+
+
+def _fits(launch: Launch, own: Values) -> bool:
+    """Whether every traced call can run so, and the benchmark's needs no padded copy."""
+    first = next(iter(launch.configs), {})
+    values = {launch.prefix + name: value for name, value in (first | PLAIN | own).items()}
+    try:
+        kernel = lowered_by_tile(launch, GpuOptions.of(values, launch.prefix))
+        check_requirements(kernel, values)
+    except RefusedError:
+        return False
+    symbols = functools.partial(kernel.indexing.bindings.symbols, tuned=values)
+    needed = max(smem_bytes(kernel, symbols(case) or {}) for case in launch.hints)
+    padded = any(pads(kernel, symbols(case) or {}) for case in launch.hints if is_benchmark(case))
+    return needed + _SPARE_BYTES <= SMEM_BYTES and not padded

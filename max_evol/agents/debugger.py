@@ -45,7 +45,7 @@ class RuleDebugger:
             rules = (*rules[:at], alone, *rules[at:])
         if _is_in_backward(failure):
             rules += (_forward_alone,)
-        for rule in rules:
+        for rule in (_the_plain_port, *rules) if rules else ():
             for mutation, schedule in rule(program, last.target, last.schedule):
                 try:
                     code = build.emit(program, schedule, last.target)
@@ -67,6 +67,15 @@ def _value(schedule: Schedule, knob: Knob) -> Number:
 
 def _with(schedule: Schedule, values: dict[str, Number]) -> Schedule:
     return dataclasses.replace(schedule, values=schedule.values | values)
+
+
+def _the_plain_port(program: Program, target: TargetName, schedule: Schedule) -> _Remedies:
+    """Take back what the first schedule did for speed."""
+    plain = build.completed(program, Schedule(), target).values
+    first = build.first_schedule(program, target).values
+    faster = {name: value for name, value in first.items() if value != plain.get(name)}
+    if faster and faster.items() <= schedule.values.items():
+        yield "the plain schedule", _with(schedule, {name: plain[name] for name in faster})
 
 
 def _step_down(program: Program, target: TargetName, schedule: Schedule, kind: str) -> _Remedies:

@@ -77,15 +77,17 @@ class RulePlanner:
 
     def _with_the_compiler(self, briefing: Briefing, target: TargetName) -> Plan:
         program = briefing.program
-        values = build.default_schedule(program, target)
-        default, literal = starting_schedules(values, target, self.chip)
+        plain = build.default_schedule(program, target)
+        default, literal = starting_schedules(plain, target, self.chip)
+        faster = [build.first_schedule(program, target)] if default == plain else []
         if self.model_writes != "never":  # otherwise the translator finds out, at no extra cost
             try:
                 build.emit(program, default, target)
             except FailureError:
                 build.emit(program, literal, target)
         by_compiler = self.model_writes != "always"
-        return Plan(target=target, schedules=(default, literal), by_compiler=by_compiler)
+        schedules = (*(each for each in faster if each != plain), default, literal)
+        return Plan(target=target, schedules=schedules, by_compiler=by_compiler)
 
 
 def starting_schedules(

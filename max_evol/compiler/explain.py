@@ -20,8 +20,8 @@ from max_evol.compiler.targets import targets
 
 
 def explain(program: Program, target: TargetName, *, passes: bool = False) -> str:
-    """Describe how the default schedule compiles. With `passes`, show the IR after every pass."""
-    schedule = build.completed(program, Schedule(), target)
+    """Describe how the first schedule compiles. With `passes`, show the IR after every pass."""
+    schedule = build.completed(program, build.first_schedule(program, target), target)
     values = ", ".join(f"{name}={value}" for name, value in schedule.values.items())
     title = f"== {program.source_name} on {target}: {targets()[target].title} =="
     host = (format_function(replace(f, docstring=None), _call) for f in program.functions)

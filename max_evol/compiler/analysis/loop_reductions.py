@@ -1,7 +1,7 @@
 """Proves that a loop reduces over positions, whatever the length of the tile that walks them.
 
 Pass `i` has the positions `i * step + arange(step)`. The loop may read them and compute on each
-alone, and each of its carries is a sum, a maximum, a minimum, or a sum that online softmax rescales.
+alone. Each of its carries is a sum, a maximum, a minimum, or a sum that online softmax rescales.
 """
 
 import functools
@@ -59,7 +59,7 @@ class LoopReduction:
         return [a for a in self._indexing.axes(value) if self._classes.of(value, a) in self.lanes]
 
     def keeps_positions(self, op: Op) -> bool:
-        """Whether each position of an operation's result comes from the same one of its operands."""
+        """Whether each position of a result comes from the same position of the operands."""
         axes = self._indexing.axes
         return isinstance(op, (*_BY_POSITION, ir.Dot, ir.Reduce)) and all(
             len(self.axes_of(value)) <= 1 for value in op.results

@@ -19,6 +19,7 @@ from max_evol.compiler.emit.runtime.gpu_layouts import _Block, _lay_out, _place
 
 ON_CARD = jax.default_backend() != "cpu"
 BLOCKS = [_Block(4, 4, False), _Block(16, 8, False), _Block(4, 8, True), _Block(8, 8, True)]
+BLOCKS += [_Block(1, 8, True), _Block(2, 4, True), _Block(1, 4, False)]
 blocks = pytest.mark.parametrize("block", BLOCKS if ON_CARD else BLOCKS[:1], ids=str)
 
 
@@ -37,19 +38,24 @@ def drawn(shape, dtype):
     return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(jnp.dtype(dtype))
 
 
-def launched(kernel, block, inputs, want, shared=()):
+def launched(kernel, block, inputs, want, shared=(), grid=(1,)):
     out = jax.ShapeDtypeStruct(want.shape, want.dtype)
-    run = jax.jit(lambda *args: lanes._launch(kernel, "test", (1,), block, args, [out], shared))
+    run = jax.jit(lambda *args: lanes._launch(kernel, "test", grid, block, args, [out], shared))
     np.testing.assert_array_equal(np.asarray(run(*inputs)[0], float), want.astype(float))
 
 
 def check(block, function, inputs, want):
-    def kernel(_, *refs):
-        pairs = zip(refs, inputs, strict=False)
-        tiles = [lanes._load(ref, positions(x.shape), run=8) for ref, x in pairs]
-        lanes._store(refs[-1], positions(want.shape), function(*tiles), run=8)
+    """Programs that share a block get zeros in turn, so that any mixing of their data shows."""
+    live = np.array([1, 0, 1, 1, 0, 0, 1] if block.warps < 4 else [1])
 
-    launched(kernel, block, inputs, want)
+    def kernel(ids, *refs):
+        pairs = zip(refs, inputs, strict=False)
+        tiles = [lanes._load(ref, ids[0] * x.size + positions(x.shape), run=8) for ref, x in pairs]
+        at = ids[0] * want.size + positions(want.shape)
+        lanes._store(refs[-1], at, function(*tiles), run=8)
+
+    *given, wanted = (np.multiply.outer(live, x).astype(x.dtype) for x in (*inputs, want))
+    launched(kernel, block, given, wanted, grid=live.shape)
 
 
 SHAPES = [(1,), (8,), (128,), (4096,), (2, 2), (16, 16), (64, 8), (128, 64), (4, 256), (2, 16, 32)]
@@ -136,7 +142,7 @@ PRODUCTS = [
 ]
 
 
-@pytest.mark.parametrize("block", BLOCKS[2:] if ON_CARD else BLOCKS[2:3], ids=str)
+@pytest.mark.parametrize("block", BLOCKS[2:6] if ON_CARD else BLOCKS[2:3], ids=str)
 @pytest.mark.parametrize(("sizes", "dtype", "transposed"), sample(PRODUCTS), ids=str)
 def test_products(sizes, dtype, transposed, block):
     (m, n, k), exact = sizes, dtype == "exact"
@@ -147,9 +153,10 @@ def test_products(sizes, dtype, transposed, block):
     check(block, lambda *tiles: products._matmul(*tiles, transposed, exact), [*given, acc], want)
 
 
+@pytest.mark.parametrize("block", BLOCKS[2:6:2] if ON_CARD else BLOCKS[2:3], ids=str)
 @pytest.mark.parametrize("run", [8, 2, 1])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_copies_fill_slots_for_a_product(dtype, run):
+def test_copies_fill_slots_for_a_product(dtype, run, block):
     a, b, turn = drawn((64, 32), dtype), drawn((3, 32, 64), dtype), dtype == "float32"
     b[:, 30:] = 0
 
@@ -172,7 +179,7 @@ def test_copies_fill_slots_for_a_product(dtype, run):
     ]
     launched(
         kernel,
-        BLOCKS[2],
+        block,
         [a, b + (b == 0) * (np.arange(32) >= 30)[:, None].astype(dtype)],
         (a.astype("float32") @ b).sum(0),
         shared,

@@ -49,6 +49,49 @@ def test_a_schedule_changes_the_kernel_and_not_its_result(workbench, values, sig
     assert f" {sign}" in text.replace(f"def {sign}", "")
 
 
+@pytest.mark.parametrize("path", sampled(KERNELS, "tests/kernels/mosaic/splitk_last_arrival.py"))
+def test_small_programs_share_a_block(workbench, path):
+    knobs = build.backend("gpu").knobs(workbench.program(path))
+    fewest = {knob.name: 1 for knob in knobs if knob.name.endswith("warps") and 1 in knob.choices}
+    if not fewest:
+        assert path not in QUICK
+        pytest.skip("its tiles have work for four warps")
+    workbench.ladder(path, "gpu").verify(workbench.write(by_lane(workbench, path, **fewest)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        (r"pl\.when\(n < math\.prod\(grid\)\)", "pl.when(n < math.prod(grid) - 1)", "mismatch"),
+        (r"\* unit \* programs", "* unit", "out_of_bounds"),
+    ],
+    ids=["last program", "room"],
+)
+def test_a_damaged_sharing_of_blocks_fails(workbench, old, new, kind):
+    path = workbench.case_file(SMALL_TRANSPOSES)
+    text, ladder = by_lane(workbench, path, warps=1), workbench.ladder(path, "gpu")
+    ladder.verify(workbench.write(text))
+    damaged, count = re.subn(old, new, text)
+    assert count == 1
+    assert failure_of(ladder.numerics, workbench.write(damaged)).kind == kind
+
+
+SMALL_TRANSPOSES = """
+@triton.jit
+def kernel(x_ptr, out_ptr):
+    at = tl.program_id(0) * 256 + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    tl.store(out_ptr + at, tl.trans(tl.cumsum(tl.load(x_ptr + at), 0)))
+
+def run(x):
+    out = torch.zeros_like(x)
+    kernel[(x.shape[0],)](x, out)
+    return out
+
+def get_inputs():
+    return [torch.randn(7, 16, 16)]
+"""
+
+
 @pytest.mark.parametrize(
     ("path", "old", "new", "kind", "message"),
     [

@@ -41,7 +41,7 @@ _LONG = 1024  # positions that a loop walks, from which a warpgroup for its copi
 
 
 def first_values(launches: list[Launch], offered: frozenset[str]) -> Values:
-    """Return the knobs that a first port changes for one kernel's launches, without their prefix."""
+    """Return the knobs that a first port changes for one kernel's launches, with no prefix."""
     timed = (launch for launch in launches if any(map(is_benchmark, launch.hints)))
     if not (main := next(timed, None)):
         return {}
@@ -84,7 +84,8 @@ def _styles(launch: Launch, config: Values, products: list[ir.Dot]) -> Iterator[
     sums = sum(sizes.of(op.result.shape) for op in products)
     room = _SUMS if len(products) == 1 else _SUMS_WITH_SCORES
     is_tall = all(sizes.of(op.result.shape[:1]) >= 128 for op in products)
-    is_even, positions = _walk(launch, sizes)
+    passes, positions = _walk(launch, sizes)
+    is_even = passes < math.inf
     if is_tall and positions >= _LONG and sums <= 2 * room:
         style: Values = {"warpgroups": 3}
         style |= {"blocks_per_core": 1} if is_even else {"grid_order": program_mapping.REVERSED}
@@ -95,21 +96,18 @@ def _styles(launch: Launch, config: Values, products: list[ir.Dot]) -> Iterator[
             for stages in (4, 3, 2) if len(products) == 1 else (2,):
                 yield style | {"coarsening": factor, "num_stages": stages}
     if sums <= room:
-        yield from ({"num_stages": stages} for stages in (3, 2))
+        yield from ({"num_stages": stages} for stages in ((3, 2) if passes > 4 else (2,)))
 
 
-def _walk(launch: Launch, sizes: BenchSizes) -> tuple[bool, float]:
-    """Return whether all programs make as many passes, and the positions in their longest loop.
-
-    A loop whose length is known only at run time is taken to be long.
-    """
+def _walk(launch: Launch, sizes: BenchSizes) -> tuple[float, float]:
+    """Return the passes and positions of the longest loop. Those known only at run time are inf."""
     defs, lengths = ir.defining_ops(launch.kernel.body), []
     for _, loop in ir.loops(launch.kernel.body):
         if products := _products(loop):
             passes = ir.constant_of(loop.high, defs)
-            depth = products[-1].args[0].shape[-1]
-            lengths.append(math.inf if passes is None else sizes.of((passes, depth)))
-    return math.inf not in lengths, max(lengths)
+            count = math.inf if passes is None else sizes.of((passes,))
+            lengths.append((count, count * sizes.of(products[-1].args[0].shape[-1:])))
+    return max(lengths)
 
 
 def _coarsenings(launch: Launch, sizes: BenchSizes, products: int) -> Iterator[int]:

@@ -63,6 +63,7 @@ def lower_kernel(
         guards=b.guards,
         reads=touched(ir.Load, ir.Atomic),
         writes=touched(ir.Store, ir.Atomic),
+        comments=tuple(evaluation.comments),
     )
 
 

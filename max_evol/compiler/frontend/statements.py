@@ -12,10 +12,12 @@ import triton.language as tl
 from max_evol.compat.triton_runtime import JITFunction, place_of
 from max_evol.compiler.frontend import arithmetic, control, objects
 from max_evol.compiler.frontend.builder import KernelBuilder, TooLargeError
+from max_evol.compiler.frontend.comments import comments_in
 from max_evol.compiler.frontend.control import Scope, Undefined
 from max_evol.compiler.frontend.expressions import Expressions
 from max_evol.compiler.frontend.values import Operand, Static, UnsupportedError, is_operand
 from max_evol.compiler.ir import static
+from max_evol.compiler.ir.core import SourceComment
 
 MAX_NESTING = 64  # of calls, branches and loops together
 _UNROLLED = 16  # a longer `static_range` becomes a loop, if its body allows
@@ -48,6 +50,7 @@ class Evaluation:
     general: list[SourceLine] = field(default_factory=list)  # those around us that could be literal
     place: SourceLine = ("", 0)  # in the user's code, not in Triton's library
     depth: int = 0
+    comments: dict[SourceComment, None] = field(default_factory=dict)  # in the kernel's own file
 
     def inline(self, function: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(function.fn).bind(*args, **kwargs)
@@ -69,6 +72,8 @@ class _Function:
         self._file, first = place_of(function)
         self._offset = first - self._tree.lineno
         self._library = function.fn.__module__.startswith("triton.")
+        if self._file == evaluation.file:
+            evaluation.comments |= dict.fromkeys(comments_in(function.src, self._offset))
         self._read = Expressions(self._b, function.get_capture_scope(), evaluation.inline)
 
     def run(self, scope: Scope) -> Any:

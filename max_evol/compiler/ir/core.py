@@ -80,6 +80,15 @@ class Block:
     yields: list[Value] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class SourceComment:
+    """A comment of the user's, and the lines of the source that it is about."""
+
+    first: int
+    last: int
+    lines: tuple[str, ...]
+
+
 @dataclass
 class Kernel:
     """A Triton kernel in the IR, specialised for one launch."""
@@ -95,6 +104,7 @@ class Kernel:
     guards: list[Expr]
     reads: list[str]
     writes: list[str]
+    comments: tuple[SourceComment, ...] = ()
 
 
 def grid_size(axis: int) -> Sym:

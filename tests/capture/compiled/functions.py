@@ -66,7 +66,7 @@ _ABSOLUTE = {
     # Below 8 it is SciPy's error that is absolute, and so is many ulps near a zero.
     **{(f, "fp64"): lambda x: np.where(np.abs(x.a) >= 8, 5e-12, 1.3e-15) for f in _BESSEL},
     # A result within the bound of the smallest normal number may be flushed on one side alone.
-    ("pow", "fp32"): lambda x: 2.0**-126 * (x.a == 2.0**-126),
+    **{(f, "fp32"): lambda x: 2.0**-126 * (x.a == 2.0**-126) for f in ("pow", "fast_powf")},
 }
 
 

@@ -10,7 +10,6 @@ import textwrap
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -31,13 +30,10 @@ KERNELS = [
 ]
 # The interpreter runs no assembly, and rounds a fused product where a GPU does not.
 GPU_ONLY = ("inline_asm", "fma")
-# A port calls JAX's own function for these. Where that is not the card's, it must be JAX's exactly.
-EXACT_IN_JAX = {"fast_powf": jnp.pow, "fast_dividef": jnp.divide, "nextafter": jnp.nextafter}
-# XLA's library for a CPU, whose error grows with the argument, or which rounds twice on its way.
-ROUGH_ON_A_CPU = {
-    **{name: getattr(jnp, name) for name in ("exp2", "cosh", "sinh", "asin")},
-    **{f"a.to(tl.{t})": lambda a, t=t: a.astype(t) for t in ("bfloat16", "float16")},
-}
+# XLA for a CPU rounds `x * log(2)` or `x - log(2)` before its `exp`. That is an error of one ulp in
+# the argument, which the result magnifies by the argument's size.
+THROUGH_EXP = re.compile(r"(tl|libdevice)\.(exp2|cosh|sinh)\(a\)")
+THROUGH_FLOAT32 = ("a.to(tl.bfloat16)", "a.to(tl.float16)")  # so a near tie may be rounded twice
 STORE = """
 @triton.jit
 def put(out, value):
@@ -94,22 +90,29 @@ def is_subnormal(tensor):
     return (size > 0) & (size < torch.finfo(tensor.dtype).tiny)
 
 
-def is_jaxs_own(kernel, result, found):
-    """Where a port has the very bits of the JAX function that stands in for the card's."""
-    known = EXACT_IN_JAX | (ROUGH_ON_A_CPU if jax.default_backend() == "cpu" else {})
-    call = re.fullmatch(r"(?:tl|libdevice)\.(\w+)\((a|a, b)\)", result.expression)
-    name, tiles = call.groups() if call else (result.expression, "a")
-    if name not in known:
-        return np.zeros(found.shape, bool)
-    with jax.enable_x64(True):
-        own = jax.jit(known[name])(*(tensors.to_numpy(kernel.tiles[t]) for t in tiles.split(", ")))
-    own, ours = compare.numbers(tensors.from_numpy(np.array(own))), compare.numbers(found)
-    return (own == ours) | ((own != own) & (ours != ours))
+def on_a_cpu(kernel, result):
+    """A result with the further rounding of XLA's library for a CPU."""
+
+    def widened(more):
+        own = result.ulps
+        return replace(result, ulps=lambda x: (own(x) if callable(own) else own) + more(x))
+
+    if THROUGH_EXP.fullmatch(result.expression):
+        return widened(lambda x: np.abs(np.nan_to_num(x.a)).clip(0, 1100))
+    if result.expression in THROUGH_FLOAT32:
+        return widened(lambda x: x.a.astype(np.float32).astype(x.a.dtype) != x.a)
+    if (
+        result.expression == "libdevice.asin(a)"
+    ):  # it halves the argument, and a subnormal is flushed
+        tiny = torch.finfo(kernel.tiles["a"].dtype).tiny
+        return replace(result, absolute=lambda x: 2 * tiny * (np.abs(x.a) < 2 * tiny))
+    return result
 
 
 def differences(kernel, result, found, card):
     """Where a port strays from the card on an element that Triton defines."""
-    skipped = is_subnormal(card) | is_jaxs_own(kernel, result, found)
+    result = on_a_cpu(kernel, result) if jax.default_backend() == "cpu" else result
+    skipped = is_subnormal(card)
     for rule in (result.undefined, result.unbounded):
         skipped |= compare.per_element(kernel, rule, len(card)).astype(bool)
     for tile in filter(np.any, map(is_subnormal, kernel.tiles.values())):

@@ -210,6 +210,29 @@ def _of_half_turns(cosine: bool, b: KernelBuilder, x: Operand) -> Operand:
     return select(b, is_even, sine, binary(b, "mul", sine, -1.0))
 
 
+def _fast_divide(b: KernelBuilder, x: Operand, y: Operand) -> Operand:
+    """Return `x / y`. The card treats a divisor past 2**126 as infinite."""
+    y = cast(b, y, "float32")
+    huge = binary(b, "gt", _function("abs", b, y), 2.0**126)
+    return binary(b, "div", x, select(b, huge, binary(b, "mul", y, math.inf), y))
+
+
+def _fast_power(b: KernelBuilder, x: Operand, y: Operand) -> Operand:
+    """Return `exp2(y * log2(x))`, which unlike `pow` is NaN for a negative base, and for 0**0."""
+    return _function("exp2", b, binary(b, "mul", y, _function("log2", b, x)))
+
+
+def _next_after(b: KernelBuilder, x: Operand, y: Operand) -> Operand:
+    """Return the next float. In float32, the card's step from zero skips the subnormals."""
+    step = _function("nextafter", b, x, y)
+    if b.dtype(step) != "float32":
+        return step
+    for beyond, least in (("gt", 2.0**-126), ("lt", -(2.0**-126))):
+        leaves_zero = binary(b, "and", binary(b, "eq", x, 0.0), binary(b, beyond, y, 0.0))
+        step = select(b, leaves_zero, least, step)
+    return step
+
+
 _ROUNDINGS = {"rn": "rint", "rz": "trunc", "rd": "floor", "ru": "ceil"}
 
 LIBDEVICE |= {
@@ -217,8 +240,8 @@ LIBDEVICE |= {
         *("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt", "pow"),
         *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
         *("asinh", "acosh", "atanh", "erf", "erfinv", "floor", "ceil", "trunc", "rint", "round"),
-        *("isnan", "isinf", "signbit", "copysign", "nextafter", "popc", "clz", "abs", "hypot"),
-        **{f"fast_{name}f": name for name in ("exp", "log", "log2", "sin", "cos", "tan", "pow")},
+        *("isnan", "isinf", "signbit", "copysign", "popc", "clz", "abs", "hypot"),
+        **{f"fast_{name}f": name for name in ("exp", "log", "log2", "sin", "cos", "tan")},
         fast_tanhf="tanh",
         fmod="rem",
         nearbyint="rint",
@@ -236,7 +259,9 @@ LIBDEVICE |= {
     "llround": _rounded_to("round", "int64"),
     "sinpi": functools.partial(_of_half_turns, False),
     "cospi": functools.partial(_of_half_turns, True),
-    "fast_dividef": _operator("div"),
+    "fast_dividef": _fast_divide,
+    "fast_powf": _fast_power,
+    "nextafter": _next_after,
     "fma": _fma,
     "fma_rn": _fma,
     "rcp_rn": _precise(lambda b, x: binary(b, "div", 1.0, x)),

@@ -147,6 +147,8 @@ PRODUCTS = [
 def test_products(sizes, dtype, transposed, block):
     (m, n, k), exact = sizes, dtype == "exact"
     a, b = (drawn(shape, "float32" if exact else dtype) for shape in ((m, k), (k, n)))
+    if (a.nbytes + b.nbytes) * 4 // block.warps > 227 << 10:
+        pytest.skip("four programs' operands do not fit in shared memory")
     acc = drawn((m, n), "int32" if dtype == "int8" else "float32")
     want = acc + a.astype(acc.dtype) @ b.astype(acc.dtype)
     given = [x.T if turn else x for x, turn in zip((a, b), transposed, strict=True)]

@@ -13,8 +13,8 @@ from max_evol.compiler.analysis.autotune_space import source_knobs
 from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, pads, tile_obstacles
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     BenchSizes,
+    first_lane_values,
     is_benchmark,
-    least_warps,
 )
 from max_evol.compiler.backends.mosaic_gpu.launch import (
     check_requirements,
@@ -49,7 +49,7 @@ def first_values(launches: list[Launch], offered: frozenset[str]) -> Values:
         own = {name: value for name, value in values.items() if name in offered}
         if all(tile_obstacles(launch) or _fits(launch, own) for launch in launches):
             return own
-    return {"warps": least_warps(main)}
+    return {name: value for name, value in first_lane_values(main).items() if name in offered}
 
 
 def _by_tile(launch: Launch) -> Iterator[Values]:

@@ -3,6 +3,7 @@
 import itertools
 
 from max_evol.compiler import ir
+from max_evol.compiler.analysis.dependence import independent_accesses
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel, Ordering
 from max_evol.compiler.ir import Op
 from max_evol.compiler.memory.access_patterns import Pattern
@@ -21,10 +22,14 @@ def order_accesses(kernel: GpuKernel) -> None:
 def _needed_order(kernel: GpuKernel, ref: Ref, flow: "_Flow") -> Ordering:
     name = ref.name
     writes = [access for access in ref.accesses if not access.is_load]
+    only_stores = all(isinstance(access.op, ir.Store) for access in ref.accesses)
+    parameters = {access.op.parameter for access in ref.accesses if only_stores and writes[1:]}
+    apart = independent_accesses(kernel.body, kernel.indexing, parameters)
     meetings = [
         (write, later)
         for write, later in itertools.product(writes, ref.accesses)
-        if {type(write.op), type(later.op)} != {ir.Atomic} and flow.may_meet(write, later)
+        if {type(write.op), type(later.op)} != {ir.Atomic} and later.op not in apart
+        if flow.may_meet(write, later)
     ]
     for write, later in meetings:
         # A copy lands when it is waited for. Nothing orders a thread's own store before a copy,

@@ -181,11 +181,9 @@ class LayoutAssigner:
         return RegisterLayout(kind, axes, tuple(sizes), split)
 
     def entire(self, value: Value, axes: tuple[int, ...], kind: LayoutKind) -> RegisterLayout:
-        """Return the layout of all of these axes. A lone warpgroup pads a short tile's rows."""
-        known = self.kernel.on_host(value.shape[axes[0]])
-        short = not (isinstance(known, int) and known >= WARPGROUP_ROWS)
+        """Return the layout of all of these axes, which is a lone warpgroup's share of them."""
         alone = self.kernel.options.computing == 1
-        return self.whole(value, axes, kind, short and alone and kind in ("row", "matrix"))
+        return self.whole(value, axes, kind, alone and kind in ("row", "matrix"))
 
     def _share(self, rows: Expr) -> Expr:
         """Return each warpgroup's rows. A lone one pads to 64, and never stores the added rows."""

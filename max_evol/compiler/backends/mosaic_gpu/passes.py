@@ -34,6 +34,7 @@ from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.passes.accesses import choose_strategies, lower_accesses, name_tile_starts
 from max_evol.compiler.passes.annotations import mark_nan_propagation
 from max_evol.compiler.passes.argmax import expand_argmax
+from max_evol.compiler.passes.branches import inline_decided_branches
 from max_evol.compiler.passes.cleanup import (
     fold_constants,
     hoist_program_ids,
@@ -51,6 +52,7 @@ from max_evol.compiler.passes.wrapped_indices import mask_wrapped_indices
 
 
 def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKernel:
+    launch = run(inline_decided_branches, launch)
     launch = run(expand_argmax, launch)
     launch = run(mask_wrapped_indices, launch)
     launch = run(share_loads, launch)

@@ -33,7 +33,7 @@ def reduce(assigner: LayoutAssigner, op: ir.Reduce, layout: RegisterLayout) -> V
         )
         steps = [int(layout.kind == "row")]
     value = assigner.full(tile, source)
-    if source.split and layout.kind != "row":
+    if source.split and layout.kind != "row" and source.sizes[0] != tile.shape[source.axes[0] or 0]:
         value = _without_padding(assigner, op, value, source)
     for axis in steps:
         shape = value.shape[:axis] + value.shape[axis + 1 :]

@@ -13,7 +13,8 @@ _TILE, _PRODUCT_TILE = 2048, 8192  # elements that keep four warps busy
 # Of a block's registers, for what is loaded ahead. It holds two batches of passes at once.
 _SPARE_REGISTERS = 16 << 10
 _UNROLLED = 600  # operations
-_WARPS = 2048  # that keep a large card busy
+_MANY = 1024  # programs
+_SMALL = 512  # elements, for one warp
 
 
 def elements_per_thread(launch: Launch) -> int:
@@ -35,10 +36,17 @@ def wanted_warps(launch: Launch) -> float:
     return max(sizes.largest / elements_per_thread(launch) / 32, 4 * has_wgmma)
 
 
-def least_warps(launch: Launch) -> int:
-    """Return 1 or 2 if small programs are many enough to share blocks, and otherwise 0."""
-    programs, wanted = BenchSizes(launch, first_config(launch)).programs, wanted_warps(launch)
-    return next((warps for warps in (1, 2) if wanted <= warps and programs * warps >= _WARPS), 0)
+def first_lane_values(launch: Launch) -> dict[str, Number]:
+    """Return what suits a launch with so many programs that they hide each other's waits.
+
+    Small ones share blocks. Those with matrices load nothing ahead, which would cost registers.
+    """
+    sizes = BenchSizes(launch, first_config(launch))
+    if sizes.programs < _MANY:
+        return {}
+    few = (n for n in (1, 2) if wanted_warps(launch) <= n and sizes.largest <= _SMALL * n * n)
+    has_matrices = any(len(value.shape) > 1 for value in ir.values(launch.kernel.body))
+    return {"warps": next(few, 0)} | ({"prefetch": 0} if has_matrices else {})
 
 
 def is_benchmark(case: str) -> bool:
@@ -90,8 +98,10 @@ def prefetch_depth(launch: Launch) -> int:
         return max(packed, threads * (4 if 1 < count < sizes.largest else 1))
 
     for _, loop in ir.loops(launch.kernel.body):
-        if not ir.find(loop.body, ir.Loop) and (loads := ir.find(loop.body, ir.Load)):
-            fitting = _SPARE_REGISTERS / (2 * sum(map(registers, loads)))
+        copied = {arg for op in ir.find(loop.body, ir.Dot) for arg in op.args}
+        loads = [op for op in ir.find(loop.body, ir.Load) if op.result not in copied]
+        if not ir.find(loop.body, ir.Loop) and ir.find(loop.body, ir.Load):
+            fitting = _SPARE_REGISTERS / (2 * sum(map(registers, loads)) or 1)
             unrolled = 1 if ir.find(loop, ir.Dot) else _UNROLLED // len([*ir.walk(loop)])
             depth = min(depth, int(fitting), max(unrolled, 1))
     return 1 << depth.bit_length() >> 1

@@ -14,6 +14,7 @@ from max_evol.compiler.ir import Op, dtypes
 from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.passes.accesses import choose_strategies, lower_accesses
 from max_evol.compiler.passes.argmax import expand_argmax
+from max_evol.compiler.passes.branches import inline_decided_branches
 from max_evol.compiler.passes.cleanup import fold_constants, remove_dead_code, share_subexpressions
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.integer_widths import narrow_integers, needed_width
@@ -25,6 +26,7 @@ from max_evol.compiler.refusals import RefusedError
 
 
 def run_lane_passes(launch: Launch, options: LaneOptions, run: PassRunner) -> LaneKernel:
+    launch = run(inline_decided_branches, launch)
     launch = run(expand_argmax, launch)
     launch = run(share_loads, launch)
     launch = run(skip_unit_scales, launch)

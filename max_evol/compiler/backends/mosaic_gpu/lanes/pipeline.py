@@ -74,8 +74,7 @@ def prefetch_loads(kernel: LaneKernel) -> None:
         reads = [
             op.result for op in loop.body.ops if isinstance(op, LaneRead) and op.result in known
         ]
-        is_used = ir.use_counts(loop.body).keys() & reads
-        if is_used and not ir.find(loop.body, AsyncCopy):
+        if ir.use_counts(loop.body).keys() & reads:
             kernel.tuned("prefetch")
             ir.replace_op(block, loop, _prefetching(kernel, loop, reads))
 

@@ -1,0 +1,81 @@
+"""A first port gets the schedule that suits its kernels, and the plain one if that fails."""
+
+from max_evol.compiler import build, ir
+from max_evol.compiler.ir.program import launches
+from max_evol.compiler.passes.branches import inline_decided_branches
+
+ATTENTION = "tests/kernels/styles/two_stage_attention.py"
+
+
+def changes(workbench, path):
+    program = workbench.program(path)
+    plain = build.default_schedule(program, "gpu").values
+    return dict(build.first_schedule(program, "gpu").values.items() - plain.items())
+
+
+def test_a_matmul_takes_the_largest_tiles_and_a_warpgroup_for_copies(workbench):
+    wanted = {"BM": 128, "BN": 256, "warpgroups": 3, "num_stages": 4, "blocks_per_core": 1}
+    assert wanted.items() <= changes(workbench, "examples/matmul.py").items()
+
+
+def test_attention_overlaps_its_products_on_a_longer_tile(workbench):
+    values = changes(workbench, ATTENTION)
+    assert {"warpgroups": 3, "overlap_products": True, "coarsening": 2}.items() <= values.items()
+    assert "_dot_before" in workbench.port(ATTENTION, "gpu", **values)
+
+
+ROWS = """
+@triton.jit
+def kernel(x_ptr, out_ptr):
+    row = tl.program_id(0)
+    tl.store(out_ptr + row, tl.sum(tl.load(x_ptr + row * 64 + tl.arange(0, 64))))
+
+def run(x):
+    out = torch.empty(x.shape[0], device=x.device)
+    kernel[(x.shape[0],)](x, out)
+    return out
+
+def get_inputs():
+    return [torch.randn(6, 64)]
+
+def get_bench_inputs():
+    return [torch.randn({rows}, 64)]
+"""
+
+
+def test_short_rows_share_blocks_only_if_there_are_many(workbench):
+    many, few = (workbench.case_file(ROWS.format(rows=rows)) for rows in (65536, 32))
+    assert (changes(workbench, many), changes(workbench, few)) == ({"warps": 1}, {})
+
+
+DECIDED = """
+@triton.jit
+def kernel(x_ptr, out_ptr, N: tl.constexpr):
+    at = tl.arange(0, 64)
+    if N > 64:
+        second = tl.load(x_ptr + 64 + at, 64 + at < N, 0.0)
+    total = tl.load(x_ptr + at, at < N, 0.0)
+    if N > 64:
+        total += second
+    else:
+        total *= 3
+    tl.store(out_ptr + at, total)
+
+def run(x):
+    out = torch.empty(64, device=x.device)
+    kernel[(1,)](x, out, x.shape[0])
+    return out
+
+def get_inputs():
+    return [torch.randn(100)]
+"""
+
+
+def test_a_branch_that_a_guard_has_decided_is_taken_out(workbench):
+    path = workbench.case_file(DECIDED)
+    branching = [
+        launch for launch in launches(workbench.program(path)) if ir.find(launch.kernel.body, ir.If)
+    ]
+    assert branching
+    assert not any(ir.find(inline_decided_branches(x).kernel.body, ir.If) for x in branching)
+    workbench.port(path, "gpu")

@@ -71,8 +71,10 @@ def _with(schedule: Schedule, values: dict[str, Number]) -> Schedule:
 
 def _the_plain_port(program: Program, target: TargetName, schedule: Schedule) -> _Remedies:
     """Take back what the first schedule did for speed."""
-    plain = build.completed(program, Schedule(), target).values
     first = build.first_schedule(program, target).values
+    if first == build.default_schedule(program, target).values:
+        return
+    plain = build.completed(program, Schedule(), target).values
     faster = {name: value for name, value in first.items() if value != plain.get(name)}
     if faster and faster.items() <= schedule.values.items():
         yield "the plain schedule", _with(schedule, {name: plain[name] for name in faster})

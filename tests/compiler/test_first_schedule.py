@@ -1,8 +1,11 @@
 """A first port gets the schedule that suits its kernels, and the plain one if that fails."""
 
+from max_evol.agents.debugger import RuleDebugger
+from max_evol.agents.records import Attempt, Briefing, PortModule
 from max_evol.compiler import build, ir
 from max_evol.compiler.ir.program import launches
 from max_evol.compiler.passes.branches import inline_decided_branches
+from max_evol.failure import Failure
 
 ATTENTION = "tests/kernels/styles/two_stage_attention.py"
 
@@ -52,13 +55,15 @@ DECIDED = """
 @triton.jit
 def kernel(x_ptr, out_ptr, N: tl.constexpr):
     at = tl.arange(0, 64)
-    if N > 64:
-        second = tl.load(x_ptr + 64 + at, 64 + at < N, 0.0)
     total = tl.load(x_ptr + at, at < N, 0.0)
     if N > 64:
-        total += second
+        total -= 2
     else:
         total *= 3
+    if N > 64:
+        second = tl.load(x_ptr + 64 + at, 64 + at < N, 0.0)
+    if N > 64:
+        total += second
     tl.store(out_ptr + at, total)
 
 def run(x):
@@ -79,3 +84,12 @@ def test_a_branch_that_a_guard_has_decided_is_taken_out(workbench):
     assert branching
     assert not any(ir.find(inline_decided_branches(x).kernel.body, ir.If) for x in branching)
     workbench.port(path, "gpu")
+
+
+def test_the_debugger_tries_the_plain_schedule_first(workbench):
+    program = workbench.program(ATTENTION)
+    first = build.first_schedule(program, "gpu")
+    module = PortModule(path="port.py", sha256="", target="gpu", schedule=first, mutation="")
+    attempt = Attempt(module=module, fingerprint="", failure=Failure("verify", "mismatch", ""))
+    draft = RuleDebugger().repair(Briefing(None, program, (attempt,)))
+    assert draft.code == workbench.text(ATTENTION, "gpu")

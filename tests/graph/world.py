@@ -74,6 +74,7 @@ class World:
             "emit": self._emit,
             "knobs": lambda *a: KNOBS,
             "default_schedule": lambda *a: Schedule({"BLOCK": 128, "num_stages": 3}),
+            "first_schedule": lambda *a: Schedule({"BLOCK": 128, "num_stages": 3}),
             "seed_schedules": lambda *a: [],
             "tile_volume": lambda program, schedule, case: 4 * schedule.values["BLOCK"],
             "min_smem_bytes": lambda *a: 0,

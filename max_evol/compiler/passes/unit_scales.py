@@ -18,6 +18,8 @@ def skip_unit_scales(launch: Launch) -> Launch:
     %x = load x_ptr[%0]                      if (ne %scale, 1):
     store x_ptr[%0], (mul %x, %scale)   ->     %x = load x_ptr[%0]; store x_ptr[%0], ...
     """
+    if not set(launch.kernel.writes) <= set(launch.kernel.reads):
+        return launch
     kernel = KernelRewrite(launch)
     body, builder, defs = kernel.body, kernel.builder, ir.defining_ops(kernel.body)
     effects = (op for op in ir.walk(body) if not op.blocks and ir.has_effect(op))

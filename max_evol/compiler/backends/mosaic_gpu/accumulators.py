@@ -1,5 +1,7 @@
 """Leaves a sum of products in the tensor cores' accumulator, so that no pass waits for it."""
 
+from collections.abc import Sequence
+
 from max_evol.compiler import ir
 from max_evol.compiler.backends.mosaic_gpu.ops import (
     AccumulatingLoop,
@@ -74,17 +76,24 @@ def scope_accumulators(kernel: GpuKernel) -> None:
 
 
 def _scoped(builder: IRBuilder, loop: ir.Loop, defs: dict[Value, Op]) -> list[Op]:
-    body, scope, sums, results = loop.body, Block(ops=[loop]), [], []
+    body, sums, totals = loop.body, [], {}
     for dot in [op for op in body.ops if isinstance(op, WgmmaDot)]:
         acc, init, total = detach_carry(builder, loop, dot.args[2])
-        scope.params.append(acc)
         ir.replace_op(body, dot, Wgmma([acc, *dot.args[:2]], line=dot.line))
-        with builder.inside(scope.ops):
+        totals[acc] = total if is_zero(init, defs) else builder.new(total.dtype, total.shape)
+        if totals[acc] != total:
+            sums.append(ir.Elementwise([init, totals[acc]], [total], loop.line, function="add"))
+    return [scope_around(builder, loop, totals), *sums]
+
+
+def scope_around(
+    builder: IRBuilder, loop: ir.Loop, totals: dict[Value, Value], before: Sequence[Op] = ()
+) -> Op:
+    """Return a scope that runs a loop, and gives each accumulator's total, then its results."""
+    scope, results = Block([*totals], [*before, loop]), [*totals.values(), *loop.results]
+    with builder.inside(scope.ops):
+        for acc, total in totals.items():
             scope.yields.append(builder.add(ReadAccumulator([acc]), total.dtype, total.shape))
-        results.append(total if is_zero(init, defs) else builder.new(total.dtype, total.shape))
-        if results[-1] != total:
-            sums.append(ir.Elementwise([init, results[-1]], [total], loop.line, function="add"))
-    results += loop.results
     loop.results = [builder.new(value.dtype, value.shape, value) for value in loop.results]
     scope.yields += loop.results
-    return [AccumulatorScope([], results, loop.line, blocks=[scope]), *sums]
+    return AccumulatorScope([], results, loop.line, blocks=[scope])

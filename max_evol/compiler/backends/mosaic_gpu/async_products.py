@@ -4,7 +4,11 @@ Every product has finished when its pass ends. `overlap.py` carries one into the
 """
 
 from max_evol.compiler import ir
-from max_evol.compiler.backends.mosaic_gpu.accumulators import detach_carry, is_carried_sum
+from max_evol.compiler.backends.mosaic_gpu.accumulators import (
+    detach_carry,
+    is_carried_sum,
+    scope_around,
+)
 from max_evol.compiler.backends.mosaic_gpu.ops import (
     AccumulatingLoop,
     AccumulatorScope,
@@ -170,21 +174,15 @@ def scope_split_products(kernel: GpuKernel) -> None:
 def _scope_sums(
     builder: IRBuilder, loop: ir.Loop, sums: dict[Op, FinishDot], defs: dict[Value, Op]
 ) -> Op:
-    scope, totals = Block(ops=[loop]), []
+    starts, totals = [], {}
     for start, finish in sums.items():
         acc, init, total = detach_carry(builder, loop, start.args[2])
-        scope.params.append(acc)
-        totals.append(total)
+        totals[acc] = total
         if not is_zero(init, defs):
-            scope.ops.insert(0, WriteAccumulator([acc, init]))
+            starts.append(WriteAccumulator([acc, init]))
         ir.replace_op(loop.body, start, Wgmma([acc, *start.args[:2]], line=start.line))
         ir.replace_op(loop.body, finish, WgmmaWait(pending=finish.pending))
-        with builder.inside(scope.ops):
-            scope.yields.append(builder.add(ReadAccumulator([acc]), total.dtype, total.shape))
-    results = [*totals, *loop.results]
-    loop.results = [builder.new(value.dtype, value.shape, value) for value in loop.results]
-    scope.yields += loop.results
-    return AccumulatorScope([], results, loop.line, blocks=[scope])
+    return scope_around(builder, loop, totals, starts[::-1])
 
 
 def _scope_fresh(builder: IRBuilder, body: Block, finishes: dict[Op, FinishDot]) -> None:

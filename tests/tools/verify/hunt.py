@@ -46,7 +46,8 @@ PATIENCE = LadderTimeouts(simulating=45)  # some mutants loop for ever
 def change(rig, source, text, mutant):
     """An input that the source accepts, and on which the mutant's result is another, if any."""
     unseen = rig.capture(source, seed=2)
-    arguments = text, mutant.text, mutant.numbers, unseen.cases, str(rig.informed.scratch)
+    cases = [*unseen.cases, *unseen.extents]
+    arguments = text, mutant.text, mutant.numbers, cases, str(rig.informed.scratch)
     search = "tests.tools.verify.oracle:search"
     found = rig.informed.call(search, list[Case], *arguments, **STEP)
     valid = "tests.tools.verify.valid_inputs:first_valid"

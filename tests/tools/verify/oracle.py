@@ -20,7 +20,8 @@ from max_evol.capture.records import Case, Scalar
 # Anything more than the last bit or so of the format, as a share of the output's norm.
 NOTICEABLE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2e-5, "float64": 1e-11}
 TRIES = 120  # for the forward pass, and as many for the backward
-SIZES = 3  # for each pass, since compiling one takes longer than all the tries
+# Compiling for a size takes longer than all the tries. The last two span several of a port's tiles.
+SIZES = ("example", "larger", "tall", "long")
 MOST = 12  # inputs that are handed back, since the source may reject some
 
 
@@ -47,8 +48,7 @@ def search(
 
 
 def _trials(cases, numbers):
-    forward = [case for case in cases if case.purpose in ("example", "size")]
-    sized = [*forward[:SIZES], *[case for case in cases if case.purpose == "gradient"][:SIZES]]
+    sized = [case for case in cases if case.name.removeprefix("gradient_") in SIZES]
     yield from ((case, data.load(case.inputs_file)) for case in sized)
     random = np.random.default_rng(0)
     for backward in sorted({bool(case.gradient) for case in sized}):

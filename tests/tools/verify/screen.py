@@ -56,10 +56,10 @@ def first_failure(job: CandidateJob, capture: Capture, seconds: float) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _ordered(encoded):
-    """The cases but the long ones, with their outputs: a small one of each pass, then by cost."""
+    """The cases with their outputs: a small one of each pass, then by cost."""
     cases = outputs.checked_cases(wire.loads(Capture, encoded))
     expected = expectations(cases)
-    cases = sorted((case for case in cases if case.purpose != "extent"), key=hazard_cases.cost)
+    cases = sorted(cases, key=hazard_cases.cost)
     usual = [c for c in cases if c.purpose in ("example", "size", "gradient")]
     first = [c for c in usual if not c.gradient][:1] + [c for c in usual if c.gradient][:1]
     ordered = [*first, *(case for case in cases if case not in first)]

@@ -61,12 +61,27 @@ def _division(function: Callable[..., np.ndarray], read: Callable[..., np.ndarra
     return divide
 
 
+def _computed(context: EvaluationContext, op: TtirOp, value: np.ndarray) -> np.ndarray:
+    """Give each NaN its sign. In float64 that follows the order of operands, which is left open."""
+    if context.mode.contrary and op.types[0].element == "f64":
+        return np.where(np.isnan(value), -value, value)
+    return ieee.computed(value, op.types[0].element)
+
+
+def _negated(context: EvaluationContext, result: np.ndarray, lanes: object) -> np.ndarray:
+    """Leave `-x` open for the least int16, which the card may go on to use unwrapped."""
+    if not (context.mode.contrary and result.dtype == np.int16):
+        return result
+    limits = np.iinfo(np.int16)
+    return np.where((result == limits.min) & lanes, np.int16(limits.max), result)
+
+
 def _divide_floats(
     context: EvaluationContext, op: TtirOp, a: np.ndarray, b: np.ndarray
 ) -> np.ndarray:
     element = op.types[0].element
     quotient = a * formats.rounded(1 / b, element) if context.mode.reciprocal else a / b
-    return ieee.computed(quotient, element)
+    return _computed(context, op, quotient)
 
 
 def _toward_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -102,14 +117,17 @@ def _shift(function: np.ufunc, read: Callable[..., np.ndarray]) -> Handler:
 def _to_integer(prefix: str) -> Handler:
     """Make a conversion from floats. The card saturates at 16 bits or more, and then wraps.
 
-    Triton does not say what NaN becomes, nor whether a narrow integer wraps or saturates.
+    Triton does not say what NaN becomes, nor whether a narrow integer wraps or saturates. A
+    constant that is out of range, such as a mask's -inf, is folded to any number.
     """
 
-    def convert(context: EvaluationContext, op: TtirOp, value: np.ndarray) -> np.ndarray:
+    def convert(context: patterns.KernelContext, op: TtirOp, value: np.ndarray) -> np.ndarray:
         bits = int(op.types[0].element[1:])
         through = max(bits, 16)
         if context.mode.contrary:
-            value = np.where(np.isnan(value), 0, value)
+            beyond = np.abs(value) >= 2.0 ** (bits - (prefix == "int"))
+            folded = patterns.chosen_constants(context, op) if beyond.any() else []
+            value = np.where(np.isnan(value) | (beyond & np.isin(value, folded)), 0, value)
             through = 32 if bits == 16 else max(bits, 8)
         return formats.saturated(value, f"{prefix}{through}", op.operand_types[0].element)
 
@@ -186,7 +204,7 @@ def _plain(function: Callable[..., np.ndarray]) -> Handler:
 
 
 def _instruction(function: Callable[..., np.ndarray]) -> Handler:
-    return lambda context, op, *operands: ieee.computed(function(*operands), op.types[0].element)
+    return lambda context, op, *operands: _computed(context, op, function(*operands))
 
 
 def _library(name: str) -> Handler:
@@ -211,7 +229,6 @@ _FLOAT_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "arith.addi": _one_bit(np.add),
-    "arith.subi": _one_bit(np.subtract),
     "arith.muli": np.multiply,
     "arith.andi": np.bitwise_and,
     "arith.ori": np.bitwise_or,
@@ -226,7 +243,6 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "arith.uitofp": unsigned,
     **dict.fromkeys(("arith.trunci", "tt.ptr_to_int", "tt.int_to_ptr"), np.asarray),
     "math.absf": np.abs,
-    "math.absi": np.abs,
     "tt.mulhiui": lambda a, b: libdevice.high_product(unsigned(a), unsigned(b)),
 }
 
@@ -234,6 +250,8 @@ HANDLERS: dict[str, Handler] = {
     **{f"math.{name}": _library(name) for name in libdevice.REAL},
     **{name: _instruction(function) for name, function in _FLOAT_INSTRUCTIONS.items()},
     **{name: _plain(function) for name, function in _FUNCTIONS.items()},
+    "arith.subi": lambda context, op, a, b: _negated(context, _one_bit(np.subtract)(a, b), a == 0),
+    "math.absi": lambda context, op, a: _negated(context, np.abs(a), True),
     "arith.constant": _constant,
     "ub.poison": _undefined,
     "arith.cmpi": _compare_integers,

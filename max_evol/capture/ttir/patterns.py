@@ -11,6 +11,10 @@ from max_evol.capture.ttir.state import EvaluationContext
 type Definitions = dict[int, TtirOp]  # the operation that makes each value
 
 _COMMUTATIVE = ("arith.addf", "arith.mulf", "arith.maxnumf", "arith.minnumf")
+_CHOICES = (
+    *("arith.select", "arith.max", "arith.min", "arith.extf", "arith.truncf"),
+    *("tt.splat", "tt.broadcast"),
+)
 
 
 class _HasFunctions(Protocol):
@@ -48,6 +52,17 @@ def divides_by_power_of_two(context: KernelContext, op: TtirOp) -> bool:
     """Say whether a float's divisor is a constant 1, 2, 4 and so on, which LLVM treats apart."""
     divisor = _constant(_definitions(context), op.operands[1])
     return divisor is not None and abs(divisor) >= 1 and math.frexp(abs(divisor))[0] == 0.5
+
+
+def chosen_constants(context: KernelContext, op: TtirOp) -> list[float]:
+    """Return the constants that an operation's operand may be, by way of `where` or a limit."""
+    made, pending, seen = _definitions(context), [op.operands[0]], set[int]()
+    while pending:
+        if (value := pending.pop()) in made and value not in seen:
+            seen.add(value)
+            if made[value].name.startswith(_CHOICES):
+                pending += made[value].operands[made[value].name == "arith.select" :]
+    return [constant for value in seen if (constant := _constant(made, value)) is not None]
 
 
 def _definitions(context: KernelContext) -> Definitions:

@@ -99,11 +99,19 @@ def _integer_arithmetic(name):
     def no_quotient(x):
         return (x.b == 0) | ((x.a == limits.min) & (x.b == -1))
 
+    def negates(operand):
+        """The card wraps the negative of the least int16 only if it stores it at once."""
+        return lambda x: (
+            (operand(x).astype(name).view(f"i{limits.bits // 8}") == -(2**15)) & (limits.bits == 16)
+        )
+
     def shifted_out(x):
         return (x.b < 0) | (x.b >= limits.bits)
 
     results = [
-        *("a + b", "a - b", "a * b", "-a", "tl.abs(a)", "a // 3", "a % 3", "a // 4", "a % 4"),
+        *("a + b", Result("a - b", undefined=negates(lambda x: x.b * (x.a == 0))), "a * b"),
+        *(Result(negation, undefined=negates(lambda x: x.a)) for negation in ("-a", "tl.abs(a)")),
+        *("a // 3", "a % 3", "a // 4", "a % 4"),
         *(Result(f"a {sign} {divisor}", undefined=no_quotient) for sign in ("//", "%")),
         *(Result(f"a {sign} b", undefined=shifted_out) for sign in ("<<", ">>")),
         Result("a / b", _DIVISION_ULPS),

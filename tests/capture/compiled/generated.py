@@ -20,7 +20,7 @@ _LIMITS = ("float('inf')", "float('-inf')")
 
 # A field is an operand: x and y are floats, u one that is no product, i and j integers, and p and
 # q booleans. K and N may be constants or scalars, C and D are positive constants, and S is a shift.
-_SUMS = ("({u} + {V})", "({u} - {V})", "({K} - {u})", "({u} - {u})")
+_SUMS = ("({u} + {V})", "({u} - {V})", "({V} - {u})", "({u} - {u})")
 _PRODUCTS = ("({x} * {K})", "({x} * {x})", "({x} * {p}.to(F))", "({x} % {K}).to(F)")
 _EXACT = {
     "float": (

@@ -90,6 +90,8 @@ def _taken(guard: Guard, op: TtirOp, operands: Values) -> Iterable[tuple[str, np
         op.name == "arith.cmpi" and op.integer("predicate") in _UNSIGNED_PREDICATES
     )
     a, b = map(formats.unsigned, operands) if unsigned else operands
+    if guard.narrow and op.name == "arith.cmpf":  # a port may round the limit, and so tie with it
+        a, b = formats.rounded(a, guard.narrow), formats.rounded(b, guard.narrow)
     if guards.UNEQUAL in guard.sides:
         return ("equal", a == b), (guards.UNEQUAL, a != b)
     if op.name.startswith("arith.cmp"):

@@ -55,6 +55,8 @@ class Guard:
     loads: frozenset[str]  # "integer" and "float", if loaded values of that kind decide it
     lane_masks: tuple[LaneMask, ...]  # of those loads. A lane that is only padding reaches no side
     limits: tuple[int, ...]  # the operands, by position, that loaded values are held against
+    # The format that a compared float was widened from, which may not hold the limit.
+    narrow: str | None = None
 
 
 def find_guards(functions: dict[str, Region]) -> dict[int, Guard]:
@@ -91,7 +93,9 @@ class _GuardFinder:
         loads = self._loads(tested) | ({"integer"} if op.name in _ATOMICS else set())
         compares = op.name in (*_EXTREMES, *_EQUALITIES, "tt.clampf") and loads
         limits = (at for at, value in enumerate(tested) if compares and not self._loads([value]))
-        return Guard(sides, loads, self._lane_masks(tested), tuple(limits))
+        made = (self._made[value] for value in tested if value in self._made)
+        narrow = next((m.operand_types[0].element for m in made if m.name == "arith.extf"), None)
+        return Guard(sides, loads, self._lane_masks(tested), tuple(limits), narrow)
 
     def _sides(self, op: TtirOp) -> tuple[dict[str, str], list[int]]:
         """Return the kind of guard by the name of each side, and the values that decide."""

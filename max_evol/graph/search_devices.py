@@ -17,6 +17,13 @@ from max_evol.tools.search.records import Candidate
 from max_evol.tools.verify.ladder import Ladder
 
 
+def kernel_timer(context: RunContext, target: TargetName) -> DeviceMeasurer:
+    """Return workers on the run's own device that time kernels, and check nothing."""
+    folder, bench = context.folder.work / "launches" / target, context.bench(target)
+    arguments = context.capture, target, folder, bench, None, context.request.lanes
+    return context.workers.executor.place(DeviceMeasurer, *arguments, checking=False)
+
+
 @contextlib.contextmanager
 def opened(
     context: RunContext, target: TargetName, work: WorkCount | None, start: Candidate

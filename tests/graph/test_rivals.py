@@ -1,9 +1,12 @@
 """The choice of a back end and of each kernel's config: a real compiler, and SIMULATED times."""
 
 import re
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
@@ -16,9 +19,7 @@ from max_evol.compiler import build
 from max_evol.compiler.host.trace import trace
 from max_evol.compiler.ir.program import Program
 from max_evol.compiler.refusals import RefusedError
-from max_evol.graph import context
-from max_evol.graph.contracts import Evolved
-from max_evol.graph.steps import tuning
+from max_evol.graph import context, search_devices
 from max_evol.tools.bench.records import Measurement, Timing
 from tests.graph.world import GPU, refuse
 
@@ -46,25 +47,34 @@ def warps(code, kernel):
 class Card:
     """On gpu-triton, the forward kernel is fastest with 8 warps and the backward one with 16."""
 
+    chosen: ClassVar = {"norm_kernel": "num_warps=8, num_stages=3"}
+
     def __init__(self, world):
         self.world, self.mosaic_ms, self.mosaic_trains, self.wrong = world, 1.0, True, False
+        self.fault = lambda code, training: None  # it may raise
+        self.rejects = lambda code: False
 
     def kernel_times(self, path, *, sha256, training):
-        code = path.read_text()
+        return self.times(path.read_text(), training=training)
+
+    def times(self, code, *, training):
+        self.fault(code, training)
         if "mosaic_gpu" in code:
             if training and not self.mosaic_trains:
                 refuse("compile", "on_chip_memory")
             times = [self.mosaic_ms] * 2
         else:
-            times = [1 + abs(warps(code, "norm") - 8), 1 + abs(warps(code, "backward") - 16) / 16]
+            times = [1 + abs(warps(code, "norm") - 8)]
+            times += [1 + abs(warps(code, "backward") - 16) / 16] if training else []
         return dict(
             zip(["norm_kernel", "norm_backward_kernel"][: 1 + training], times, strict=False)
         )
 
     def measure(self, path, work, *, sha256):
         ms = self.kernel_times(path, sha256=sha256, training=False)["norm_kernel"]
-        chosen = {"norm_kernel": "num_warps=8, num_stages=3"}
-        return Measurement(sha256, GPU, Timing(ms, 0, 8), Timing(1, 0, 8), 1 / ms, None, chosen)
+        return Measurement(
+            sha256, GPU, Timing(ms, 0, 8), Timing(1, 0, 8), 1 / ms, None, self.chosen
+        )
 
     def training_configs(self):
         return {"norm_backward_kernel": "num_warps=2, num_stages=3"}
@@ -74,6 +84,8 @@ class Card:
 
     def check(self, candidate):
         if self.wrong and b"mosaic_gpu" not in candidate.read("numerics"):
+            refuse("numerics", "mismatch")
+        if self.rejects(candidate.read("numerics").decode()):
             refuse("numerics", "mismatch")
         return self.world.proof(candidate.sha256)
 
@@ -87,13 +99,10 @@ def card(world, traced, monkeypatch):
     ladder = SimpleNamespace(close=lambda: None, **dict.fromkeys(steps, card.check))
     monkeypatch.setattr(context, "Ladder", lambda *a, **k: ladder)
     monkeypatch.setattr(context, "Bench", lambda *a: card)
+    timer = SimpleNamespace(workers=1, kernel_times=card.times, interrupt=lambda: None)
+    monkeypatch.setattr(search_devices, "DeviceMeasurer", lambda *a, **k: nullcontext(timer))
     answers = {Program: lambda: program, Capture: lambda: replace(capture, device=world.device)}
     world.worker.call = lambda target, kind, *a, step: answers.get(kind, str)()
-
-    def no_gain(given, context, seconds):
-        return Evolved(summary="", module=given.module, proof=given.proof, timing=given.timing)
-
-    monkeypatch.setattr(tuning, "_search", no_gain)
     world.device = GPU
     return card
 
@@ -123,6 +132,75 @@ def test_each_kernel_starts_from_tritons_choice_and_is_tuned_alone(world, card, 
     world.port(target="gpu-triton", effort=effort, budget=600 if effort == "quick" else None)
     code = world.module.read_text()
     assert (warps(code, "norm"), warps(code, "backward")) == (8, backward)
+
+
+def tuned_warps(world):
+    result = world.port(target="gpu-triton", budget=600)
+    assert result.status == "verified"
+    code = world.module.read_text()
+    return warps(code, "norm"), warps(code, "backward"), " ".join(result.notes)
+
+
+def test_a_wrong_kernel_does_not_cost_the_others_their_gains(world, card, monkeypatch):
+    monkeypatch.setattr(Card, "chosen", {})
+    card.rejects = lambda code: warps(code, "backward") > 2
+    forward, backward, notes = tuned_warps(world)
+    assert (forward, backward) == (8, 2) and "promised more, but failed" in notes
+
+
+@pytest.mark.slow
+def test_the_forward_kernels_are_tuned_where_no_training_step_runs(world, card, monkeypatch):
+    monkeypatch.setattr(Card, "chosen", {})
+    card.fault = lambda code, training: training and refuse("benchmark", "memory")
+    forward, _, notes = tuned_warps(world)
+    assert forward == 8 and "training step fails" in notes
+
+
+def test_the_contest_compiles_no_training_step_that_tuning_has_timed(world, card, monkeypatch):
+    monkeypatch.setattr(Card, "chosen", {})
+    monkeypatch.setattr(Card, "training_configs", lambda _: {})
+    seen = []
+    card.fault = lambda code, training: training and seen.append(code)
+    assert tuned_warps(world)[:2] == (8, 16)
+    assert sorted(Counter(seen).values())[-2:] == [1, 2] and seen[0] == seen[1]
+
+
+def test_ctrl_c_delivers_the_best_kernels_so_far(world, card):
+    seen = []
+
+    def impatient(code, training):
+        seen.append(warps(code, "backward"))
+        if len(seen) == 5:
+            raise KeyboardInterrupt
+
+    card.fault = impatient
+    *found, notes = tuned_warps(world)
+    assert found == [8, min(seen[:4], key=lambda n: abs(n - 16))] and "interrupted" in notes
+
+
+@pytest.mark.slow
+def test_a_fault_of_the_compiler_at_one_schedule_is_told_and_costs_no_other(
+    world, card, monkeypatch
+):
+    backend = build.backend("gpu-triton")
+    emit = backend.emit
+
+    def faulty(program, schedule):
+        assert schedule.values.get("norm_backward_num_warps") != 4, "scripted"
+        return emit(program, schedule)
+
+    monkeypatch.setattr(backend, "emit", faulty)
+    *found, notes = tuned_warps(world)
+    assert found == [8, 16] and "the compiler raised AssertionError: scripted" in notes
+
+
+@pytest.mark.slow
+def test_a_later_run_starts_from_the_last_ones_kernels(world, card):
+    tuned_warps(world)
+    seen = []
+    card.fault = lambda code, training: training and seen.append(warps(code, "backward"))
+    tuned_warps(world)
+    assert seen[:3] == [2, 2, 16]
 
 
 def test_auto_does_not_give_up_gradients_for_a_back_end(world, card, monkeypatch):

@@ -6,29 +6,50 @@ tuned by itself, backward ones too. A rival is delivered only after it has passe
 
 import functools
 import math
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from max_evol.agents.records import PortModule
 from max_evol.compiler import build
-from max_evol.compiler.ir.program import launches
+from max_evol.compiler.ir.program import forward_only, launches
 from max_evol.compiler.schedule import Schedule, TargetName
 from max_evol.compiler.targets import targets, targets_to_try
 from max_evol.failure import FailureError
-from max_evol.graph import modules
+from max_evol.graph import modules, search_devices
 from max_evol.graph.context import RunContext
 from max_evol.graph.contracts import Evolved, ToEvolve
+from max_evol.graph.events import Event
 from max_evol.graph.steps import capture
-from max_evol.tools.search import launch_tuning
+from max_evol.tools.report import wording
+from max_evol.tools.search.launches import tuning
+from max_evol.tools.search.launches.tuning import LaunchOptions, TunedLaunches
+from max_evol.tools.search.source_configs import KnobValues, source_choices
 
 # How much faster a rival must be, as the geometric mean over the forward pass and a training step.
 _ON_THE_SAME_TARGET, _ON_ANOTHER = 1.01, 1.05
 _TRAINING_CASE = "bench/backward"
+_OWN_WEIGHT = 2  # the first target gets this many times the tuning time of another
 
 
 @dataclass(frozen=True)
 class _Rival:
     module: PortModule
     reason: str  # a sentence for the user
+    parts: tuple[Schedule, ...] = ()  # with only some of its changes, in case it fails a check
+
+
+def can_tune_apart(module: PortModule, context: RunContext) -> bool:
+    """Whether the compiler wrote this port, and it has several kernels to tune."""
+    ours = module.schedule and not module.author and not context.request.experiment.values
+    return bool(ours) and tuning.has_several_kernels(context.program)
+
+
+def has_inference_kernels(context: RunContext) -> bool:
+    """Whether a port that can train has a kernel which no training step runs."""
+    trained = tuning.prefixes_run_in(context.program, _TRAINING_CASE)
+    forward = tuning.prefixes_run_in(context.program, context.capture.bench.name)
+    return bool(trained) and not set(forward) <= set(trained)
 
 
 def challenge(best: Evolved, given: ToEvolve, context: RunContext, seconds: float) -> Evolved:
@@ -47,15 +68,16 @@ def challenge(best: Evolved, given: ToEvolve, context: RunContext, seconds: floa
     contest = _Contest(best, context)
     try:
         rivals = contest.with_gradients(others) or contest.faster(others, seconds)
-        for rival in rivals:
+        for rival in contest.with_parts(rivals):
             try:
-                return _adopted(rival, best, given, context)
+                best = _adopted(rival, best, given, context)
+                break
             except FailureError as error:
                 note = f"A port for {rival.module.target} promised more, but failed: {error}"
                 contest.notes.append(note)
     except KeyboardInterrupt:
         context.interrupted = True
-    return best.model_copy(update={"notes": (*best.notes, *contest.notes)})
+    return best.model_copy(update={"notes": (*contest.notes, *best.notes)})
 
 
 class _Contest:
@@ -65,6 +87,7 @@ class _Contest:
         self._first, self._timing, self._context = best.module, best.timing, context
         self._program = context.program
         self._trains = self._has_gradients(self._first.target, self._first.schedule or Schedule())
+        self._known_ms: dict[tuple[str, bool], float] = {}  # by hash, and whether in training
         self.notes: list[str] = []
 
     def with_gradients(self, others: list[TargetName]) -> list[_Rival]:
@@ -81,21 +104,37 @@ class _Contest:
         """Return the rivals that are clearly faster, the fastest first."""
         if not self._timing:
             return []
-        entrants = [self._first.target, *others]
-        tuned = (self._tuned(target, seconds / len(entrants)) for target in entrants)
-        rivals = [each for each in tuned if each and each.sha256 != self._first.sha256]
+        rivals, share = [], seconds / (_OWN_WEIGHT + len(others))
+        for target in (self._first.target, *others):
+            if not self._context.interrupted:
+                weight = _OWN_WEIGHT if target == self._first.target else 1
+                rivals.append(self._tuned(target, share * weight))
+        return self._clearly_faster(rivals)
+
+    def with_parts(self, rivals: list[_Rival]) -> Iterator[_Rival]:
+        """Yield each rival and then, since it has failed, those of its parts that still gain."""
+        for rival in rivals:
+            yield rival
+            parts = [self._rival(rival.module.target, each) for each in rival.parts]
+            yield from self._clearly_faster(parts) if parts else ()
+
+    def _clearly_faster(self, entrants: list[_Rival | None]) -> list[_Rival]:
+        rivals = [each for each in entrants if each and each.module.sha256 != self._first.sha256]
         own = self._times(self._first) if rivals else []
-        if own[1:] == [math.inf]:
-            self.notes.append("The port's training step fails at the benchmark's size.")
-        gains = {each.sha256: self._gain(own, self._times(each), each.target) for each in rivals}
+        failing = "The port's training step fails at the benchmark's size."
+        if own[1:] == [math.inf] and failing not in self.notes:
+            self.notes.append(failing)
+        gains = [self._gain(own, self._times(each.module), each.module.target) for each in rivals]
         return [
-            _Rival(each, self._reason(each, gains[each.sha256]))
-            for each in sorted(rivals, key=lambda each: -gains[each.sha256])
-            if gains[each.sha256]
+            replace(each, reason=self._reason(each.module, gain))
+            for gain, each in sorted(zip(gains, rivals, strict=True), key=lambda pair: -pair[0])
+            if gain
         ]
 
     def _gain(self, own: list[float], theirs: list[float], target: TargetName) -> float:
         """Return how many times as fast a rival is, or 0 unless it is clearly faster."""
+        if own[1:] == theirs[1:] == [math.inf]:
+            own, theirs = own[:1], theirs[:1]
         if math.inf in theirs or own[0] == math.inf:
             return 0.0
         gain = float((math.prod(own) / math.prod(theirs)) ** (1 / len(own)))
@@ -121,11 +160,11 @@ class _Contest:
                 values |= config
         return replace(schedule, values=values)
 
-    def _choices(self, target: TargetName, training: bool) -> dict[str, launch_tuning.KnobValues]:
+    def _choices(self, target: TargetName, training: bool) -> dict[str, KnobValues]:
         described = self._timing.source_configs if self._timing else {}
         if training and any(name.endswith("num_warps") for name in self._knob_names(target)):
             described = self._training_configs | described
-        return launch_tuning.source_choices(self._program, target, described)
+        return source_choices(self._program, target, described)
 
     def _knob_names(self, target: TargetName) -> list[str]:
         return [knob.name for knob in build.backend(target).knobs(self._program)]
@@ -137,29 +176,81 @@ class _Contest:
         except FailureError:
             return {}
 
-    def _tuned(self, target: TargetName, seconds: float) -> PortModule | None:
-        training = self._trains and seconds > 0
-        schedule = self._start(target, training=training)
-        if not self._is_legal(target, schedule):
-            return None
-        if seconds > 0:
-            schedule = launch_tuning.tune_launches(
-                self._program,
-                target,
-                schedule,
-                lambda each: self._kernel_times(self._written(target, each), self._trains),
-                is_legal=functools.partial(self._is_legal, target),
-                autotuned=self._choices(target, training),
-                seconds=seconds,
+    def _tuned(self, target: TargetName, seconds: float) -> _Rival | None:
+        began, schedule = (
+            time.monotonic(),
+            self._start(target, training=self._trains and seconds > 0),
+        )
+        first = self._rival(target, schedule)
+        if not (first and seconds > 0):
+            return first
+        # If the training step cannot be timed, the forward kernels can still be tuned.
+        for training in dict.fromkeys((self._trains, False)):
+            left = max(seconds - (time.monotonic() - began), seconds / 2)
+            found = self._search(target, schedule, left, training=training)
+            if found and found.timed:
+                return self._best_of(found, target, training=training) or first
+            if not found or self._context.interrupted or found.stopped == "budget":
+                break
+        return first
+
+    def _search(
+        self, target: TargetName, start: Schedule, seconds: float, *, training: bool
+    ) -> TunedLaunches | None:
+        context, began = self._context, time.monotonic()
+        try:
+            options = LaunchOptions(
+                seconds,
+                training,
+                (context.capture.bench.name, *[_TRAINING_CASE] * training),
+                context.bench(target).shared_memory(),
+                autotuned=self._choices(target, self._trains),
+                recalled=self._recalled(target),
+                seed=context.request.seed,
             )
-        return self._written(target, schedule)
+            program = self._program if training else forward_only(self._program)
+            with search_devices.kernel_timer(context, target) as timer:
+                found = tuning.tune_launches(program, target, start, timer, options, self._progress)
+        except FailureError as error:
+            self.notes.append(f"The kernels for {target} could not be tuned: {error.failure}")
+            return None
+        context.interrupted |= found.stopped == "interrupted"
+        summary = wording.launch_search(found.tried, time.monotonic() - began, found.stopped)
+        self.notes.append(f"Tuned each kernel for {target} by itself: {summary}.")
+        self.notes += [f"While tuning for {target}: {each}" for each in found.problems]
+        return found
+
+    def _best_of(
+        self, found: TunedLaunches, target: TargetName, *, training: bool
+    ) -> _Rival | None:
+        """Return each kernel's best together, unless a round was faster as a whole."""
+        self._context.emit(Event("evolve", "started", "timing the tuned kernels together"))
+        for ran in sorted(found.timed, key=lambda ran: -ran.ms):  # a port's least time stays
+            self._known_ms[ran.sha256, training] = ran.ms
+        rival = self._rival(target, found.combined)
+        ms = self._ms(rival.module, training=training) if rival else math.inf
+        fastest = min(found.timed, key=lambda ran: ran.ms)
+        if fastest.ms * _ON_THE_SAME_TARGET < ms:
+            rival = self._rival(target, fastest.schedule)
+        return rival and replace(rival, parts=found.parts)
+
+    def _recalled(self, target: TargetName) -> list[KnobValues]:
+        context = self._context
+        if not self._timing or "memory" in context.request.experiment.without:
+            return []
+        known = context.db.known(context.capture.digest, target, self._timing.device)
+        earlier = (row.schedule for row in known if row.run_id != context.folder.id)
+        return [schedule.values for schedule in earlier if schedule]
+
+    def _progress(self, text: str) -> None:
+        self._context.emit(Event("evolve", "started", f"{text} (Ctrl-C delivers the best so far)"))
+
+    def _rival(self, target: TargetName, schedule: Schedule) -> _Rival | None:
+        module = self._written(target, schedule)
+        return _Rival(module, "") if module and self._is_legal(target, schedule) else None
 
     def _is_legal(self, target: TargetName, schedule: Schedule) -> bool:
         program, context = self._program, self._context
-        try:
-            build.emit(program, schedule, target)
-        except FailureError:
-            return False
         complete = build.completed(program, schedule, target)
         cases = (context.capture.bench.name, *[_TRAINING_CASE] * self._trains)
         needed = max(build.min_smem_bytes(program, complete, target, case) for case in cases)
@@ -181,19 +272,20 @@ class _Contest:
             self._context, code, target=target, schedule=schedule, mutation=mutation, parent=parent
         )
 
-    def _kernel_times(self, module: PortModule | None, training: bool) -> dict[str, float] | None:
-        if module is None:
-            return None
-        try:
-            bench = self._context.bench(module.target)
-            return bench.kernel_times(module.path, sha256=module.sha256, training=training)
-        except FailureError:
-            return None
+    def _ms(self, module: PortModule, *, training: bool) -> float:
+        """Return the milliseconds of a training step or of `forward`: infinite if it fails."""
+        key, bench = (module.sha256, training), self._context.bench(module.target)
+        if key not in self._known_ms:
+            try:
+                times = bench.kernel_times(module.path, sha256=module.sha256, training=training)
+            except FailureError:
+                times = {}
+            self._known_ms[key] = sum(times.values()) or math.inf
+        return self._known_ms[key]
 
     def _times(self, module: PortModule) -> list[float]:
         """Return the milliseconds of the forward pass, and of a training step if there is one."""
-        found = (self._kernel_times(module, each) for each in [False, True][: 1 + self._trains])
-        return [sum(times.values()) if times else math.inf for times in found]
+        return [self._ms(module, training=each) for each in [False, True][: 1 + self._trains]]
 
 
 def _adopted(rival: _Rival, best: Evolved, given: ToEvolve, context: RunContext) -> Evolved:
@@ -209,5 +301,6 @@ def _adopted(rival: _Rival, best: Evolved, given: ToEvolve, context: RunContext)
     modules.add_row(context, module)
     modules.record_passed(context, module, proof, timing)
     context.update_run("running", target=module.target)
-    checked = {"module": module, "proof": proof, "timing": timing}
+    checked: dict[str, object] = {"module": module, "proof": proof, "timing": timing}
+    checked |= {} if best.search else {"summary": rival.reason}
     return Evolved.model_validate(dict(best) | checked | {"notes": (*best.notes, rival.reason)})

@@ -15,7 +15,7 @@ from max_evol.graph.steps import capture, rivals, tpu
 from max_evol.graph.toolbox import agents_for
 from max_evol.tools.report import wording
 from max_evol.tools.report.result import DoomLoop, SearchSummary
-from max_evol.tools.search import islands, launch_tuning
+from max_evol.tools.search import islands
 from max_evol.tools.search.fleet import Fleet
 from max_evol.tools.search.loop import search
 from max_evol.tools.search.records import Candidate, SearchOptions, SearchOutcome
@@ -26,7 +26,7 @@ from max_evol.tools.verify.records import Numerics
 
 BUDGET_SECONDS = {"quick": 30.0, "full": 180.0}
 _WITH_A_MODEL = 5  # times as long, for one reply can take all of a quick search
-_FOR_KERNELS_APART = 0.5  # of the budget, in a port with several kernels
+_FOR_THE_WHOLE_PORT = 0.5  # of the budget, where both kinds of search run
 
 
 def benchmark(given: ToTime, context: RunContext) -> Timed:
@@ -74,9 +74,18 @@ def evolve(given: ToEvolve, context: RunContext) -> Evolved:
 
 
 def _on_a_gpu(given: ToEvolve, context: RunContext, seconds: float) -> Evolved:
-    by_kernel = given.module.schedule and launch_tuning.has_several_kernels(context.program)
-    apart = seconds * _FOR_KERNELS_APART if by_kernel else 0.0
-    best = _searched(given, context, seconds - apart)
+    """Search the whole port, or each kernel by itself where it has several.
+
+    Only the former can use more than one GPU, or tune a kernel that no training step runs.
+    """
+    apart = 0.0
+    if given.timing and not context.interrupted and rivals.can_tune_apart(given.module, context):
+        shared = context.workers.executor.capacity() > 1 or rivals.has_inference_kernels(context)
+        apart = seconds * (1 - _FOR_THE_WHOLE_PORT * shared)
+    if apart and apart == seconds:
+        best = _unchanged(given, "no kernel was faster with another config")
+    else:
+        best = _searched(given, context, seconds - apart)
     return (
         best if _was_interrupted(best, context) else rivals.challenge(best, given, context, apart)
     )
@@ -87,14 +96,19 @@ def _was_interrupted(best: Evolved, context: RunContext) -> bool:
     return context.interrupted or stopped == "interrupted"
 
 
-def _searched(given: ToEvolve, context: RunContext, seconds: float) -> Evolved:
-    unchanged = functools.partial(
-        Evolved,
+def _unchanged(given: ToEvolve, summary: str, notes: tuple[str, ...] = ()) -> Evolved:
+    return Evolved(
+        summary=summary,
         module=given.module,
         proof=given.proof,
         timing=given.timing,
         not_timed=given.not_timed,
+        notes=notes,
     )
+
+
+def _searched(given: ToEvolve, context: RunContext, seconds: float) -> Evolved:
+    unchanged = functools.partial(_unchanged, given)
     if context.request.effort == "none":
         return unchanged(summary="skipped: the effort is none")
     if given.timing is None:

@@ -1,7 +1,7 @@
 """The sentences that the terminal and the HTML report share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from max_evol.tools.bench.alternation import tied
 from max_evol.tools.bench.records import Measurement, Timing
@@ -82,6 +82,11 @@ def search(summary: SearchSummary) -> str:
     if summary.tie:
         return f"{text}; none beat the first port by more than the noise"
     return f"{text}; the first port took {summary.first_ms:.4g} ms" if summary.first_ms else text
+
+
+def launch_search(tried: Mapping[str, int], seconds: float, stopped: str) -> str:
+    verdicts = ", ".join(f"{number} {verdict}" for verdict, number in sorted(tried.items()))
+    return f"{verdicts or 'no candidate'} in {seconds:.0f} s, until {_STOPS.get(stopped, stopped)}"
 
 
 def rewrites(designs: Sequence[DesignReport]) -> str:

@@ -31,7 +31,7 @@ _GIB = 1 << 30
 # A compilation is given up at this many times the usual one, within these bounds in seconds.
 _SLOW_COMPILE, _COMPILE_SECONDS = 8, (15.0, 120.0)
 _LEAST_ROUND_SECONDS = 3.0
-_PROFILE_SECONDS = 10.0
+_PROFILE_SECONDS = 15.0
 _LADDER_RUN_SECONDS = 90.0  # a hung check shares the card with the timings for this long
 
 
@@ -117,7 +117,9 @@ class DeviceMeasurer:
                 worker=ladder.worker,
                 patience=patience,
             )
-        self._durations.append(time.monotonic() - began)
+        if module.sha256 not in self._timed_on:  # or it needed no compiling
+            self._durations.append(time.monotonic() - began)
+        self._timed_on[module.sha256] = ladder
         return times
 
     def check(self, code: str) -> None:
@@ -164,6 +166,8 @@ class DeviceMeasurer:
         with self._lock:
             suited = (one for one in reversed(self._idle) if (one in self._checkers) == checking)
             ladder = next(suited, self._idle[-1])  # the last to be used is the warmest
+            if not checking and (home := self._timed_on.get(module.sha256)) in self._idle:
+                ladder = home or ladder  # which has compiled it already
             self._idle.remove(ladder)
         try:
             yield ladder, module

@@ -14,7 +14,7 @@ _UNBUILT = ("on_chip_memory", "illegal_tile", "unsupported", "compile")
 
 @dataclass
 class Evidence:
-    """Each genome is in one of the last three, oldest first, or in none if it teaches nothing."""
+    """Each genome is in one of the last four, oldest first, or in none if it teaches nothing."""
 
     knobs: Sequence[Knob]
     seen: set[Genome] = field(default_factory=set)  # all that must not be proposed again
@@ -22,6 +22,7 @@ class Evidence:
     # The best schedule is often next to one that cannot be built, so these do not count as slow.
     unbuilt: list[Genome] = field(default_factory=list)
     pending: list[Genome] = field(default_factory=list)  # on the device now
+    twins: dict[Genome, Genome] = field(default_factory=dict)  # whose module each one repeats
 
     def fastest_first(self) -> list[Genome]:
         timed = (genome for genome, ms in self.ms.items() if ms < math.inf)
@@ -35,9 +36,9 @@ class Evidence:
 
 
 def evidence_in(history: SearchHistory) -> Evidence:
-    """Gather a search's evidence. A duplicate has the time of the module that it repeats."""
+    """Gather what a search's history shows."""
     evidence, recorded = Evidence(history.knobs, history.seen), set()
-    timed = {row.sha256: row.latency_ms for row in history.contenders()}
+    timed = {row.key: row.latency_ms for row in history.contenders()}
     # The knobs describe the first module, and not a rewrite that release 0.1.0 has stored.
     for row in history.rows:
         if not (row.key == history.start.key or (row.schedule and history.is_in_space(row))):
@@ -45,7 +46,10 @@ def evidence_in(history: SearchHistory) -> Evidence:
         recorded.add(genome := history.genome(row))
         if row.verdict == "pruned":
             evidence.unbuilt.append(genome)
-        elif ms := timed.get(row.sha256):
+        elif row.verdict == "duplicate":
+            if original := history.modules.get(row.sha256):
+                evidence.twins[genome] = original
+        elif ms := timed.get(row.key):
             evidence.ms[genome] = ms
         elif row.failure:
             evidence.add_failure(genome, row.failure)

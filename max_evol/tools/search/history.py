@@ -40,7 +40,8 @@ class SearchHistory:
         self._lineage = self._ancestors(start)
         # Both also hold what is on the device now.
         self.seen = {self.genome(row) for row in self._rows.values() if self.is_in_space(row)}
-        self.modules = {row.sha256 for row in self._rows.values()}
+        originals = (row for row in self._rows.values() if row.verdict != "duplicate")
+        self.modules = {row.sha256: self.genome(row) for row in originals}
 
     def __getitem__(self, key: str) -> Candidate:
         return self._rows[key]

@@ -43,7 +43,7 @@ def build_or_prune(
     candidate = replace(candidate, sha256=sha256(code))
     if candidate.sha256 in history.modules:
         return replace(candidate, verdict="duplicate"), None
-    history.modules.add(candidate.sha256)
+    history.modules[candidate.sha256] = proposal.content
     return candidate, code
 
 
@@ -54,18 +54,23 @@ def with_archive_cell(candidate: Candidate, space: Space, history: SearchHistory
     return replace(candidate, tile_volume=volume, cell=cell)
 
 
+def why_too_large(needed: int, volume: int, first_volume: int, limit: int) -> str | None:
+    """Say why a schedule cannot fit on a chip with `limit` bytes of shared memory, if so."""
+    if needed > limit:
+        return f"needs at least {needed:,} bytes of shared memory, and the card has {limit:,}"
+    if volume > max(_MOST_VOLUME * limit, first_volume):
+        return f"its tiles hold {volume:,} bytes, far more than fits on chip"
+    return None
+
+
 def _check_memory(candidate: Candidate, needed: int, history: SearchHistory, limit: int) -> None:
     """Raise FailureError if the candidate cannot fit on chip."""
-    volume = candidate.tile_volume or 0
-    if needed > limit:
-        message = f"needs at least {needed:,} bytes of shared memory, and the card has {limit:,}"
-    elif volume > max(_MOST_VOLUME * limit, history.start.tile_volume or 0):
-        message = f"its tiles hold {volume:,} bytes, far more than fits on chip"
-    elif smaller := _smaller_overflow(candidate, history):
+    volumes = candidate.tile_volume or 0, history.start.tile_volume or 0
+    message = why_too_large(needed, *volumes, limit)
+    if not message and (smaller := _smaller_overflow(candidate, history)):
         message = f"candidate {smaller.key} overflowed, and this one is only larger"
-    else:
-        return
-    raise FailureError(Failure("evolve", "on_chip_memory", message))
+    if message:
+        raise FailureError(Failure("evolve", "on_chip_memory", message))
 
 
 def _smaller_overflow(candidate: Candidate, history: SearchHistory) -> Candidate | None:

@@ -11,7 +11,7 @@ from max_evol.compiler.analysis.cost import WorkCount
 from max_evol.compiler.ir.program import Program
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.schedule import Knob, Schedule, TargetName
-from max_evol.tools.search.launch_tuning import source_choices
+from max_evol.tools.search.source_configs import source_choices
 
 
 class Space(Protocol):

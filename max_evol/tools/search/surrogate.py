@@ -42,7 +42,20 @@ def most_promising(children: Sequence[Genome], evidence: Evidence) -> Genome:
     gain = _expected_improvement(mean - scores.max(), std)
     weights, _ = _posterior(np.vstack([refused, timed[:_FASTEST]]), asked)
     risk = weights[:, : len(refused)].sum(axis=1)
-    return children[int(np.argmax(gain * (1 - risk.clip(0, 0.98)) ** _CAUTION))]
+    gain *= (1 - risk.clip(0, 0.98)) ** _CAUTION * _novelty(children, [*known, *pending], evidence)
+    return children[int(np.argmax(gain))]
+
+
+def _novelty(children: Sequence[Genome], known: Sequence[Genome], evidence: Evidence) -> np.ndarray:
+    """Return each child's chance of being a new module, and not a known one with idle knobs moved.
+
+    A knob that has been idle once may matter elsewhere, so it is never ruled out.
+    """
+    if not evidence.twins:
+        return np.ones(len(children))
+    idle = (np.array(list(evidence.twins)) != np.array(list(evidence.twins.values()))).sum(axis=0)
+    moved = np.array(children)[:, None] != np.array(known)[None]
+    return np.asarray((moved / (1 + idle) ** 2).max(axis=2).min(axis=1))
 
 
 def _steps(knobs: Sequence[Knob], genomes: Sequence[Genome]) -> np.ndarray:

@@ -47,7 +47,7 @@ def test_recalled_values_that_are_no_longer_allowed_take_the_default():
     assert repr(fitted) == repr(genomes.from_values(KNOBS, {"n": 64, "specialise": True}))
 
 
-def test_the_evidence_tells_slow_from_unbuilt_and_times_a_duplicate(db):
+def test_the_evidence_tells_slow_from_unbuilt_and_knows_a_duplicate(db):
     start = first_port(db, Space(), SimulatedMeasurer())
     history = SearchHistory(db, start, KNOBS, None)
 
@@ -61,10 +61,12 @@ def test_the_evidence_tells_slow_from_unbuilt_and_times_a_duplicate(db):
         child(start, 256, 0, **failed("on_chip_memory")),
     ):
         history.record(row)
+    history.modules["a"] = original = genomes.from_values(KNOBS, {"m": 16})
     history.seen.add(running := genomes.from_values(KNOBS, {"n": 64}))
     evidence = evidence_in(history)
     times = {genome[0]: ms for genome, ms in evidence.ms.items()}
-    assert times == {32: start.latency_ms, 16: 2.0, 64: 2.0, 128: math.inf}
+    assert times == {32: start.latency_ms, 16: 2.0, 128: math.inf}
+    assert evidence.twins == {genomes.from_values(KNOBS, {"m": 64}): original}
     assert ([genome[0] for genome in evidence.unbuilt], evidence.pending) == ([256], [running])
 
 
@@ -75,6 +77,13 @@ def test_the_surrogate_follows_a_slope_and_keeps_away_from_what_is_running():
     for running, other in (((1, 2), (5, 3)), ((5, 2), (1, 3))):
         level = Evidence(knobs, ms={(3, 3): 1.0}, pending=[running])
         assert most_promising([(1, 3), (5, 3)], level) == other
+
+
+def test_the_surrogate_passes_over_a_knob_that_changed_nothing():
+    knobs = [Knob(name, "tile", 2, (1, 2, 3)) for name in "ab"]
+    for twin, other in (((3, 2), (2, 1)), ((2, 3), (1, 2))):
+        evidence = Evidence(knobs, ms={(2, 2): 1.0}, twins={twin: (2, 2)})
+        assert most_promising([(1, 2), (2, 1)], evidence) == other
 
 
 def test_a_cell_is_a_tile_volume_and_a_structure():

@@ -25,9 +25,11 @@ def build_or_prune(
     """
     start = history.start
     history.seen.add(proposal.content)
-    # What the debugger mended in the first port, its addressing say, stays mended.
-    values = genomes.to_values(space.knobs, proposal.content)
-    schedule = replace(start.schedule or Schedule(), values=values)
+    # What the debugger mended in the first port, its addressing say, stays mended. So do the
+    # values of knobs that this search does not vary, such as a backward kernel's.
+    first = start.schedule or Schedule()
+    values = first.values | genomes.to_values(space.knobs, proposal.content)
+    schedule = replace(first, values=values)
     candidate = Candidate(
         start.run_id, "", schedule, proposal.mutation, proposal.parent,
         device=start.device, versions=start.versions,

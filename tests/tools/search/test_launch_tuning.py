@@ -116,7 +116,8 @@ def test_a_disturbed_first_timing_flatters_no_candidate():
         start = {name: 1.0 + (len(timer.runs) == 1) for name in formula(values)}
         return start if values == timer.runs[0] else dict.fromkeys(start, 1.2)
 
-    assert set(bests(tuned(timer := Timer(times=times))[0]).values()) == {(16, 1)}
+    timer = Timer(times=times)
+    assert set(bests(tuned(timer)[0]).values()) == {(16, 1)}
 
 
 def test_rounds_compile_side_by_side():

@@ -306,11 +306,12 @@ def test_a_later_run_starts_from_what_is_known_of_the_kernel(db):
 
 def test_children_keep_what_the_debugger_mended(db):
     space, measurer = Space(), SimulatedMeasurer()
-    start = replace(first_port(db, space, measurer), schedule=Schedule({}, "flat", True))
+    start = replace(first_port(db, space, measurer), schedule=Schedule({"x": 1}, "flat", True))
     db.record(start)
     search(space, measurer, db, start, SearchOptions(600, candidates=10))
     children = db.candidates("run")[2:]
     assert {(c.schedule.addressing, c.schedule.wide_integers) for c in children} == {("flat", True)}
+    assert all(child.schedule.values["x"] == 1 for child in children)
 
 
 def test_losing_the_device_is_no_fault_of_a_candidate(db):

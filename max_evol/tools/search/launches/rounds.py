@@ -125,7 +125,7 @@ class Rounds:
     def _reason_to_begin_none(self, seconds_left: float) -> StopReason | None:
         if self._retries and not self._retries[0]:
             return None
-        if seconds_left < statistics.median(self._durations[-20:] or [0]) * self._can_compare():
+        if self._can_compare() and seconds_left < statistics.median(self._durations[-20:]):
             return "budget"
         if self.count - self._last_gain > _PATIENCE:
             return "stalled"

@@ -63,7 +63,7 @@ def tune_launches(
     """Search from `start`. After Ctrl-C or the loss of the device, return what has been found."""
     began = time.monotonic()
     start = replace(start, values=start.values | build.completed(program, start, target).values)
-    seeds, searches = build.backend(target).seeds(program), []
+    seeds, searches = build.backend(target).seeds(program), list[KernelSearch]()
     for prefix in prefixes_run_in(program, options.cases[-1]):
         space = KernelSpace(program, target, start, prefix, options.cases, options.shared_memory)
         own = [] if prefix in options.autotuned else seeds

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from max_evol.compat import torch_cuda, triton_driver
+from max_evol.compat import torch_compiler, torch_cuda, torch_generators, triton_driver
 from max_evol.compat.torch_cuda import CUDA_DEVICE, is_users_frame, names_cuda
 
 _PROPERTIES = SimpleNamespace(
@@ -49,9 +49,15 @@ def has_gpu() -> bool:
     return bool(_really_available())
 
 
-def on_device() -> contextlib.AbstractContextManager[None]:
-    """Return the context for host code with real tensors: the GPU, or else the pretence of one."""
-    return contextlib.nullcontext() if has_gpu() else pretend_cuda()
+@contextlib.contextmanager
+def on_device() -> Iterator[None]:
+    """Run host code with real tensors where it can be watched: on the GPU, or a pretended one."""
+    with (
+        contextlib.nullcontext() if has_gpu() else pretend_cuda(),
+        torch_compiler.uncompiled(),
+        torch_generators.drawn_states(has_gpu()),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ from max_evol.capture.recordings import (
     Recording,
 )
 from max_evol.capture.skipping import MAX_LAUNCH_WORK, LaunchSkipper
-from max_evol.compat import torch_autograd, torch_library, triton_runtime
+from max_evol.compat import torch_autograd, torch_compiler, torch_library, triton_runtime
 from max_evol.failure import FailureError
 
 _NOT_LIBRARY = ("test_*.py", "*_test.py", "conftest.py")
@@ -72,7 +72,9 @@ class LibraryRecorder:
         stack = contextlib.ExitStack()
         triton_runtime.disable_interpreter()
         torch_autograd.function_apply()
-        if not has_gpu():
+        if has_gpu():
+            stack.enter_context(torch_compiler.uncompiled())
+        else:
             torch_library.watch()
             stack.enter_context(on_device())
             stack.enter_context(CustomOperators())

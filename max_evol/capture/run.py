@@ -137,7 +137,10 @@ def _check(example: ReferenceRun) -> None:
         message = "the source returns no data and writes to no argument: there is nothing to check"
         raise refusal("source", message, file)
     if all(key in example.undefined and example.undefined[key].all() for key in outputs):
-        message = "every output comes from uninitialised memory, or from programs that race"
+        message = (
+            "every output changes from run to run: it comes from uninitialised memory, from "
+            "programs that race, or from a seed such as the time, which you can pass in"
+        )
         raise refusal("source", message, file)
 
 

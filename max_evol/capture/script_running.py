@@ -1,5 +1,6 @@
 """Runs a file that is no case file: as a script, a module of `torch.compile`, or tests."""
 
+import contextlib
 import inspect
 import re
 import sys
@@ -30,17 +31,19 @@ def run_script(path: Path, text: str, recorder: CallRecorder) -> None:
 
 
 def _run_file(path: Path, text: str, recorder: CallRecorder) -> None:
+    is_tested = False
     try:
         module = importing.import_file(path, text)
         if (args := torch_inductor.example_arguments(module)) is not None:
             recorder.run(_generated_call(module, text, args))
             return
-        importing.run_main(module, text)
+        is_tested = path.suffix == ".py" and pytest_files.has_tests(module)
+        with pytest_files.without_runners() if is_tested else contextlib.nullcontext():
+            importing.run_main(module, text)
     except SystemExit as ended:
-        if ended.code or not recorder.launched:
+        if ended.code or not (recorder.launched or is_tested):
             raise
-        return
-    if recorder.calls or path.suffix != ".py" or not pytest_files.has_tests(module):
+    if recorder.calls or not is_tested:
         return
     errors, skips = pytest_files.run_tests(module, sys.argv[1:], recorder)
     if errors:

@@ -57,7 +57,6 @@ _ANSWERS: dict[str, object] = {
     "max_memory_allocated": 0,
     "memory_reserved": 0,
     "max_memory_reserved": 0,
-    "get_rng_state": torch.zeros(16, dtype=torch.uint8, device="cpu"),  # a seed and an offset
     "set_rng_state": None,
     "set_stream": None,
 }

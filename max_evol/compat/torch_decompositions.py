@@ -20,13 +20,14 @@ _PREFIXED = {"special_": _refs.special, "linalg_": _refs.linalg}
 def decompositions(name: str) -> list[Callable[..., Any]]:
     """Return the definitions of an operation, by the name that `__torch_function__` sees."""
     _skip_dynamo()
-    name = name.lstrip("_")
+    exact, name = name, name.lstrip("_")
     places = [(_refs, name), (_refs.nn.functional, name)]
     places += [(m, name.removeprefix(p)) for p, m in _PREFIXED.items() if name.startswith(p)]
     found = [getattr(module, own, None) for module, own in places]
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if packet is not None and "default" in packet.overloads():
-        found.append(decomposition_table.get(packet.default))
+    spellings = (each for each in (exact, name) if each.isidentifier() and each[:2] != "__")
+    packet = next(filter(None, (getattr(torch.ops.aten, each, None) for each in spellings)), None)
+    overloads = {"default", "Tensor", "vec"} & {*packet.overloads()} if packet is not None else ()
+    found += [decomposition_table.get(getattr(packet, each)) for each in sorted(overloads)[::-1]]
     return [function for function in dict.fromkeys(found) if inspect.isfunction(function)]
 
 

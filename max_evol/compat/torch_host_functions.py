@@ -12,7 +12,9 @@ import torch
 INTEGER_DRAWS = (
     *((random, name) for name in ("randint", "randrange", "getrandbits")),
     (np.random, "randint"),
+    *((module, "initial_seed") for module in (torch, torch.random, torch.cuda)),
 )
+_SEED = 1234567  # what a launcher is told that PyTorch was seeded with
 
 type _Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -28,5 +30,6 @@ def around_integer_draws(wrap: _Wrap) -> Iterator[None]:
     own = {random: random.Random(0), np.random: np.random.RandomState(0)}
     with contextlib.ExitStack() as stack:
         for module, name in INTEGER_DRAWS:
-            stack.enter_context(mock.patch.object(module, name, wrap(getattr(own[module], name))))
+            draw = getattr(own[module], name) if module in own else lambda: _SEED
+            stack.enter_context(mock.patch.object(module, name, wrap(draw)))
         yield

@@ -38,10 +38,12 @@ class StandIn:
     """A compiled kernel, for launchers that size their grid by its use of registers."""
 
     n_regs, n_spills = 32, 0
-    metadata = SimpleNamespace(shared=1024)
+    metadata = SimpleNamespace(shared=1024, num_warps=4, num_stages=3)
+    name = "kernel"
 
     def __init__(self, function: Any, kwargs: dict[str, Any]) -> None:
         self._function, self._kwargs = function, kwargs
+        self.asm = dict.fromkeys(("ttir", "ttgir", "llir", "ptx", "sass"), "")
 
     def _init_handles(self) -> None:
         return None

@@ -512,3 +512,47 @@ def test_a_launcher_that_cannot_be_traced_costs_no_other(write, tmp_path, monkey
     program = trace(run.capture(parse_source(str(write(KERNEL, text))), str(tmp_path), 1))
     assert {function.name for function in program.functions} == {"scaled", "negated"}
     assert program.notes[0].startswith("The script's choosy is not ported")
+
+
+@pytest.mark.parametrize(
+    ("seed", "keyword", "given"),
+    [
+        ("torch.cuda.default_generators[0].get_state().view(torch.int64)[0]", "view", [3, 0]),
+        ("torch.cuda.get_rng_state().clone().view(torch.int64)[1]", "view", [0, 3]),
+        ("torch.initial_seed()", "seed", 3),
+    ],
+)
+def test_a_seed_from_pytorchs_generator_is_no_constant(
+    write, tmp_path, monkeypatch, seed, keyword, given
+):
+    monkeypatch.setattr(CaseCollector, "collect", lambda collector, _: collector.own_calls())
+    path = write(KERNEL, f"def seeded(x):\n    return scaled(x, int({seed}))\n")
+    captured = run.capture(parse_source(f"{path}:seeded", ["f32[20]"]), str(tmp_path), 1)
+    (name,) = (value.name for value in captured.cases[0].host_values if keyword in value.name)
+    assert (harness.ported(trace(captured)).seeded(X, **{name: np.array(given)}) == 3 * X).all()
+
+
+def test_a_file_that_starts_its_own_test_runner(port, write):
+    text = """
+    import sys, unittest
+
+    class Scaled(unittest.TestCase):
+        def test_it(self):
+            scaled(torch.randn(20))
+
+    if __name__ == "__main__":
+        sys.exit(unittest.main())
+    """
+    assert shapes(port(write(KERNEL, text))) == [(20,)]
+
+
+@pytest.mark.slow
+def test_a_compiled_launcher_of_aten_overloads(port, write):
+    text = """
+    @torch.compile(fullgraph=True)
+    def summed(x):
+        return scaled(torch.ops.aten.sum.dim_IntList(torch.ops.aten.add.Tensor(x, x), [1]))
+
+    summed(torch.randn(20, 3))
+    """
+    assert (port(write(KERNEL, text)).summed(X[:, None]) == 4 * X).all()

@@ -173,6 +173,8 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise decomposition.unsupported(f"prims.{name}")
     if name == "where" and "Tensor" in function.__qualname__:
         name = "Tensor.where"
+    if torch_tracing.operator_name(function).startswith("aten::"):
+        name = name.partition(".")[0]  # a row takes the arguments of every overload
     return dispatch(name.removesuffix(".default"), args, kwargs)
 
 

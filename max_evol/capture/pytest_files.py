@@ -1,10 +1,8 @@
 """Runs the tests of a source under pytest, with their parameters and fixtures."""
 
-import contextlib
 import itertools
 import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,15 +22,6 @@ def has_tests(module: ModuleType) -> bool:
     own = (v for v in vars(module).values() if getattr(v, "__module__", None) == module.__name__)
     kinds = (kind for value in own for kind in getattr(value, "__mro__", [value]))
     return any(getattr(kind, "__name__", "").startswith(("test", "Test")) for kind in kinds)
-
-
-@contextlib.contextmanager
-def without_runners() -> Iterator[None]:
-    """Make a file's own call of a test runner do nothing, since `run_tests` follows."""
-    with contextlib.ExitStack() as stack:
-        for name in {"unittest", "pytest"} & sys.modules.keys():
-            stack.enter_context(mock.patch(f"{name}.main", lambda *args, **kwargs: 0))
-        yield
 
 
 def run_tests(

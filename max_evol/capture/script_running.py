@@ -12,7 +12,7 @@ from max_evol.capture import importing, pytest_files
 from max_evol.capture.frames import FrameCall
 from max_evol.capture.script import CallRecorder
 from max_evol.capture.spec import refusal
-from max_evol.compat import torch_inductor, triton_runtime
+from max_evol.compat import pytest_main, torch_inductor, triton_runtime
 from max_evol.failure import FailureError
 
 
@@ -38,7 +38,7 @@ def _run_file(path: Path, text: str, recorder: CallRecorder) -> None:
             recorder.run(_generated_call(module, text, args))
             return
         is_tested = path.suffix == ".py" and pytest_files.has_tests(module)
-        with pytest_files.without_runners() if is_tested else contextlib.nullcontext():
+        with pytest_main.without_runners() if is_tested else contextlib.nullcontext():
             importing.run_main(module, text)
     except SystemExit as ended:
         if ended.code or not (recorder.launched or is_tested):

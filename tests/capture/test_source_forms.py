@@ -515,20 +515,18 @@ def test_a_launcher_that_cannot_be_traced_costs_no_other(write, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("seed", "keyword", "given"),
+    ("seed", "given"),
     [
-        ("torch.cuda.default_generators[0].get_state().view(torch.int64)[0]", "view", [3, 0]),
-        ("torch.cuda.get_rng_state().clone().view(torch.int64)[1]", "view", [0, 3]),
-        ("torch.initial_seed()", "seed", 3),
+        ("torch.cuda.default_generators[0].get_state().view(torch.int64)[0]", [3, 0]),
+        ("torch.cuda.get_rng_state().clone().view(torch.int64)[1]", [0, 3]),
+        ("torch.initial_seed()", 3),
     ],
 )
-def test_a_seed_from_pytorchs_generator_is_no_constant(
-    write, tmp_path, monkeypatch, seed, keyword, given
-):
+def test_a_seed_from_pytorchs_generator_is_no_constant(write, tmp_path, monkeypatch, seed, given):
     monkeypatch.setattr(CaseCollector, "collect", lambda collector, _: collector.own_calls())
     path = write(KERNEL, f"def seeded(x):\n    return scaled(x, int({seed}))\n")
     captured = run.capture(parse_source(f"{path}:seeded", ["f32[20]"]), str(tmp_path), 1)
-    (name,) = (value.name for value in captured.cases[0].host_values if keyword in value.name)
+    (name,) = (value.name for value in captured.cases[0].host_values if value.name[:7] == "random_")
     assert (harness.ported(trace(captured)).seeded(X, **{name: np.array(given)}) == 3 * X).all()
 
 

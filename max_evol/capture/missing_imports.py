@@ -76,9 +76,10 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         real = {path.name.partition(".")[0] for folder in folders for path in folder.iterdir()}
 
         def attribute(name: str) -> _Skipped:
-            if name in real:  # `from package import name` then imports it
+            # `from package import name` then imports a real module.
+            if name in real or name.startswith("__"):
                 raise AttributeError(name)
-            return getattr(_Skipped(module.__name__), name)
+            return _Skipped(f"{module.__name__}.{name}")
 
         vars(module)["__getattr__"] = attribute
 

@@ -450,7 +450,7 @@ def test_a_packages_init_can_be_skipped_and_its_modules_kept(port, write, tmp_pa
     (tmp_path / "fussy").mkdir()
     (tmp_path / "fussy/__init__.py").write_text("raise OSError('no driver')")
     (tmp_path / "fussy/sizes.py").write_text("SCALE = 3.0")
-    uses = "from . import sizes, Layer\ndef tripled(x):\n    return scaled(x, sizes.SCALE)\n"
+    uses = "from . import sizes, _C\ndef tripled(x):\n    return scaled(x, sizes.SCALE)\n"
     source = f"{write(KERNEL, uses, name='fussy/ops.py')}:tripled"
     with pytest.raises(FailureError, match=r"no driver. .* --skip-import fussy.__init__$"):
         port(source, "f32[20]")

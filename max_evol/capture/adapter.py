@@ -115,19 +115,23 @@ def adapted(
     if not originals and positional == len(names):
         return launcher
     signature = _signature(launcher, names)
+    # A port need not take the launcher's other parameters. If it does, cases check them by name.
+    others = (p for p in signature_of(launcher).parameters.values() if p.name not in names)
+    further = [p.replace(kind=p.KEYWORD_ONLY) for p in others if p.default is not p.empty]
 
     def forward(*args: Any, **kwargs: Any) -> Any:
+        extra = {each.name: kwargs.pop(each.name) for each in further if each.name in kwargs}
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         made: list[tuple[Any, dict[str, Any]]] = []
         values = _restored(bound.args, (), originals, made)
         named = dict(zip(names[positional:], values[positional:], strict=True))
-        result = launcher(*values[:positional], **named)
+        result = launcher(*values[:positional], **named, **extra)
         for value, fields in made:
             _refuse_if_assigned(value, fields)
         return result
 
-    vars(forward)["__signature__"] = signature
+    vars(forward).update(__signature__=signature, further_parameters=further)
     return forward
 
 

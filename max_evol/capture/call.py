@@ -26,6 +26,7 @@ class CallInputs:
     parameters: dict[str, torch.Tensor]
     result_keys: tuple[str, ...] = ()  # given, they ask for the backward pass too
     unit_cotangents: bool = False  # ones, as `loss.backward()` gives, in place of random numbers
+    cotangent_scale: float = 1.0  # of those random numbers
     aliases: tuple[tuple[int, int], ...] = ()  # positions among the tensors that get one copy
 
     def tensors(self) -> list[torch.Tensor]:
@@ -86,7 +87,12 @@ def call(loaded: Loaded, inputs: CallInputs, launches: Launches) -> CallResult:
             run = functools.partial(call_source, loaded.call)
             learned = loaded.parameters
             returned, cotangents = gradients.differentiate(
-                run, args, learned, inputs.result_keys, inputs.unit_cotangents
+                run,
+                args,
+                learned,
+                inputs.result_keys,
+                inputs.unit_cotangents,
+                inputs.cotangent_scale,
             )
         else:
             returned = call_source(loaded.call, args)

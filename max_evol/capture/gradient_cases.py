@@ -10,6 +10,8 @@ from max_evol.capture.input_validity import RejectedError, ValidityCheck
 from max_evol.capture.reference import ReferenceRun, required
 
 _TRACED_SIZES = 2  # beside the example. The backward pass at the others checks a port only
+# For a guard on the incoming gradient, such as a clip.
+_COTANGENT_SCALES = {"steep": 2.0**6, "steeper": 2.0**16, "flat": 2.0**-24}
 
 
 def collect(kept: CaseSet, sized: list[KeptCall], base: KeptCall, others: list[KeptCall]) -> None:
@@ -84,6 +86,16 @@ def _at_values(kept: CaseSet, base: KeptCall) -> None:
         kept.keep(f"gradient_backward{number}", "special", run, forward=base.case)
         for number, run in enumerate(GuardSearch(base.run, kept.reached()).found(), 1)
     ]
+    for name, scale in _COTANGENT_SCALES.items():
+        if any(
+            guard.loads and {*guard.sides.values()} - kept.reached() for guard in base.run.guards
+        ):
+            checks = (
+                input_validity.reaching_beyond(kept.reached()),
+                *input_validity.SPECIAL_GRADIENT,
+            )
+            inputs = [replace(base.run.inputs, cotangent_scale=scale)]
+            kept.keep_first(f"gradient_{name}", "probe", base.run, inputs, checks, base.case)
     unusual = [each.run for each in (*searched, *found) if each]
     for name, run in scalars.deciding(base.run, unusual, kept.reached(), scaled_already=False):
         if all(case.name != f"gradient_{name}" for case in kept.cases):

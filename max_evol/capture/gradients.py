@@ -19,6 +19,7 @@ def differentiate(
     parameters: Tensors,
     keys: tuple[str, ...],
     ones: bool,
+    scale: float = 1.0,
 ) -> tuple[Tensors, Tensors]:
     """Return the results and the gradients by name, and the cotangents by the key of their result.
 
@@ -42,7 +43,7 @@ def differentiate(
         cotangents = {
             key: torch.ones_like(result, memory_format=torch.contiguous_format)
             if ones
-            else _drawn(result, seed)
+            else _drawn(result, seed) * scale
             for seed, (key, result) in enumerate(results.items(), first)
         }
         # A backward pass may reuse the memory of either.

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from max_evol.capture import replay, run
+from max_evol.capture import data, replay, run
 from max_evol.capture.call import CallInputs
 from max_evol.capture.load import load
 from max_evol.capture.records import Source
@@ -49,3 +50,9 @@ def test_a_case_shows_the_fault(captured, tmp_path, fault):
     assert old in SOURCE.read_text()
     (tmp_path / "edited.py").write_text(SOURCE.read_text().replace(old, new))
     assert next(failing(captured, tmp_path / "edited.py"), None)
+
+
+def test_a_clip_of_the_incoming_gradient_is_passed_on_both_sides(captured):
+    (case,) = (case for case in captured.extents if case.name == "gradient_steep")
+    gradient = data.load(case.reference_file)[outputs.labelled(case)["output['grad_arg0']"].key]
+    assert (np.min(gradient), np.max(gradient)) == (-20, 30)

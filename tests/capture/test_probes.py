@@ -38,6 +38,15 @@ def test_each_plain_argument_gets_another_value_where_that_changes_the_result(ca
     }
 
 
+def test_a_default_is_varied_beside_a_keyword_that_is_given(capture, write):
+    launcher = """
+    def scaled(x, times=2.0, *, plus=1.0):
+        return launch(x) * times + plus
+    """
+    captured = capture(f"{write(rows(), launcher)}:scaled", "f32[6,40]", "plus=3.0")
+    assert named(captured)["argument_times"].kwargs["times"].value == 1.5
+
+
 def test_a_limit_in_the_launcher_is_passed(capture, write):
     captured = capture(write(rows(), model(forward="launch(args[0].clamp(max=5e4))")))
     assert any((given(case) > 5e4).any() for case in captured.cases if "guard" in case.name)

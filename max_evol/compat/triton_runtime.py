@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 import triton.language as tl
 import triton.testing
@@ -57,6 +58,20 @@ class StandIn:
         return launch
 
 
+def as_pointer(value: Any) -> Any:
+    """Return the tensor behind a library's own object with a `data_ptr`, which Triton takes too."""
+    is_own = type(value).__module__.partition(".")[0] not in ("torch", "triton", "max_evol")
+    if not (is_own and hasattr(type(value), "data_ptr")) or isinstance(value, torch.Tensor):
+        return value
+    for held in filter(torch.is_tensor, getattr(value, "__dict__", {}).values()):
+        if held.data_ptr() == value.data_ptr():
+            return held if held.dtype == value.dtype else TensorWrapper(held, value.dtype)
+    raise TypeError(
+        f"this {type(value).__name__} does not start where a tensor of its own does: "
+        "pass the kernel a view of the tensor"
+    )
+
+
 def place_of(function: Any) -> tuple[str, int]:
     """Return a jit function's file, and the line of its `def`, which is below any decorators."""
     lines = enumerate(function.raw_src, function.starting_line_number)
@@ -78,8 +93,13 @@ def disable_interpreter() -> None:
 @contextlib.contextmanager
 def replacing_launches(run: Callable[..., object], tune: Callable[..., object]) -> Iterator[None]:
     """Call `run` in the place of a jit function's `run` method, and `tune` of an autotuner's."""
+
+    def on_tensors(function: Any, *args: Any, **kwargs: Any) -> object:
+        named = {name: as_pointer(value) for name, value in kwargs.items()}
+        return run(function, *map(as_pointer, args), **named)
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(JITFunction, "run", run))
+        stack.enter_context(mock.patch.object(JITFunction, "run", on_tensors))
         # A library's own autotuner would time its configs, and may store what it finds.
         for tuner in _with_own_run(autotuner.Autotuner):
             stack.enter_context(mock.patch.object(tuner, "run", tune))

@@ -554,3 +554,20 @@ def test_a_compiled_launcher_of_aten_overloads(port, write):
     summed(torch.randn(20, 3))
     """
     assert (port(write(KERNEL, text)).summed(X[:, None]) == 4 * X).all()
+
+
+def test_a_librarys_own_object_stands_for_its_tensor(port, write):
+    text = """
+    class Buffer:
+        def __init__(self, tensor):
+            self.other, self.held, self.dtype = torch.ones(20), tensor, tensor.dtype
+
+        def data_ptr(self):
+            return self.held.data_ptr()
+
+    def tail(x):
+        out = torch.empty_like(x[4:])
+        kernel[(1,)](Buffer(x[4:]), out=Buffer(out), n=len(out), scale=2.0, BLOCK=32)
+        return out
+    """
+    assert (port(f"{write(KERNEL, text)}:tail", "f32[20]").tail(X) == 2 * X[4:]).all()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from max_evol.compat.triton_runtime import StandIn
+from max_evol.compat.triton_runtime import StandIn, as_pointer
 from max_evol.compat.triton_tracing import (
     Autotuner,
     Heuristics,
@@ -187,6 +187,7 @@ def _folded(parameter: KernelParam, value: Any) -> Any:
 
 
 def _parts(name: str, parameter: KernelParam, value: Any) -> dict[str, Any]:
+    value = as_pointer(value)
     if isinstance(value, TensorDescriptor):
         return _descriptor(name, value)
     if isinstance(value, AddressTable):

@@ -88,14 +88,10 @@ def build(builder: InputBuilder, seed: int, file: str, *modes: Any) -> Args:
         stack.enter_context(
             blamed(f"{name}()" if name.startswith("get_") else "making inputs", file)
         )
-        launches = intercepted(Launches(compiled=has_gpu()))
-        for context in (
-            on_device(),
-            launches,
-            *([] if has_gpu() or modes else [SizeLimit()]),
-            *modes,
-        ):
-            stack.enter_context(context)
+        stack.enter_context(on_device())
+        stack.enter_context(intercepted(Launches(compiled=has_gpu())))
+        for mode in modes or ([] if has_gpu() else [SizeLimit()]):
+            stack.enter_context(mode)
         return as_arguments(builder(), file)
 
 

@@ -53,10 +53,10 @@ def test_a_limit_in_the_launcher_is_passed(capture, write):
 
 
 def test_a_narrow_input_meets_its_nearest_value_to_a_limit(capture, write):
-    line = "tl.store(out + at, tl.where(x > 2.7, 0.0, x), mask=live)"
-    captured = capture(write(rows(line), model("[2 * torch.randn(2, 16).half()]")))
+    line = "tl.store(out + at, tl.where(x > 27.3, 0.0, x), mask=live)"
+    captured = capture(write(rows(line), model("[torch.randn(2, 16).half()]")))
     alike = (given(case) for case in captured.cases if "guard" in case.name)
-    assert any((x == np.float16(2.7)).sum() > 1 for x in alike)
+    assert any((x == np.float16(27.3)).sum() > 1 for x in alike)
 
 
 def test_a_count_in_the_launcher_is_made_zero(capture, write):

@@ -94,6 +94,8 @@ def binary(b: KernelBuilder, op: str, x: Operand, y: Operand) -> Operand:
             return known
     if op in COMPARISONS:
         x, y = (_as_rounded(side) for side in (x, y))
+    if op == "mul" and dtypes.is_float(dtype):
+        x, y = _as_factor(b, x), _as_factor(b, y)
     if not dtypes.is_float(dtype):
         identity = {
             "add": 0,
@@ -111,6 +113,28 @@ def binary(b: KernelBuilder, op: str, x: Operand, y: Operand) -> Operand:
     if op == "rem" and dtypes.is_float(dtype):
         op = "frem"
     return b.apply(ir.function_named(op), [x, y], result_dtype, shape)
+
+
+def compare(b: KernelBuilder, op: str, x: Operand, y: Operand) -> Operand:
+    """Apply a comparison of the source's. Unlike in arithmetic, a constexpr keeps its own type.
+
+    So a bfloat16 is held against 0.1 in float32, and an int8 against 200 in int32.
+    """
+
+    def beside(number: Operand, other: Operand) -> Operand:
+        if not isinstance(other, Value) or other.dtype in ("int32", "int64", "float32"):
+            return number
+        return number if isinstance(number, int | float) and number in (0, 1) else typed(b, number)
+
+    return binary(b, op, beside(x, y), beside(y, x))
+
+
+def _as_factor(b: KernelBuilder, x: Operand) -> Operand:
+    """Write a mask as a choice of 1 or 0. XLA would turn `x * cast(mask)` into 0 for a NaN."""
+    made = b.defs.get(x) if isinstance(x, Value) else None
+    if made is None or made.fn != "cast" or made.args[0].dtype != "bool":
+        return x
+    return select(b, made.args[0], *(cast(b, number, b.dtype(x)) for number in (1.0, 0.0)))
 
 
 def _as_rounded(x: Operand) -> Operand:

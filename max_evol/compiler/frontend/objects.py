@@ -22,7 +22,7 @@ from max_evol.compiler.frontend.values import (
     is_operand,
     shape_of,
 )
-from max_evol.compiler.ir import Value, static
+from max_evol.compiler.ir import COMPARISONS, Value, static
 
 # Each row is (the IR's operation, Python's own for things that are not numbers).
 OPERATORS: dict[type[ast.AST], tuple[str, Any]] = {
@@ -75,7 +75,7 @@ def apply(b: KernelBuilder, node: ast.AST, x: Any, y: Any) -> Any:
     if op == "is":
         return plain(*(v if None in (x, y) else b.specialise(v) for v in (x, y)))
     if is_operand(x) and is_operand(y):
-        return arithmetic.binary(b, op, x, y)
+        return (arithmetic.compare if op in COMPARISONS else arithmetic.binary)(b, op, x, y)
     if isinstance(y, Pointer) and op == "add":
         x, y = y, x
     if isinstance(x, Pointer) and is_operand(y) and op in ("add", "sub"):

@@ -224,12 +224,12 @@ def _knobs(launch: Launch) -> list[Knob]:
 def first_schedule(program: Program) -> dict[str, Number]:
     """Choose for each kernel by its launch at the benchmark's size. The others have to follow."""
     values: dict[str, Number] = {}
-    if needs_x64(program, Schedule()):
-        return values
+    x64 = needs_x64(program, Schedule())
     for prefix in dict.fromkeys(launch.prefix for launch in launches(program)):
         own = [launch for launch in launches(program) if launch.prefix == prefix]
         offered = frozenset(k.name.removeprefix(prefix) for each in own for k in _knobs(each))
-        values |= {prefix + name: value for name, value in first_values(own, offered).items()}
+        chosen = first_values(own, offered, x64=x64)
+        values |= {prefix + name: value for name, value in chosen.items()}
     return values
 
 

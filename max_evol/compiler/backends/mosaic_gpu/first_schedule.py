@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.autotune_space import source_knobs
+from max_evol.compiler.analysis.indexing import Indexing
 from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, pads, tile_obstacles
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     BenchSizes,
@@ -38,33 +39,50 @@ _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
 # Of float32 results of products in one warpgroup. That is 128 and 192 registers of a thread.
 _SUMS, _SUMS_WITH_SCORES = 64 * 256, 64 * 384
 _LONG = 1024  # positions that a loop walks, from which a warpgroup for its copies pays
+_SHORT = 4  # passes, for which a deep pipeline only takes shared memory from other programs
 
 
-def first_values(launches: list[Launch], offered: frozenset[str]) -> Values:
+def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) -> Values:
     """Return the knobs that a first port changes for one kernel's launches, with no prefix."""
     timed = (launch for launch in launches if any(map(is_benchmark, launch.hints)))
     if not (main := next(timed, None)):
         return {}
-    for values in _by_tile(main):
+    products = _looped_products(main)
+    for values in _by_tile(main, products) if products and not x64 else ():
         own = {name: value for name, value in values.items() if name in offered}
         if all(tile_obstacles(launch) or _fits(launch, own) for launch in launches):
             return own
-    return {name: value for name, value in first_lane_values(main).items() if name in offered}
+    return {name: value for name, value in _by_lane(main, products).items() if name in offered}
 
 
-def _by_tile(launch: Launch) -> Iterator[Values]:
-    """Yield schedules for a kernel whose time goes into a loop of products, the best first."""
-    loops = [products for _, loop in ir.loops(launch.kernel.body) if (products := _products(loop))]
-    if not loops or tile_obstacles(launch):
-        return
-    products = max(loops, key=len)
-    if any(dtypes.BITS[op.args[0].dtype] > 16 for op in products):
-        return
+def _looped_products(launch: Launch) -> list[ir.Dot]:
+    """Return the products of the loop that has most, unless one is of more than 16 bits."""
+    found = max((_products(loop) for _, loop in ir.loops(launch.kernel.body)), key=len, default=[])
+    return found if all(dtypes.BITS[op.args[0].dtype] <= 16 for op in found) else []
+
+
+def _configs(launch: Launch, products: list[ir.Dot]) -> list[Values]:
+    """Return the source's tile sizes, the most promising first."""
     tiles = {knob.name.removeprefix(launch.prefix) for knob in source_knobs(launch)}
     configs = [{k: v for k, v in each.items() if k in tiles} for each in launch.configs or [{}]]
-    for config in sorted(configs, key=lambda config: _waste(launch, config, products)):
+    return sorted(configs, key=lambda config: _waste(launch, config, products))
+
+
+def _by_tile(launch: Launch, products: list[ir.Dot]) -> Iterator[Values]:
+    for config in [] if tile_obstacles(launch) else _configs(launch, products):
         for style in _styles(launch, config, products):
             yield CHEAP | {"by_lane": False, "store_columns": 64} | config | style
+
+
+def _by_lane(launch: Launch, products: list[ir.Dot]) -> Values:
+    """Few programs with a long loop of products get larger tiles, up to one warpgroup's worth."""
+    if (values := first_lane_values(launch)) or not products:
+        return values
+    for config in _configs(launch, products):
+        sizes = BenchSizes(launch, config)
+        if _walk(launch, sizes)[0] > _SHORT and sizes.largest <= 64 * 64:
+            return config
+    return {}
 
 
 def _products(loop: ir.Loop) -> list[ir.Dot]:
@@ -88,15 +106,31 @@ def _styles(launch: Launch, config: Values, products: list[ir.Dot]) -> Iterator[
     is_even = passes < math.inf
     if is_tall and positions >= _LONG and sums <= 2 * room:
         style: Values = {"warpgroups": 3}
-        style |= {"blocks_per_core": 1} if is_even else {"grid_order": program_mapping.REVERSED}
-        # One more tile of scores is in flight, for which there must be registers.
-        style["overlap_products"] = 1 < len(products) < 4
+        if is_even:
+            style["blocks_per_core"] = 1
+        elif not _shortens(launch):  # the longest programs should start first
+            style["grid_order"] = program_mapping.REVERSED
+        # Each keeps one more tile of scores in flight. Four products leave no registers for that.
+        style |= {"overlap_products": len(products) == 2, "async_products": len(products) == 3}
         longer = (*_coarsenings(launch, sizes, len(products)), 1)
         for factor in longer:
             for stages in (4, 3, 2) if len(products) == 1 else (2,):
                 yield style | {"coarsening": factor, "num_stages": stages}
     if sums <= room:
-        yield from ({"num_stages": stages} for stages in ((3, 2) if passes > 4 else (2,)))
+        yield from ({"num_stages": stages} for stages in ((3, 2) if passes > _SHORT else (2,)))
+
+
+def _shortens(launch: Launch) -> bool:
+    """Whether a loop makes fewer passes the higher a program's id is."""
+    indexing = Indexing(launch, launch.kernel.body)
+    for _, loop in ir.loops(launch.kernel.body):
+        passes = indexing.polys[loop.high] - indexing.polys[loop.low]
+        divided = (indexing.atoms[a] for a in passes.atoms if indexing.atoms[a].op == "idiv")
+        span = next((atom.operands[0] for atom in divided), passes)
+        signs = {n > 0 for term, n in span.terms if any(indexing.atoms[a].from_grid for a in term)}
+        if signs == {False}:
+            return True
+    return False
 
 
 def _walk(launch: Launch, sizes: BenchSizes) -> tuple[float, float]:

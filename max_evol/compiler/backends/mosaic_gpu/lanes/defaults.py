@@ -44,7 +44,9 @@ def first_lane_values(launch: Launch) -> dict[str, Number]:
     sizes = BenchSizes(launch, first_config(launch))
     if sizes.programs < _MANY:
         return {}
-    few = (n for n in (1, 2) if wanted_warps(launch) <= n and sizes.largest <= _SMALL * n * n)
+    operands = [arg for op in ir.find(launch.kernel.body, ir.Dot) for arg in op.args]
+    main = max((sizes.of(operand.shape) for operand in operands), default=sizes.largest)
+    few = (n for n in (1, 2) if wanted_warps(launch) <= n and main <= _SMALL * n * n)
     has_matrices = any(len(value.shape) > 1 for value in ir.values(launch.kernel.body))
     return {"warps": next(few, 0)} | ({"prefetch": 0} if has_matrices else {})
 
@@ -85,6 +87,10 @@ def first_config(launch: Launch) -> dict[str, Number]:
     return min(launch.configs, key=cost, default={})
 
 
+def _reduces_rows(root: ir.Op) -> bool:
+    return any(len(op.args[0].shape) > 1 for op in ir.find(root, ir.Reduce))
+
+
 def prefetch_depth(launch: Launch) -> int:
     """Return how many passes of a loop can be loaded ahead without running out of registers."""
     sizes = BenchSizes(launch, first_config(launch))
@@ -102,6 +108,9 @@ def prefetch_depth(launch: Launch) -> int:
         loads = [op for op in ir.find(loop.body, ir.Load) if op.result not in copied]
         if not ir.find(loop.body, ir.Loop) and ir.find(loop.body, ir.Load):
             fitting = _SPARE_REGISTERS / (2 * sum(map(registers, loads)) or 1)
-            unrolled = 1 if ir.find(loop, ir.Dot) else _UNROLLED // len([*ir.walk(loop)])
+            is_heavy = ir.find(loop, ir.Dot) or (
+                sizes.largest // threads >= 32 and _reduces_rows(loop)
+            )
+            unrolled = 1 if is_heavy else _UNROLLED // len([*ir.walk(loop)])
             depth = min(depth, int(fitting), max(unrolled, 1))
     return 1 << depth.bit_length() >> 1

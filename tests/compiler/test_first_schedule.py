@@ -1,11 +1,16 @@
 """A first port gets the schedule that suits its kernels, and the plain one if that fails."""
 
+from dataclasses import replace
+
+import pytest
+
 from max_evol.agents.debugger import RuleDebugger
 from max_evol.agents.records import Attempt, Briefing, PortModule
 from max_evol.compiler import build, ir
-from max_evol.compiler.ir.program import launches
+from max_evol.compiler.ir.static import Call
 from max_evol.compiler.passes.branches import inline_decided_branches
 from max_evol.failure import Failure
+from tests.compiler.snippets import LOAD, STORE
 
 ATTENTION = "tests/kernels/styles/two_stage_attention.py"
 
@@ -51,39 +56,17 @@ def test_short_rows_share_blocks_only_if_there_are_many(workbench):
     assert (changes(workbench, many), changes(workbench, few)) == ({"warps": 1}, {})
 
 
-DECIDED = """
-@triton.jit
-def kernel(x_ptr, out_ptr, N: tl.constexpr):
-    at = tl.arange(0, 64)
-    total = tl.load(x_ptr + at, at < N, 0.0)
-    if N > 64:
-        total -= 2
-    else:
-        total *= 3
-    if N > 64:
-        second = tl.load(x_ptr + 64 + at, 64 + at < N, 0.0)
-    if N > 64:
-        total += second
-    tl.store(out_ptr + at, total)
-
-def run(x):
-    out = torch.empty(64, device=x.device)
-    kernel[(1,)](x, out, x.shape[0])
-    return out
-
-def get_inputs():
-    return [torch.randn(100)]
-"""
-
-
-def test_a_branch_that_a_guard_has_decided_is_taken_out(workbench):
-    path = workbench.case_file(DECIDED)
-    branching = [
-        launch for launch in launches(workbench.program(path)) if ir.find(launch.kernel.body, ir.If)
-    ]
-    assert branching
-    assert not any(ir.find(inline_decided_branches(x).kernel.body, ir.If) for x in branching)
-    workbench.port(path, "gpu")
+@pytest.mark.parametrize(("outcome", "kept"), [(True, "sub"), (False, "div")])
+def test_a_branch_that_a_guard_has_decided_is_taken_out(launch, outcome, kept):
+    sides = (f"    {STORE.format(value)}" for value in ("v - 2", "v / 3"))
+    either = launch(LOAD.format("0.0"), "if N > 45:", next(sides), "else:", next(sides))
+    (branch,) = ir.find(either.kernel.body, ir.If)
+    assert inline_decided_branches(either) is either
+    test = ir.constant_of(branch.test, ir.defining_ops(either.kernel.body))
+    guarded = replace(either, kernel=replace(either.kernel, guards=[Call("eq", (test, outcome))]))
+    body = inline_decided_branches(guarded).kernel.body
+    assert not ir.find(body, ir.If)
+    assert ir.defining_ops(body)[ir.find(body, ir.Store)[0].stored].fn == kept
 
 
 def test_the_debugger_tries_the_plain_schedule_first(workbench):

@@ -92,3 +92,10 @@ def test_operations_keep_their_classes_and_attributes_as_json(launch):
     read = replace(source, kernel=wire.loads(ir.Kernel, wire.dumps(source.kernel)))
     assert format_unit(read, lines=True) == format_unit(source, lines=True)
     assert ir.find(read.kernel.body, ir.Reduce)[0].combiner == "max"
+
+
+def test_a_dtype_has_a_value_as_any_constant_does(launch):
+    body = launch(
+        LOAD.format("0.0"), "kind: tl.constexpr = tl.float16", STORE.format("v.to(kind.value)")
+    ).kernel.body
+    assert "float16" in {value.dtype for value in ir.values(body)}

@@ -94,7 +94,7 @@ def _comparable(x: Pointer, y: Pointer) -> bool:
 
 
 def attribute(b: KernelBuilder, owner: Any, name: str) -> Any:
-    if name == "value" and is_operand(owner):
+    if name == "value" and (is_operand(owner) or isinstance(owner, tl.dtype)):
         return owner
     if not isinstance(owner, Value | Static | Pointer | BlockPointer):
         return imported(getattr(owner, name))

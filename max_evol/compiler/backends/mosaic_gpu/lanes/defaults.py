@@ -22,8 +22,8 @@ def elements_per_thread(launch: Launch) -> int:
     body = launch.kernel.body
     if ir.find(body, ir.Dot):
         return 64
-    ranks = {len(op.args[0].shape) for op in ir.find(body, ir.Reduce)}
-    return 32 if ranks - {1} or (ranks and not ir.find(body, ir.Loop)) else 16
+    reduces_once = ir.find(body, ir.Reduce) and not ir.find(body, ir.Loop)
+    return 32 if reduces_once or _reduces_rows(body) else 16
 
 
 def wanted_warps(launch: Launch) -> float:
@@ -87,7 +87,7 @@ def first_config(launch: Launch) -> dict[str, Number]:
     return min(launch.configs, key=cost, default={})
 
 
-def _reduces_rows(root: ir.Op) -> bool:
+def _reduces_rows(root: ir.Block | ir.Op) -> bool:
     return any(len(op.args[0].shape) > 1 for op in ir.find(root, ir.Reduce))
 
 
@@ -108,9 +108,8 @@ def prefetch_depth(launch: Launch) -> int:
         loads = [op for op in ir.find(loop.body, ir.Load) if op.result not in copied]
         if not ir.find(loop.body, ir.Loop) and ir.find(loop.body, ir.Load):
             fitting = _SPARE_REGISTERS / (2 * sum(map(registers, loads)) or 1)
-            is_heavy = ir.find(loop, ir.Dot) or (
-                sizes.largest // threads >= 32 and _reduces_rows(loop)
-            )
+            is_wide = sizes.largest // threads >= 32 and _reduces_rows(loop)
+            is_heavy = is_wide or ir.find(loop, ir.Dot)
             unrolled = 1 if is_heavy else _UNROLLED // len([*ir.walk(loop)])
             depth = min(depth, int(fitting), max(unrolled, 1))
     return 1 << depth.bit_length() >> 1

@@ -117,7 +117,8 @@ def _styles(launch: Launch, config: Values, products: list[ir.Dot]) -> Iterator[
             for stages in (4, 3, 2) if len(products) == 1 else (2,):
                 yield style | {"coarsening": factor, "num_stages": stages}
     if sums <= room:
-        yield from ({"num_stages": stages} for stages in ((3, 2) if passes > _SHORT else (2,)))
+        for stages in (3, 2) if passes > _SHORT else (2,):
+            yield {"num_stages": stages}
 
 
 def _shortens(launch: Launch) -> bool:

@@ -38,9 +38,25 @@ def test_each_plain_argument_gets_another_value_where_that_changes_the_result(ca
     }
 
 
+def test_a_default_is_varied_beside_a_keyword_that_is_given(capture, write):
+    launcher = """
+    def scaled(x, times=2.0, *, plus=1.0):
+        return launch(x) * times + plus
+    """
+    captured = capture(f"{write(rows(), launcher)}:scaled", "f32[6,40]", "plus=3.0")
+    assert named(captured)["argument_times"].kwargs["times"].value == 1.5
+
+
 def test_a_limit_in_the_launcher_is_passed(capture, write):
     captured = capture(write(rows(), model(forward="launch(args[0].clamp(max=5e4))")))
     assert any((given(case) > 5e4).any() for case in captured.cases if "guard" in case.name)
+
+
+def test_a_narrow_input_meets_its_nearest_value_to_a_limit(capture, write):
+    line = "tl.store(out + at, tl.where(x > 27.3, 0.0, x), mask=live)"
+    captured = capture(write(rows(line), model("[torch.randn(2, 16).half()]")))
+    alike = (given(case) for case in captured.cases if "guard" in case.name)
+    assert any((x == np.float16(27.3)).sum() > 1 for x in alike)
 
 
 def test_a_count_in_the_launcher_is_made_zero(capture, write):

@@ -34,12 +34,14 @@ from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.passes.accesses import choose_strategies, lower_accesses, name_tile_starts
 from max_evol.compiler.passes.annotations import mark_nan_propagation
 from max_evol.compiler.passes.argmax import expand_argmax
+from max_evol.compiler.passes.branches import inline_decided_branches
 from max_evol.compiler.passes.cleanup import (
     fold_constants,
     hoist_program_ids,
     remove_dead_code,
     share_subexpressions,
 )
+from max_evol.compiler.passes.coarsening import coarsen_loops
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.integer_widths import require_32_bits
 from max_evol.compiler.passes.mask_skipping import skip_true_masks
@@ -50,11 +52,14 @@ from max_evol.compiler.passes.wrapped_indices import mask_wrapped_indices
 
 
 def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKernel:
+    launch = run(inline_decided_branches, launch)
     launch = run(expand_argmax, launch)
     launch = run(mask_wrapped_indices, launch)
     launch = run(share_loads, launch)
     if options.drop_fill:
         launch = run(drop_fills, launch)
+    if options.coarsening > 1:
+        launch = run(coarsen_loops, launch, options.coarsening)
     if options.fold_scales:
         launch = run(fold_scales, launch)
 

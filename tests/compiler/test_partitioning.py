@@ -93,5 +93,5 @@ def get_inputs():
 
 def test_sizes_that_only_a_split_reads_are_defined(workbench):
     text = workbench.text(workbench.case_file(ADDED), "gpu")
-    assert "y_rows == x_rows" in text
+    assert "x.shape == y.shape" in text
     lint.lint(workbench.write(text))

@@ -24,7 +24,7 @@ def run_main(module: ModuleType, text: str) -> None:
 
 def import_module(name: str) -> ModuleType:
     """Import a module by name, looking in the working folder last."""
-    _search(Path.cwd())
+    search(Path.cwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -48,10 +48,10 @@ def import_file(path: Path, text: str) -> ModuleType:
     root, name = module_name(path)
     alone = root == path.parent
     for folder in (Path.cwd(), root):
-        _search(folder)
+        search(folder)
     if alone:
         sys.path.insert(0, str(path.parent))
-    _search(path.parent)
+    search(path.parent)
     importlib.invalidate_caches()
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -67,10 +67,11 @@ def import_file(path: Path, text: str) -> ModuleType:
         # Left in front, the folder's files would shadow what PyTorch imports later.
         if alone and str(path.parent) in sys.path:
             sys.path.remove(str(path.parent))
-        _search(path.parent)
+        search(path.parent)
     return module
 
 
-def _search(folder: Path) -> None:
+def search(folder: Path) -> None:
+    """Look for modules in this folder too, after all others."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

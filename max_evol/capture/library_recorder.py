@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import sys
+import sysconfig
 import threading
 import uuid
 from collections.abc import Callable
@@ -171,6 +172,7 @@ class LibraryRecorder:
             known = Recording(module.__name__, file, opened.function, names, len(made.args), ())
             exports = self._exports(opened, file)
             known = replace(known, digest=short_hash(text), exports=exports, omitted=made.omitted)
+            known = replace(known, paths=self._own_paths())
         new = filter(os.path.isfile, opened.files - known.files.keys())
         self.seen.launchers[_key(opened)] = replace(
             known,
@@ -180,6 +182,12 @@ class LibraryRecorder:
             notes=(_SHARED,) if opened.shares_memory else known.notes,
         )
         self._save()
+
+    def _own_paths(self) -> tuple[str, ...]:
+        folders = (Path(entry).resolve() for entry in sys.path)
+        installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
+        own = (f for f in folders if f.is_dir() and not any(map(f.is_relative_to, installed)))
+        return tuple(dict.fromkeys(str(f) for f in own if f != self._output.resolve()))
 
     def _exports(self, opened: _OpenCall, file: str) -> tuple[tuple[str, str], ...]:
         """Return the launcher's names in its own module, and in the folder's `__init__` files."""

@@ -71,10 +71,13 @@ def load(source: Source) -> Loaded:
     """Import the source once per process, and again only if its file changes."""
     is_file = os.path.isabs(source.location)
     text = read_source(Path(source.location)) if is_file else None
+    recording = wire.loads(Recording, source.recording) if source.recording else None
+    for folder in recording.paths if recording else ():
+        importing.search(Path(folder))
     loaded, as_built = _once(replace(source, inputs=(), bench_inputs=(), recording=None), text)
     as_built.restore()  # timing runs the model without undoing what it keeps
-    if source.recording:
-        return _with_recording(loaded, as_passed(wire.loads(Recording, source.recording)))
+    if recording:
+        return _with_recording(loaded, as_passed(recording))
     if not source.inputs:
         return loaded
     given = source.inputs, source.bench_inputs
@@ -89,7 +92,9 @@ def _with_recording(loaded: Loaded, recording: Recording) -> Loaded:
     with _running("making the recorded arguments", loaded.file):
         calls = [list(map(drawing.argument, call.values)) for call in recording.calls]
     call = adapter.adapted(loaded.call, recording.names, recording.positional, calls)
-    return replace(loaded, call=call, recorded=recording.calls, recorded_as=recording.module)
+    return replace(
+        loaded, call=call, recorded=recording.calls, recorded_as=recording.module, left_out={}
+    )
 
 
 @functools.cache

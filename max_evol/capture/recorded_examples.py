@@ -9,7 +9,7 @@ from typing import Any
 from max_evol.capture import adapter
 from max_evol.capture.load import Loaded
 from max_evol.capture.recorded_values import Drawing, outlined, walk
-from max_evol.capture.recordings import RecordedCall, RecordedTensor
+from max_evol.capture.recordings import DROPPED_CALL, RecordedCall, RecordedTensor
 from max_evol.failure import FailureError
 
 MAX_EXAMPLE_ELEMENTS = 1 << 18
@@ -46,7 +46,10 @@ def chosen(
         alike = [each for each in whole if each.call.variant == variant]
         small = [each for each in alike if each.call.elements <= MAX_EXAMPLE_ELEMENTS]
         checked += small or [_made_small(alike[-1], run)]
-    return checked, None if checked[0] is whole[0] else whole[0]
+    checked = _accepted(checked, run)
+    like = [each for each in whole if each.call.variant in {c.call.variant for c in checked}]
+    is_large = like[0].call.elements > MAX_EXAMPLE_ELEMENTS and like[0] is not checked[0]
+    return checked, like[0] if is_large else None
 
 
 def to_tune_for(loaded: Loaded) -> SizedCall | None:
@@ -57,6 +60,22 @@ def to_tune_for(loaded: Loaded) -> SizedCall | None:
     alike = [call for call in loaded.recorded if call.variant == example.variant]
     largest = max([example, *alike], key=lambda call: call.elements)
     return None if largest is example else SizedCall(loaded, largest, {})
+
+
+def _accepted(calls: list[SizedCall], run: Callable[[SizedCall], object]) -> list[SizedCall]:
+    """Leave out each call whose new values the source fails on, with a note, unless that is all."""
+    failed: dict[int, FailureError] = {}
+    for at, call in enumerate(calls) if calls[1:] else ():
+        try:
+            run(call)
+        except FailureError as error:
+            failed[at] = error
+    if len(failed) == len(calls):
+        return calls
+    for at, why in failed.items():
+        shapes = ", ".join(str(list(shape)) for shape in _shapes(calls[at].call))
+        calls[at].loaded.left_out[f"{DROPPED_CALL}{at + 1}"] = f"the call on {shapes}: {why}"
+    return [call for at, call in enumerate(calls) if at not in failed]
 
 
 def _made_small(large: SizedCall, run: Callable[[SizedCall], object]) -> SizedCall:

@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 
 MAX_VARIANTS = 8
 MAX_SIZES = 3  # of one variant
+DROPPED_CALL = "recorded_call"  # starts the name of one that is not checked, in a result
 
 # What tells the command's processes which folder to watch, and where to write what they see.
 FOLDER_VARIABLE = "RECORD_MAX_EVOL_FOLDER"
@@ -73,6 +74,7 @@ class Recording:
     files: dict[str, str] = field(default_factory=dict)  # the hash of each that it depends on
     digest: str = ""  # of the definitions and the constants that it reaches
     notes: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()  # the folders of the user's own in which the command found modules
     omitted: int = 0  # how many of the last `names` no call passed, as in `FrameCall`
     format_version: int = FORMAT_VERSION
 

@@ -175,11 +175,14 @@ class _Job:
 
 
 def _location(recording: Recording) -> str:
-    """Return the launcher's module by name if a worker would find it so, or else its file."""
+    """Return the launcher's module by name if a worker finds it so or must, or else its file."""
     file = Path(recording.file)
     depth = recording.module.count(".") + (file.name == "__init__.py")
     roots = {Path(entry).resolve() for entry in ("", *sys.path[1:])}
-    return recording.module if roots & {*file.parents[depth : depth + 1]} else recording.file
+    # A file does not show that it is in a package whose folders lack an `__init__.py`.
+    is_hidden = not all((folder / "__init__.py").is_file() for folder in file.parents[:depth])
+    is_found = is_hidden or roots & {*file.parents[depth : depth + 1]}
+    return recording.module if is_found else recording.file
 
 
 def _kernels(result: Result, home: Path) -> dict[str, dict[str, bool | int | str]]:
@@ -214,8 +217,8 @@ def _earlier(out: Path) -> LibraryResult | None:
 def _notes(seen: RecordedProcess, status: int, gone: list[str]) -> tuple[str, ...]:
     notes = {
         f"The command ended with status {status}. The calls that it had made are ported.": status,
-        f"The evaluator left out launches of {', '.join(seen.skipped)}, so the command went on "
-        "with their shapes alone, and may have computed wrong indices from them.": seen.skipped,
+        f"The evaluator could not run launches of {', '.join(seen.skipped)}, so the command went "
+        "on with their shapes alone, and may have computed wrong indices from them.": seen.skipped,
         f"Not called this time, and without a current port: {', '.join(gone)}.": gone,
     }
     return tuple(note for note, applies in notes.items() if applies)

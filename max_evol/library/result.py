@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from max_evol.capture.recordings import DROPPED_CALL
 from max_evol.tools.report.result import Result
 from max_evol.tools.verify.outputs import NO_GRADIENTS
 
@@ -38,7 +39,10 @@ class LauncherResult(BaseModel):
         result = self.result
         is_lost = NO_GRADIENTS in result.verifier_notes or "gradient_example" in result.dropped
         lost = "no gradients" * is_lost
-        return "; ".join(filter(None, ["unchanged" * self.reused, edit, lost, *self.notes]))
+        count = sum(name.startswith(DROPPED_CALL) for name in result.dropped)
+        unchecked = f"the source fails on {count} of its calls: see its report" * bool(count)
+        remarks = ["unchanged" * self.reused, edit, lost, unchecked, *self.notes]
+        return "; ".join(filter(None, remarks))
 
 
 class LibraryResult(BaseModel):

@@ -14,6 +14,7 @@ from max_evol.capture.load import load
 from max_evol.capture.recordings import RecordedProcess
 from max_evol.capture.spec import parse_source
 from max_evol.failure import FailureError
+from max_evol.library.porting import _location
 from max_evol.library.recording import record
 
 LIBRARY = """
@@ -137,6 +138,30 @@ def test_a_function_gets_the_defaults_only_that_some_call_passed(recorded, tmp_p
 
     _, example, others, _ = drawn(*recorded(run).launchers.values(), tmp_path)
     assert [args[2:] for args in (example, *others)] == [(1.0,), (2.0,)]
+
+
+def test_a_call_that_reads_out_of_bounds_stops_no_other(recorded, tmp_path):
+    def run(library):
+        library.sums(torch.randn(5, 4), torch.tensor([0, 9]))
+        library.sums(torch.randn(3, 4), torch.tensor([0, 2]))
+
+    seen = recorded(run)
+    loaded, example, others, bench = drawn(*seen.launchers.values(), tmp_path)
+    assert seen.skipped == ["kernel"] and (len(example[0]), others, bench) == (3, [], None)
+    assert "on [5, 4], [2]: " in loaded.left_out["recorded_call1"]
+
+
+@pytest.mark.slow
+def test_modules_that_only_the_command_finds(tmp_path):
+    (folder := tmp_path / "my src/spaced/ops").mkdir(parents=True)  # with no __init__.py
+    (folder / "library.py").write_text(f"from . import sibling\nimport spaced_helper\n{LIBRARY}")
+    for file in (folder / "sibling.py", tmp_path / "my src/spaced_helper.py"):
+        file.touch()
+    code = "import torch, spaced.ops.library as lib; lib.sums(torch.ones(2, 4), torch.arange(3))"
+    seen, _ = record(folder, f"cd '{folder.parents[1]}' && {sys.executable} -c '{code}'")
+    (recording,) = seen.launchers.values()
+    assert _location(recording) == "spaced.ops.library"
+    assert drawn(recording, tmp_path)[1][0].shape == (2, 4)
 
 
 def test_what_cannot_be_recorded_is_named(recorded):

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from max_evol.capture import notebook
+from max_evol.capture.recordings import Recording
 from max_evol.capture.spec import refusal
 
 
@@ -24,7 +25,7 @@ def run_main(module: ModuleType, text: str) -> None:
 
 def import_module(name: str) -> ModuleType:
     """Import a module by name, looking in the working folder last."""
-    search(Path.cwd())
+    _search(Path.cwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -48,10 +49,10 @@ def import_file(path: Path, text: str) -> ModuleType:
     root, name = module_name(path)
     alone = root == path.parent
     for folder in (Path.cwd(), root):
-        search(folder)
+        _search(folder)
     if alone:
         sys.path.insert(0, str(path.parent))
-    search(path.parent)
+    _search(path.parent)
     importlib.invalidate_caches()
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -67,11 +68,20 @@ def import_file(path: Path, text: str) -> ModuleType:
         # Left in front, the folder's files would shadow what PyTorch imports later.
         if alone and str(path.parent) in sys.path:
             sys.path.remove(str(path.parent))
-        search(path.parent)
+        _search(path.parent)
     return module
 
 
-def search(folder: Path) -> None:
-    """Look for modules in this folder too, after all others."""
+def search_as(recording: Recording, by_name: bool) -> None:
+    """Look for modules where a recorded command did. A source given as a file may be a copy."""
+    for folder in map(Path, recording.paths):
+        if folder != recording.root:
+            _search(folder)
+    is_installed = recording.root.name.endswith("-packages")
+    if by_name and not is_installed and sys.path[0] != str(recording.root):
+        sys.path.insert(0, str(recording.root))
+
+
+def _search(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -72,8 +72,8 @@ def load(source: Source) -> Loaded:
     is_file = os.path.isabs(source.location)
     text = read_source(Path(source.location)) if is_file else None
     recording = wire.loads(Recording, source.recording) if source.recording else None
-    for folder in recording.paths if recording else ():
-        importing.search(Path(folder))
+    if recording:
+        importing.search_as(recording, by_name=source.location == recording.module)
     loaded, as_built = _once(replace(source, inputs=(), bench_inputs=(), recording=None), text)
     as_built.restore()  # timing runs the model without undoing what it keeps
     if recording:

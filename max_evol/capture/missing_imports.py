@@ -53,7 +53,8 @@ class _Skipped:
         return self is other
 
     __getitem__ = __or__ = __ror__ = _annotation
-    __bool__ = __iter__ = __str__ = _needed
+    __bool__ = __iter__ = __str__ = __len__ = __index__ = __float__ = _needed
+    __lt__ = __le__ = __gt__ = __ge__ = _needed
     __hash__ = object.__hash__
 
 

@@ -78,6 +78,13 @@ class Recording:
     omitted: int = 0  # how many of the last `names` no call passed, as in `FrameCall`
     format_version: int = FORMAT_VERSION
 
+    @property
+    def root(self) -> Path:
+        """The folder that holds the module, or its outermost package."""
+        folders = Path(self.file).parents
+        depth = self.module.count(".") + (Path(self.file).name == "__init__.py")
+        return folders[min(depth, len(folders) - 1)]
+
 
 @dataclass
 class RecordedProcess:

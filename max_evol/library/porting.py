@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from multiprocessing.pool import ThreadPool
@@ -166,23 +165,18 @@ class _Job:
         out = self.out / "launchers" / name
         files.write(calls := out / "calls.json", wire.dumps(recording).encode())
         own = {"out": out, "inputs": [f"@{calls}"], "progress": notify}
+        is_local = (self.settings.source_executor or "local") == self.settings.executor == "local"
+        source = f"{_location(recording, is_local)}:{recording.function}"
         try:
-            return api.port(
-                f"{_location(recording)}:{recording.function}", **{**self.options, **own}
-            )
+            return api.port(source, **{**self.options, **own})
         except api.RunError as error:
             return error.result
 
 
-def _location(recording: Recording) -> str:
-    """Return the launcher's module by name if a worker finds it so or must, or else its file."""
-    file = Path(recording.file)
-    depth = recording.module.count(".") + (file.name == "__init__.py")
-    roots = {Path(entry).resolve() for entry in ("", *sys.path[1:])}
-    # A file does not show that it is in a package whose folders lack an `__init__.py`.
-    is_hidden = not all((folder / "__init__.py").is_file() for folder in file.parents[:depth])
-    is_found = is_hidden or roots & {*file.parents[depth : depth + 1]}
-    return recording.module if is_found else recording.file
+def _location(recording: Recording, is_local: bool) -> str:
+    """Return the launcher's module by name, or its file if only so another machine is sent it."""
+    is_found = recording.root == Path.cwd() or recording.root.name.endswith("-packages")
+    return recording.module if is_local or is_found else recording.file
 
 
 def _kernels(result: Result, home: Path) -> dict[str, dict[str, bool | int | str]]:

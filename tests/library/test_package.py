@@ -62,7 +62,7 @@ class Library:
         seen = RecordedProcess()
         for file, name in self.called.items():
             path = str(folder / file)
-            found = Recording("no.such.place", path, name, (), 0, ())
+            found = Recording(file[:-3].replace("/", "."), path, name, (), 0, ())
             exports = (
                 (path, name),
                 (str(folder / "__init__.py"), name.removesuffix(".apply").lower()),
@@ -72,7 +72,8 @@ class Library:
         return seen, self.status
 
     def _port(self, source, out, **options):
-        file, name = source.removesuffix(".apply").split(":")
+        place, name = source.removesuffix(".apply").split(":")
+        file = place if place.endswith(".py") else self.folder / f"{place.replace('.', '/')}.py"
         self.ported.append(name)
         self.hook()
         known = {"command": "port", "source": source}

@@ -14,7 +14,6 @@ from max_evol.capture.load import load
 from max_evol.capture.recordings import RecordedProcess
 from max_evol.capture.spec import parse_source
 from max_evol.failure import FailureError
-from max_evol.library.porting import _location
 from max_evol.library.recording import record
 
 LIBRARY = """
@@ -160,7 +159,6 @@ def test_modules_that_only_the_command_finds(tmp_path):
     code = "import torch, spaced.ops.library as lib; lib.sums(torch.ones(2, 4), torch.arange(3))"
     seen, _ = record(folder, f"cd '{folder.parents[1]}' && {sys.executable} -c '{code}'")
     (recording,) = seen.launchers.values()
-    assert _location(recording) == "spaced.ops.library"
     assert drawn(recording, tmp_path)[1][0].shape == (2, 4)
 
 

@@ -1,0 +1,78 @@
+"""A first port gets the schedule that suits its kernels, and the plain one if that fails."""
+
+from dataclasses import replace
+
+import pytest
+
+from max_evol.agents.debugger import RuleDebugger
+from max_evol.agents.records import Attempt, Briefing, PortModule
+from max_evol.compiler import build, ir
+from max_evol.compiler.ir.static import Call
+from max_evol.compiler.passes.branches import inline_decided_branches
+from max_evol.failure import Failure
+from tests.compiler.snippets import LOAD, STORE
+
+ATTENTION = "tests/kernels/styles/two_stage_attention.py"
+
+
+def changes(workbench, path):
+    program = workbench.program(path)
+    plain = build.default_schedule(program, "gpu").values
+    return dict(build.first_schedule(program, "gpu").values.items() - plain.items())
+
+
+def test_a_matmul_takes_the_largest_tiles_and_a_warpgroup_for_copies(workbench):
+    wanted = {"BM": 128, "BN": 256, "warpgroups": 3, "num_stages": 4, "blocks_per_core": 1}
+    assert wanted.items() <= changes(workbench, "examples/matmul.py").items()
+
+
+def test_attention_overlaps_its_products_on_a_longer_tile(workbench):
+    values = changes(workbench, ATTENTION)
+    assert {"warpgroups": 3, "overlap_products": True, "coarsening": 2}.items() <= values.items()
+    assert "_dot_before" in workbench.port(ATTENTION, "gpu", **values)
+
+
+ROWS = """
+@triton.jit
+def kernel(x_ptr, out_ptr):
+    row = tl.program_id(0)
+    tl.store(out_ptr + row, tl.sum(tl.load(x_ptr + row * 64 + tl.arange(0, 64))))
+
+def run(x):
+    out = torch.empty(x.shape[0], device=x.device)
+    kernel[(x.shape[0],)](x, out)
+    return out
+
+def get_inputs():
+    return [torch.randn(6, 64)]
+
+def get_bench_inputs():
+    return [torch.randn({rows}, 64)]
+"""
+
+
+def test_short_rows_share_blocks_only_if_there_are_many(workbench):
+    many, few = (workbench.case_file(ROWS.format(rows=rows)) for rows in (65536, 32))
+    assert (changes(workbench, many), changes(workbench, few)) == ({"warps": 1}, {})
+
+
+@pytest.mark.parametrize(("outcome", "kept"), [(True, "sub"), (False, "div")])
+def test_a_branch_that_a_guard_has_decided_is_taken_out(launch, outcome, kept):
+    sides = (f"    {STORE.format(value)}" for value in ("v - 2", "v / 3"))
+    either = launch(LOAD.format("0.0"), "if N > 45:", next(sides), "else:", next(sides))
+    (branch,) = ir.find(either.kernel.body, ir.If)
+    assert inline_decided_branches(either) is either
+    test = ir.constant_of(branch.test, ir.defining_ops(either.kernel.body))
+    guarded = replace(either, kernel=replace(either.kernel, guards=[Call("eq", (test, outcome))]))
+    body = inline_decided_branches(guarded).kernel.body
+    assert not ir.find(body, ir.If)
+    assert ir.defining_ops(body)[ir.find(body, ir.Store)[0].stored].fn == kept
+
+
+def test_the_debugger_tries_the_plain_schedule_first(workbench):
+    program = workbench.program(ATTENTION)
+    first = build.first_schedule(program, "gpu")
+    module = PortModule(path="port.py", sha256="", target="gpu", schedule=first, mutation="")
+    attempt = Attempt(module=module, fingerprint="", failure=Failure("verify", "mismatch", ""))
+    draft = RuleDebugger().repair(Briefing(None, program, (attempt,)))
+    assert draft.code == workbench.text(ATTENTION, "gpu")

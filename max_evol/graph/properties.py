@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 from max_evol.capture.variant_records import COMBINED
 from max_evol.failure import Failure, FailureError
-from max_evol.graph import faults, modules
+from max_evol.graph import faults, launch_profile, modules
 from max_evol.graph.context import RunContext
 from max_evol.graph.contracts import ToTime
 from max_evol.graph.state import State
 from max_evol.graph.steps import capture
 from max_evol.graph.variants import Widening
-from max_evol.tools.report.result import PropertyCheck, Result
+from max_evol.tools.report.result import LaunchTime, PropertyCheck, Result
 from max_evol.tools.report.wording import count
 from max_evol.tools.verify.outputs import NOT_CHECKED
 from max_evol.tools.verify.properties import PropertyFinding
@@ -27,12 +27,15 @@ class FinalChecks:
     _variants: list[PropertyCheck] = field(default_factory=list)
     _transformations: list[PropertyFinding] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
+    _launches: tuple[LaunchTime, ...] = ()
+    _profile_notes: tuple[str, ...] = ()
 
     def run(self) -> None:
         """Make every check. Whatever cuts them short leaves the port that has passed."""
         try:
             self._widen()
             self._transform()
+            self._launches, self._profile_notes = launch_profile.profiled(self.state, self.context)
         except FailureError as error:
             faults.raise_if_machine_fault(error.failure, self.context.folder)
             self._notes.append(f"The port's last checks did not finish: {error.failure.message}")
@@ -53,6 +56,8 @@ class FinalChecks:
         properties = (*found, *self._variants)
         changes: dict[str, object] = {
             "properties": properties,
+            "launches": self._launches,
+            "notes": (*result.notes, *self._profile_notes),
             "verifier_notes": (*result.verifier_notes, *_in_words(properties), *self._notes),
         }
         for each in (each for each in self._transformations[::-1] if each.wrong):

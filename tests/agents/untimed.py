@@ -15,7 +15,7 @@ def _measure(path, work, *, sha256):
     return Measurement(sha256, "NVIDIA H100", Timing(2.0, 0.0, 8), Timing(1.6, 0.0, 8), 0.8)
 
 
-def _profile(entry):
+def _profile(entry, training=False):
     return CallProfile({"the kernel": 2.0}, 0), CallProfile({"the kernel": 1.6}, 0)
 
 

@@ -171,7 +171,7 @@ class _Bench:
     def compare(self, entries):
         return [self._shop.timing("compare", each.path) for each in entries]
 
-    def profile(self, entry):
+    def profile(self, entry, training=False):
         own = kernel_ms(entry.path.read_text())
         return CallProfile(own, 0), CallProfile({"scale_kernel": 2.0, "sum_kernel": 1.0}, 0)
 

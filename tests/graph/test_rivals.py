@@ -20,7 +20,8 @@ from max_evol.compiler.host.trace import trace
 from max_evol.compiler.ir.program import Program
 from max_evol.compiler.refusals import RefusedError
 from max_evol.graph import context, search_devices
-from max_evol.tools.bench.records import Measurement, Timing
+from max_evol.graph.properties import FinalChecks
+from max_evol.tools.bench.records import CallProfile, Measurement, Timing
 from tests.graph.world import GPU, refuse
 
 NORM = Path(__file__).parents[1] / "kernels/gradients/scaled_norm.py"
@@ -76,6 +77,13 @@ class Card:
             sha256, GPU, Timing(ms, 0, 8), Timing(1, 0, 8), 1 / ms, None, self.chosen
         )
 
+    def profile(self, entry, training):
+        port = self.kernel_times(entry.path, sha256=entry.sha256, training=training)
+        source = dict.fromkeys(port, 1.0) | {"vectorized_elementwise_kernel": 0.25}
+        return CallProfile({f"{name}_0": ms for name, ms in port.items()}, 0), CallProfile(
+            source, 0
+        )
+
     def training_configs(self):
         return {"norm_backward_kernel": "num_warps=2, num_stages=3"}
 
@@ -103,6 +111,9 @@ def card(world, traced, monkeypatch):
     monkeypatch.setattr(search_devices, "DeviceMeasurer", lambda *a, **k: nullcontext(timer))
     answers = {Program: lambda: program, Capture: lambda: replace(capture, device=world.device)}
     world.worker.call = lambda target, kind, *a, step: answers.get(kind, str)()
+    monkeypatch.delenv("MAX_EVOL_NARROW")
+    for check in ("_widen", "_transform"):
+        monkeypatch.setattr(FinalChecks, check, lambda _: None)
     world.device = GPU
     return card
 
@@ -129,9 +140,12 @@ def test_a_faster_rival_that_is_wrong_is_not_delivered(world, card):
 
 @pytest.mark.parametrize(("effort", "backward"), [("none", 1), ("quick", 16)])
 def test_each_kernel_starts_from_tritons_choice_and_is_tuned_alone(world, card, effort, backward):
-    world.port(target="gpu-triton", effort=effort, budget=600 if effort == "quick" else None)
+    result = world.port(
+        target="gpu-triton", effort=effort, budget=600 if effort == "quick" else None
+    )
     code = world.module.read_text()
     assert (warps(code, "norm"), warps(code, "backward")) == (8, backward)
+    assert {row.training for row in result.launches} == {False, effort != "none"}
 
 
 def tuned_warps(world):
@@ -139,6 +153,16 @@ def tuned_warps(world):
     assert result.status == "verified"
     code = world.module.read_text()
     return warps(code, "norm"), warps(code, "backward"), " ".join(result.notes)
+
+
+def test_the_report_has_each_launch_and_begins_with_a_slow_training_step(world, card):
+    card.rejects = lambda code: warps(code, "backward") > 2
+    result = world.port(target="gpu-triton", budget=600)
+    rows = [(row.kernel, row.source_ms, row.port_ms) for row in result.launches if row.training]
+    assert rows == [("norm_kernel", 1, 1), ("norm_backward_kernel", 1, 1.875), (None, 0.25, 0)]
+    page = result.report.read_text()
+    assert '"lead">Slower than the source, at 0.78 times its speed in a training step. The' in page
+    assert "0.53, slower" in page and page.count('class="launches"') == 2
 
 
 def test_a_wrong_kernel_does_not_cost_the_others_their_gains(world, card, monkeypatch):
@@ -153,11 +177,13 @@ def test_the_forward_kernels_are_tuned_where_no_training_step_runs(world, card, 
     monkeypatch.setattr(Card, "chosen", {})
     card.fault = lambda code, training: training and refuse("benchmark", "memory")
     forward, _, notes = tuned_warps(world)
-    assert forward == 8 and "training step fails" in notes
+    assert forward == 8 and "training step fails" in notes and "could not be profiled" in notes
 
 
+@pytest.mark.slow
 def test_the_contest_compiles_no_training_step_that_tuning_has_timed(world, card, monkeypatch):
     monkeypatch.setattr(Card, "chosen", {})
+    monkeypatch.setenv("MAX_EVOL_NARROW", "1")
     monkeypatch.setattr(Card, "training_configs", lambda _: {})
     seen = []
     card.fault = lambda code, training: training and seen.append(code)

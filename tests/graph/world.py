@@ -13,7 +13,7 @@ from max_evol.compiler.schedule import Knob, Schedule
 from max_evol.failure import Failure, FailureError
 from max_evol.graph import context, search_devices
 from max_evol.graph.steps import capture, delivery
-from max_evol.tools.bench.records import Measurement, Timing
+from max_evol.tools.bench.records import CallProfile, Measurement, Timing
 from max_evol.tools.executors.executor import LocalExecutor
 from max_evol.tools.search.records import sha256
 from max_evol.tools.verify.records import Agreement, Numerics
@@ -64,9 +64,10 @@ class World:
         workers = SimpleNamespace(source=worker, candidate=worker, baseline=worker)
         workers.executor, workers.close = LocalExecutor(), lambda: None
         workers.start = lambda: workers
+        bench = SimpleNamespace(measure=self._measure, profile=self._profile)
         monkeypatch.setattr(api, "Workers", lambda *a: workers)
         monkeypatch.setattr(context, "Ladder", lambda *a, **k: _Ladder(self))
-        monkeypatch.setattr(context, "Bench", lambda *a: SimpleNamespace(measure=self._measure))
+        monkeypatch.setattr(context, "Bench", lambda *a: bench)
         monkeypatch.setattr(search_devices, "DeviceMeasurer", lambda *a, **k: _Measurer(self))
         monkeypatch.setattr(capture, "source_work", lambda *a: None)
         monkeypatch.setattr(delivery, "write_tests", self._write_tests)
@@ -108,6 +109,10 @@ class World:
     def _measure(self, path, work, **_):
         self.reach("benchmark", settings_of(path.read_text()))
         return self.timing(path.read_bytes().decode())
+
+    def _profile(self, entry, training):
+        ms = self.timing(entry.path.read_bytes().decode()).port.median_ms
+        return CallProfile({"scale_kernel": ms}, 0), CallProfile({"scale_kernel": 1.5}, 0)
 
     def _call(self, target, kind, *arguments, step):
         if kind is str:

@@ -189,7 +189,9 @@ class _Contest:
             left = max(seconds - (time.monotonic() - began), seconds / 2)
             found = self._search(target, schedule, left, training=training)
             if found and found.timed:
-                return self._best_of(found, target, training=training) or first
+                rival = self._best_of(found, target, training=training) or first
+                parts = (each for each in (*found.parts, schedule) if each != rival.module.schedule)
+                return replace(rival, parts=tuple(parts))
             if not found or self._context.interrupted or found.stopped == "budget":
                 break
         return first
@@ -230,9 +232,8 @@ class _Contest:
         rival = self._rival(target, found.combined)
         ms = self._ms(rival.module, training=training) if rival else math.inf
         fastest = min(found.timed, key=lambda ran: ran.ms)
-        if fastest.ms * _ON_THE_SAME_TARGET < ms:
-            rival = self._rival(target, fastest.schedule)
-        return rival and replace(rival, parts=found.parts)
+        is_faster = fastest.ms * _ON_THE_SAME_TARGET < ms
+        return self._rival(target, fastest.schedule) if is_faster else rival
 
     def _recalled(self, target: TargetName) -> list[KnobValues]:
         context = self._context

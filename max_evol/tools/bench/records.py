@@ -1,5 +1,6 @@
 """What a benchmark reports. Standard library only: workers, kernel_db and the graph all read it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -81,3 +82,11 @@ class CallProfile:
 
     kernels: dict[str, float]  # milliseconds by name, in the order they ran
     peak_bytes: int  # of arguments, results and temporaries
+
+
+def kernel_in(name: str, kernels: Iterable[str]) -> str | None:
+    """Return the source's kernel that a name in a profile or a port stands for.
+
+    The name may have an ending, and one kernel's name may be a part of another's.
+    """
+    return max((each for each in kernels if each.strip("_") in name), key=len, default=None)

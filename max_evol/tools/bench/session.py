@@ -134,15 +134,18 @@ class Bench:
             for entry, port, timing, rates in zip(entries, ports, timings, ceilings, strict=True)
         ]
 
-    def profile(self, entry: Entry) -> tuple[CallProfile, CallProfile]:
+    def profile(self, entry: Entry, *, training: bool = False) -> tuple[CallProfile, CallProfile]:
         """Return the profiles of a candidate and of the source, or raise FailureError."""
-        job, worker = self._job(entry), entry.worker or self._ladder.worker
-        function, calls = f"{_PACKAGE}.port_worker:profile", _PROFILED_CALLS
+        job, worker = self._job(entry, training=training), entry.worker or self._ladder.worker
+        source = (self._capture.source, self._training_case) if training else self._source_job
+        call = functools.partial(worker.call, step="benchmark")
+        call(f"{_PACKAGE}.port_worker:prepare", None, job)
+        self._on_source("source_worker:prepare", None, *source)
         with lock.exclusive(self.card):
-            port = worker.call(function, CallProfile, job, calls, step="benchmark")
-            return port, self._on_source(
-                "source_worker:profile", CallProfile, *self._source_job, calls
-            )
+            self._on_source("source_worker:autotune", SourceFacts, *source)
+            port = call(f"{_PACKAGE}.port_worker:profile", CallProfile, job, _PROFILED_CALLS)
+            theirs = self._on_source("source_worker:profile", CallProfile, *source, _PROFILED_CALLS)
+        return port, theirs
 
     def kernel_times(
         self,
@@ -157,9 +160,8 @@ class Bench:
 
         Threads may call it at once, each with a worker of its own. They compile side by side.
         """
-        job, timeouts = self._job(Entry(Path(path), sha256, None)), patience or BenchTimeouts()
-        if training:
-            job = replace(job, case=self._training_case, written=())
+        job = self._job(Entry(Path(path), sha256, None), training=training)
+        timeouts = patience or BenchTimeouts()
         call = functools.partial((worker or self._ladder.worker).call, step="benchmark")
         target = f"{_PACKAGE}.port_worker"
 
@@ -189,9 +191,11 @@ class Bench:
             return case
         raise FailureError(Failure("benchmark", "unavailable", "the source has no gradients"))
 
-    def _job(self, entry: Entry) -> PortJob:
+    def _job(self, entry: Entry, *, training: bool = False) -> PortJob:
         names = ("forward", *self._capture.launchers)
-        case = replace(self._capture.bench, reference_file=None)
+        case = replace(
+            self._training_case if training else self._capture.bench, reference_file=None
+        )
         written = self._source_facts.written
         # A training step keeps its arguments, whatever the source's backward pass does to them.
         return PortJob(str(entry.path), entry.sha256, names, case, () if case.gradient else written)

@@ -2,7 +2,7 @@
 
 import jinja2
 
-from max_evol.tools.report import charts, listings, scope, tpu, wording
+from max_evol.tools.report import charts, launch_times, listings, scope, tpu, wording
 from max_evol.tools.report.result import Result
 from max_evol.tools.report.run_history import RunHistory, timeline
 
@@ -17,6 +17,7 @@ def render(result: Result, code: str | None, history: RunHistory) -> str:
         result=result,
         code=code,
         history=history,
+        launch_times=launch_times,
         charts=[each for each in (roofline, charts.progress(result, history.candidates)) if each],
         heat=result.search and charts.heat_map(history.candidates, winner),
         timeline=list(timeline(result, history)),

@@ -89,6 +89,15 @@ class SearchSummary(_Record):
     tie: bool  # nothing beat that port by more than the noise
 
 
+class LaunchTime(_Record):
+    """The milliseconds that a call spends in one kernel, in the source and in the port."""
+
+    training: bool  # the call is a training step, and not `forward`
+    kernel: str | None  # None for all else: fills, copies and library calls
+    source_ms: float
+    port_ms: float
+
+
 class DesignReport(_Record):
     """One rewrite of a kernel by a model, and how it fared."""
 
@@ -154,9 +163,10 @@ class Result(_Record):
     verifier_notes: tuple[str, ...] = ()  # what else it showed, and what it could not
     dropped: dict[str, str] = {}  # variations of the input that the source did not accept
     timing: Measurement | None = None
+    launches: tuple[LaunchTime, ...] = ()
     not_timed: str | None = None  # why a passing port has no timing
     search: SearchSummary | None = None
-    tpu: TpuReport | None = None  # for the tpu target, in place of the three above
+    tpu: TpuReport | None = None  # for the tpu target, in place of the four above
     designs: tuple[DesignReport, ...] = ()
     repairs: tuple[Repair, ...] = ()
     doom_loops: tuple[DoomLoop, ...] = ()

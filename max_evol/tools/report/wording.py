@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from max_evol.tools.bench.alternation import tied
 from max_evol.tools.bench.records import Measurement, Timing
-from max_evol.tools.report import tpu
+from max_evol.tools.report import launch_times, tpu
 from max_evol.tools.report.result import DesignReport, Result, SearchSummary, Usage
 from max_evol.tools.verify.records import KernelResources
 
@@ -15,6 +15,7 @@ _STOPS = {
     "roofline": "the port was near the roofline",
     "exhausted": "nothing new was left to try",
     "stalled": "it had stopped finding gains",
+    "failed": "it could not go on",
     "interrupted": "it was interrupted",
 }
 
@@ -26,7 +27,25 @@ def printable(text: object) -> str:
 
 def verdict(result: Result) -> str:
     slow = result.tpu and tpu.slowness(result.tpu)
-    return f"{_outcome(result)}. It is slow: {slow}" if slow else _outcome(result)
+    outcome = _outcome(result)
+    if shortfalls := _shortfalls(result) if result.exit_code == 0 else "":
+        return f"slower than the source, at {shortfalls}. {outcome[0].upper()}{outcome[1:]}"
+    return f"{outcome}. It is slow: {slow}" if slow else outcome
+
+
+def _shortfalls(result: Result) -> str:
+    timing, found = result.timing, []
+    if timing and _is_slower(timing):
+        found.append(f"{timing.speedup:.2f} times its speed forward")
+    if (step := launch_times.total(result.launches, training=True)) and launch_times.is_slower(
+        step
+    ):
+        found.append(f"{step.source_ms / step.port_ms:.2f} times its speed in a training step")
+    return " and ".join(found)
+
+
+def _is_slower(measurement: Measurement) -> bool:
+    return measurement.speedup < 1 and not tied(measurement.port, measurement.source)
 
 
 def _outcome(result: Result) -> str:
@@ -68,7 +87,7 @@ def speed(measurement: Measurement) -> str:
         f"{_time(measurement.port)} against Triton's {_time(measurement.source)}:"
         f" {measurement.speedup:.2f} times its speed, by device time on {measurement.device}"
     )
-    if measurement.speedup < 1 and not tied(measurement.port, measurement.source):
+    if _is_slower(measurement):
         text = f"Slower than the source: {text}"
     if position := measurement.roofline:
         about = "" if position.exact else "an estimated "

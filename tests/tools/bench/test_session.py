@@ -7,7 +7,7 @@ import pytest
 
 from max_evol.capture.records import Capture, Case, Source
 from max_evol.failure import Failure, FailureError
-from max_evol.tools.bench.records import Card, SourceFacts
+from max_evol.tools.bench.records import CallProfile, Card, SourceFacts
 from max_evol.tools.bench.session import Bench, Entry
 
 CARD = Card("simulated", "0", l2_bytes=10**6, shared_memory=1, driver="0")
@@ -36,6 +36,8 @@ class Worker:
             if self.source_ms is None:
                 raise FailureError(Failure(step, "crash", "simulated"))
             return [self.source_ms] * args[2]
+        if function == "port_worker:profile":
+            return CallProfile({"kernel": float(args[0].path)}, 0)
         if function == "ceilings:measure":
             return CEILINGS[args[0]]
         return {"driver:card": CARD, "source_worker:autotune": SourceFacts((), {})}.get(function)
@@ -123,3 +125,19 @@ def test_without_a_timed_source_the_candidate_is_not_blamed(bench, arguments):
     with pytest.raises(FailureError) as caught:
         kind_of(bench(**arguments), "1.0", None)
     assert caught.value.failure.kind == "unavailable"
+
+
+@pytest.mark.parametrize(("ms", "calls"), [(1, [1, 8, 8, 8]), (10, [1, 3, 3, 3]), (500, [1, 1])])
+def test_a_slow_candidate_keeps_the_card_for_fewer_calls(bench, ms, calls):
+    own = Worker()
+    times = bench().kernel_times(Path(str(ms)), sha256="", training=False, worker=own)
+    assert times == {"kernel": ms}
+    assert [call[2] for call in own.calls if call[0] == "port_worker:profile"] == calls
+
+
+def test_both_sides_of_a_profile_run_the_training_step(bench, monkeypatch):
+    step = Case("training", "bench", 0, (), {}, None, "inputs.npz", None)
+    monkeypatch.setattr("max_evol.tools.bench.session.training_case", lambda _: step)
+    bench(worker := Worker()).profile(Entry(Path("1"), "", None), training=True)
+    cases = [call[1].case if "port" in call[0] else call[2] for call in worker.calls[-3:]]
+    assert cases == [step] * 3

@@ -12,6 +12,7 @@ from max_evol.compiler.ir.program import Function, Launch, Program, launches
 from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.schedule import Schedule, TargetName
 from max_evol.failure import Failure, FailureError
+from max_evol.tools.bench.records import kernel_in
 from max_evol.tools.search import genomes, pruning
 from max_evol.tools.search.genomes import Genome
 from max_evol.tools.search.records import sha256
@@ -33,7 +34,7 @@ class KernelSpace:
         every = launches(program)
         own = [launch for launch in every if launch.prefix == prefix]
         prefixes = sorted({launch.prefix for launch in every}, key=len, reverse=True)
-        self.prefix, self.name = prefix, own[0].kernel.name.strip("_")
+        self.prefix, self.name = prefix, own[0].kernel.name
         self.knobs = [
             knob
             for knob in build.backend(target).knobs(program)
@@ -78,11 +79,10 @@ def written(program: Program, schedule: Schedule, target: TargetName) -> str:
 
 
 def named_in(text: str, spaces: Iterable[KernelSpace]) -> set[KernelSpace]:
-    """Return the kernels that a text names. One's name may be a part of another's."""
-    longest_first = sorted(spaces, key=lambda space: -len(space.name))
-    words = set(re.findall(r"\w+", text))
-    found = (next((each for each in longest_first if each.name in word), None) for word in words)
-    return set(filter(None, found))
+    """Return the kernels that a text names."""
+    by_name = {space.name: space for space in spaces}
+    found = (kernel_in(word, by_name) for word in set(re.findall(r"\w+", text)))
+    return {by_name[name] for name in found if name}
 
 
 @contextlib.contextmanager

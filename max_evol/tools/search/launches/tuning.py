@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from max_evol.compiler import build
 from max_evol.compiler.ir.program import Program, launches
@@ -39,7 +40,7 @@ class TunedLaunches:
     parts: tuple[Schedule, ...]
     timed: tuple[TimedRound, ...]
     tried: dict[str, int]  # the kernels' candidates, by verdict
-    stopped: StopReason
+    stopped: StopReason | Literal["failed"]
     problems: tuple[str, ...]  # what cut it short, or kept a schedule from being tried
 
 
@@ -74,13 +75,13 @@ def tune_launches(
     def report() -> None:
         progress(f"round {rounds.count} of tuning each kernel, best {rounds.best_ms:.4g} ms")
 
-    stopped: StopReason = "interrupted"
+    stopped: StopReason | Literal["failed"] = "interrupted"
     problems = []
     try:
         with contextlib.suppress(KeyboardInterrupt):
             stopped = rounds.run(options.seconds - (time.monotonic() - began), report)
     except FailureError as error:
-        stopped = "stalled"
+        stopped = "failed"
         problems.append(error.failure.message)
     best = {search: search.best for search in searches if search.best != search.space.start}
     return TunedLaunches(

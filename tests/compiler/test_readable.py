@@ -68,6 +68,15 @@ def test_a_split_that_reads_a_shape_is_taken_only_where_it_holds(workbench, tmp_
         run(x[0], x[0], mode="other")
 
 
+@pytest.mark.parametrize(
+    ("known", "text"),
+    [(["n"], "b.shape == (batch, n, k)"), ([], "b.shape[0] == batch and b.shape[2] == k")],
+)
+def test_a_condition_reads_only_what_its_launch_is_given(known, text):
+    sizes = ArraySizes({"b": ["b_dim0", "n", "b_dim2"]}, {"b_dim0", "b_dim2"})
+    assert ast.unparse(sizes.in_condition(["b_dim0 == batch", "b_dim2 == k"], known)) == text
+
+
 def function(text):
     return ast.parse(textwrap.dedent(text)).body[0]
 

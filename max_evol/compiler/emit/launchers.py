@@ -68,7 +68,7 @@ class Launchers:
         floats = launch_floats(launch, body, statics)
         tested = _variables(each for split in ways for each in split.conditions)
         floats = [name for name in floats if name not in tested]
-        rules = [_rule(split, arrays, results, measured) for split in ways]
+        rules = [_rule(split, arrays, results, statics, measured) for split in ways]
         decorator = call("_launcher", *rules, traceable=tuple(floats) or None)
         signature = ", ".join([*arrays, *(["*", *statics] if statics else [])])
         (function,) = ast.parse(f"@{decorator}\ndef _({signature}): ...").body
@@ -129,13 +129,18 @@ def _array_sizes(launch: Launch, arrays: list[str]) -> ArraySizes:
     return ArraySizes(texts, {size for size in sizes if is_made_up(size, shapes)})
 
 
-def _rule(split: Partition, arrays: list[str], results: list[str], measured: ArraySizes) -> object:
+def _rule(
+    split: Partition,
+    arrays: list[str],
+    results: list[str],
+    statics: list[str],
+    measured: ArraySizes,
+) -> object:
     when = None
     if split.conditions:
-        test = measured.in_condition([static.code(each).at_least(3) for each in split.conditions])
-        parameters = [
-            name for name in (*arrays, *_variables(split.conditions)) if reads(test)[name]
-        ]
+        tests = [static.code(each).at_least(3) for each in split.conditions]
+        test = measured.in_condition(tests, statics)
+        parameters = [name for name in (*arrays, *statics) if reads(test)[name]]
         when = f"lambda {', '.join([*parameters, '**_'])}: {ast.unparse(test)}"
     inputs, outputs = (tuple_of(map(split.axes.get, names)) for names in (arrays, results))
     sizes = tuple_of(repr(size) for size in split.sizes if size not in measured.unnamed)

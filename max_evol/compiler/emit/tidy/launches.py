@@ -62,8 +62,11 @@ class ArraySizes:
         first = "\n".join(f"{name} = {self._size(name)}" for name in late)
         return [*ast.parse(first).body, *body]
 
-    def in_condition(self, tests: Sequence[str]) -> ast.expr:
-        """Return the conjunction of some tests, with those on one array's sizes as one."""
+    def in_condition(self, tests: Sequence[str], known: Collection[str]) -> ast.expr:
+        """Return the conjunction of some tests, with those on one array's sizes as one.
+
+        Besides the arrays, it may read the `known` variables.
+        """
         tests, shapes = list(tests), []
         for array, shape in self.shapes.items():
             sides = {test: test.split(" == ") for test in tests}
@@ -74,7 +77,7 @@ class ArraySizes:
                 for size, other in (pair, pair[::-1])
                 if size in shape and size in self.unnamed
             }
-            if len(found) > 1 and found.keys() == {n for n in shape if n in self.unnamed}:
+            if len(found) > 1 and all(size in found or size in known for size in shape):
                 wanted = (found[size][1] if size in found else size for size in shape)
                 shapes.append(f"{array}.shape == ({', '.join(wanted)})")
                 tests = [test for test in tests if test not in dict(found.values())]

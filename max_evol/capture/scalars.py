@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -127,7 +128,8 @@ def _special(argument: PlainArgument, compared: Compared) -> list[Any]:
     value, own = argument.value, compared.get(argument.name.lower(), [])
     if type(value) is str:
         alike = (option for group in compared.values() if value in group for option in group)
-        return [option for option in dict.fromkeys([*own, *alike]) if type(option) is str]
+        listed = re.findall(r"['\"](\w+)['\"]", argument.annotation)  # in a `Literal`
+        return [option for option in dict.fromkeys([*own, *listed, *alike]) if type(option) is str]
     if type(value) is bool:
         return []
     limits = [type(value)(c) for c in own if type(c) in (int, type(value))]

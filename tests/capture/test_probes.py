@@ -47,6 +47,18 @@ def test_a_default_is_varied_beside_a_keyword_that_is_given(capture, write):
     assert named(captured)["argument_times"].kwargs["times"].value == 1.5
 
 
+def test_an_option_that_only_an_annotation_names_is_tried(capture, write):
+    launcher = """
+    from typing import Literal
+
+    def total(x, reduction: Literal["none", "mean", "sum"] = "none"):
+        y = launch(x)
+        return y if reduction == "none" else y.sum() / (y.numel() if reduction == "mean" else 1)
+    """
+    captured = capture(f"{write(rows(), launcher)}:total", "f32[6,40]")
+    assert {c.args[1].value for c in captured.extents if c.args[1:]} == {"mean", "sum"}
+
+
 def test_a_limit_in_the_launcher_is_passed(capture, write):
     captured = capture(write(rows(), model(forward="launch(args[0].clamp(max=5e4))")))
     assert any((given(case) > 5e4).any() for case in captured.cases if "guard" in case.name)

@@ -66,6 +66,7 @@ class NumericsCheck:
             f" refuses: {self._declined[case.name].rstrip('.')}."
             for case in outputs.checked_cases(self._claimed)
             if case.name in self._declined
+            and not (case.gradient and case.name.removeprefix("gradient_") in self._declined)
         ]
         self._unknown_arguments()
         self._notes += self._on_comparator("prepare", list[str])

@@ -12,7 +12,7 @@ from max_evol.tools.verify.tolerance import ExpectedOutput, rounding_only
 def rule_out(expected: Sequence[ExpectedOutput]) -> list[str]:
     """Say which trivial answers fail. Raise if one that is wrong would pass in every case."""
     notes = []
-    for label in dict.fromkeys(item.label for item in expected):
+    for label in dict.fromkeys(item.label for item in expected if item.case.purpose != "probe"):
         failed: set[str] = set()
         wrong: set[str] = set()  # by more than rounding
         tried: dict[str, None] = {}

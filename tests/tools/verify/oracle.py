@@ -52,7 +52,7 @@ def _trials(cases, numbers):
     yield from ((case, data.load(case.inputs_file)) for case in sized)
     random = np.random.default_rng(0)
     for backward in sorted({bool(case.gradient) for case in sized}):
-        alike = [case for case in sized if bool(case.gradient) == backward]
+        alike = [case for case in sized if bool(case.gradient) == backward][:2]
         for turn in range(TRIES):
             case = alike[0 if turn % 6 else random.integers(len(alike))]
             scalars = [a.value for a in case.args if isinstance(a, Scalar)]

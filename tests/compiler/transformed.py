@@ -130,12 +130,27 @@ def for_gpus(path, kind, manual):
     return {math.prod(map(int, shape)) for shape in shapes}
 
 
+def _two_h100s():
+    features = "feature_extension: ACCELERATED_FEATURES"
+    text = _DESCRIPTION.format(card=CARDS["h100"], features=features)
+    return topologies.get_topology_desc("", "cuda", target_config=text, topology="1x1x2").devices
+
+
+def between_slices(path, compiled):
+    """Returns the text of a call on a slice whose result goes into another, for an H100."""
+    forward = imported(path).forward
+    step = jax.jit(lambda x, y: y.at[1024:2048].set(jax.tree.leaves(forward(x[:1024]))[0]))
+    place = jax.sharding.SingleDeviceSharding(_two_h100s()[0]) if compiled else None
+    whole = jax.ShapeDtypeStruct((4096,), "f", sharding=place)
+    card = jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        lowered = step.trace(whole, whole).lower(lowering_platforms=("cuda",))
+    return (lowered.compile() if compiled else lowered).as_text()
+
+
 def on_gpus(path, kind, manual):
     """Compiles such a step for two H100s that are only described, and returns its collectives."""
-    card = CARDS["h100"]
-    text = _DESCRIPTION.format(card=card, features="feature_extension: ACCELERATED_FEATURES")
-    pair = topologies.get_topology_desc("", "cuda", target_config=text, topology="1x1x2").devices
-    compiled = _lowered(path, "gpu", mesh_of(kind, pair), manual).compile()
+    compiled = _lowered(path, "gpu", mesh_of(kind, _two_h100s()), manual).compile()
     assert re.search("mosaic_gpu|triton", compiled.as_text())
     return collectives(compiled)
 

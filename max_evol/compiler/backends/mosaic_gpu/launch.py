@@ -83,7 +83,7 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     updated = [ref for ref in written if not ref.arg.fresh]
     operands = [operand(ref) for ref in kernel.refs if not ref.written]
     held = {ref: free_name(f"{ref.arg.buffer}_ref", module.host_names) for ref in updated}
-    lines += [f"{held[ref]} = jax.new_ref({operand(ref)})" for ref in updated]
+    lines += [f"{held[ref]} = _in_place({operand(ref)})" for ref in updated]
     types = [padded(ref, host.out_shape(ref), "_padded_type") for ref in fresh]
     several, text = kernel.options.warpgroups > 1, write_kernel(kernel)
     name = module.add_kernel(launch, text)
@@ -106,7 +106,7 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     ).then(f"({', '.join(map(str, [*operands, *bound.operands(), *held.values()]))})")
     lines.append(f"{', '.join(ref.arg.buffer for ref in fresh)} = {code}" if fresh else str(code))
     for ref in written:
-        result = Code(ref.arg.buffer) if ref.arg.fresh else call("jax.freeze", held[ref])
+        result = Code(ref.arg.buffer) if ref.arg.fresh else call("_updated", held[ref])
         if ref in multiples:
             steps = kernel.multiples[ref]
             kept = (

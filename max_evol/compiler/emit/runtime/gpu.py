@@ -17,6 +17,18 @@ def _core_count() -> int:
     return 1 if _on_cpu() else getattr(jax.devices()[0], "core_count", 132)
 
 
+def _in_place(array: jax.Array) -> Any:
+    """A ref for a kernel to update. The barriers here and in `_updated` cost nothing.
+
+    Without them XLA fuses a slice before or after into the launch, and the kernel loses its input.
+    """
+    return jax.new_ref(lax.optimization_barrier(array))
+
+
+def _updated(ref: Any) -> jax.Array:
+    return lax.optimization_barrier(jax.freeze(ref))
+
+
 def _padded_type(array: Any, multiples: tuple) -> jax.ShapeDtypeStruct:
     shape = (pl.cdiv(size, step) * step for size, step in zip(array.shape, multiples, strict=True))
     return jax.ShapeDtypeStruct(tuple(shape), array.dtype)

@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from max_evol.compiler.emit.runtime.gpu import _in_place, _updated
 from max_evol.compiler.emit.runtime.gpu_layouts import (
     _Block,
     _lay_out,
@@ -74,7 +75,7 @@ def _launch(
         run = pl.pallas_call(programs, types, input_output_aliases=aliases, interpret=True)
         results = run(*args)[: len(outputs)]
     else:
-        sharing, held = _sharing(block.warps), [*map(jax.new_ref, args[len(inputs) :])]
+        sharing, held = _sharing(block.warps), [*map(_in_place, args[len(inputs) :])]
         blocks = grid if sharing == 1 else (pl.cdiv(math.prod(grid), sharing),)
         axes = ("x", "y", "z")[: len(blocks)]
 
@@ -97,7 +98,7 @@ def _launch(
             kernel_name=name,
             **(several if block.warps > 4 else {}),
         )(*args[: len(inputs)], *held)
-        results = [*map(jax.freeze, held), *made]
+        results = [*map(_updated, held), *made]
     return [x[: like.size].reshape(like.shape) for x, like in zip(results, outputs, strict=True)]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from max_evol.capture import notebook
+from max_evol.capture.recordings import Recording
 from max_evol.capture.spec import refusal
 
 
@@ -69,6 +70,16 @@ def import_file(path: Path, text: str) -> ModuleType:
             sys.path.remove(str(path.parent))
         _search(path.parent)
     return module
+
+
+def search_as(recording: Recording, by_name: bool) -> None:
+    """Look for modules where a recorded command did. A source given as a file may be a copy."""
+    for folder in map(Path, recording.paths):
+        if folder != recording.root:
+            _search(folder)
+    is_installed = recording.root.name.endswith("-packages")
+    if by_name and not is_installed and sys.path[0] != str(recording.root):
+        sys.path.insert(0, str(recording.root))
 
 
 def _search(folder: Path) -> None:

@@ -13,6 +13,8 @@ _TILE, _PRODUCT_TILE = 2048, 8192  # elements that keep four warps busy
 # Of a block's registers, for what is loaded ahead. It holds two batches of passes at once.
 _SPARE_REGISTERS = 16 << 10
 _UNROLLED = 600  # operations
+_MANY = 1024  # programs
+_SMALL = 512  # elements, for one warp
 
 
 def elements_per_thread(launch: Launch) -> int:
@@ -20,17 +22,48 @@ def elements_per_thread(launch: Launch) -> int:
     body = launch.kernel.body
     if ir.find(body, ir.Dot):
         return 64
-    return 32 if ir.find(body, ir.Reduce) and not ir.find(body, ir.Loop) else 16
+    reduces_once = ir.find(body, ir.Reduce) and not ir.find(body, ir.Loop)
+    return 32 if reduces_once or _reduces_rows(body) else 16
+
+
+def wanted_warps(launch: Launch) -> float:
+    """Return the warps that the largest tile has work for."""
+    sizes = BenchSizes(launch, first_config(launch))
+    # Only four warps together have wgmma.
+    has_wgmma = any(
+        sizes.of(op.result.shape[:1]) >= 64 for op in ir.find(launch.kernel.body, ir.Dot)
+    )
+    return max(sizes.largest / elements_per_thread(launch) / 32, 4 * has_wgmma)
+
+
+def first_lane_values(launch: Launch) -> dict[str, Number]:
+    """Return what suits a launch with so many programs that they hide each other's waits.
+
+    Small ones share blocks. Those with matrices load nothing ahead, which would cost registers.
+    """
+    sizes = BenchSizes(launch, first_config(launch))
+    if sizes.programs < _MANY:
+        return {}
+    operands = [arg for op in ir.find(launch.kernel.body, ir.Dot) for arg in op.args]
+    main = max((sizes.of(operand.shape) for operand in operands), default=sizes.largest)
+    few = (n for n in (1, 2) if wanted_warps(launch) <= n and main <= _SMALL * n * n)
+    has_matrices = any(len(value.shape) > 1 for value in ir.values(launch.kernel.body))
+    return {"warps": next(few, 0)} | ({"prefetch": 0} if has_matrices else {})
+
+
+def is_benchmark(case: str) -> bool:
+    """Whether a traced call is the benchmark's, or its backward pass."""
+    return case.partition("/")[0] == "bench"
 
 
 def bench_symbols(launch: Launch, values: dict[str, Number]) -> dict[str, Number]:
     """Return the host's symbols at the benchmark's size, or else in the first traced call."""
-    case = "bench" if "bench" in launch.hints else next(iter(launch.hints))
+    case = next(filter(is_benchmark, launch.hints), next(iter(launch.hints)))
     tuned = {launch.prefix + name: value for name, value in values.items()}
     return Bindings(launch).symbols(case, tuned) or {}
 
 
-class _Sizes:
+class BenchSizes:
     def __init__(self, launch: Launch, config: dict[str, Number]) -> None:
         self._symbols, self._resolve = bench_symbols(launch, config), Bindings(launch).resolve
         shapes = {value.shape for value in ir.values(launch.kernel.body)}
@@ -46,16 +79,21 @@ def first_config(launch: Launch) -> dict[str, Number]:
     target = _PRODUCT_TILE if ir.find(launch.kernel.body, ir.Dot) else _TILE
 
     def cost(config: dict[str, Number]) -> tuple[float, float]:
-        sizes = _Sizes(launch, config)
-        idle = math.log2(_PROGRAMS / max(sizes.programs, 1)) if "bench" in launch.hints else 0
+        sizes = BenchSizes(launch, config)
+        is_timed = any(map(is_benchmark, launch.hints))
+        idle = math.log2(_PROGRAMS / max(sizes.programs, 1)) if is_timed else 0
         return abs(math.log2(sizes.largest / target)) + 1.5 * max(idle, 0), sizes.programs
 
     return min(launch.configs, key=cost, default={})
 
 
+def _reduces_rows(root: ir.Block | ir.Op) -> bool:
+    return any(len(op.args[0].shape) > 1 for op in ir.find(root, ir.Reduce))
+
+
 def prefetch_depth(launch: Launch) -> int:
     """Return how many passes of a loop can be loaded ahead without running out of registers."""
-    sizes = _Sizes(launch, first_config(launch))
+    sizes = BenchSizes(launch, first_config(launch))
     threads = min(max(sizes.largest // elements_per_thread(launch), 128), 1024)
     depth = 8
 
@@ -66,8 +104,12 @@ def prefetch_depth(launch: Launch) -> int:
         return max(packed, threads * (4 if 1 < count < sizes.largest else 1))
 
     for _, loop in ir.loops(launch.kernel.body):
-        if not ir.find(loop.body, ir.Loop) and (loads := ir.find(loop.body, ir.Load)):
-            fitting = _SPARE_REGISTERS / (2 * sum(map(registers, loads)))
-            unrolled = 1 if ir.find(loop, ir.Dot) else _UNROLLED // len([*ir.walk(loop)])
+        copied = {arg for op in ir.find(loop.body, ir.Dot) for arg in op.args}
+        loads = [op for op in ir.find(loop.body, ir.Load) if op.result not in copied]
+        if not ir.find(loop.body, ir.Loop) and ir.find(loop.body, ir.Load):
+            fitting = _SPARE_REGISTERS / (2 * sum(map(registers, loads)) or 1)
+            is_wide = sizes.largest // threads >= 32 and _reduces_rows(loop)
+            is_heavy = is_wide or ir.find(loop, ir.Dot)
+            unrolled = 1 if is_heavy else _UNROLLED // len([*ir.walk(loop)])
             depth = min(depth, int(fitting), max(unrolled, 1))
     return 1 << depth.bit_length() >> 1

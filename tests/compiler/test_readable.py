@@ -77,6 +77,13 @@ def test_a_condition_reads_only_what_its_launch_is_given(known, text):
     assert ast.unparse(sizes.in_condition(["b_dim0 == batch", "b_dim2 == k"], known)) == text
 
 
+def test_a_fill_that_the_kernel_makes_is_still_there_when_no_program_runs(workbench, tmp_path):
+    text = workbench.text("examples/moe_grouped_matmul.py", "tpu")
+    (path := tmp_path / "idle_port.py").write_text(text)
+    x, w = (np.ones(shape, jax.numpy.bfloat16) for shape in [(0, 128), (3, 128, 256)])
+    assert imported(path).forward(x, w, np.zeros(0, np.int32)).shape == (0, 256)
+
+
 def function(text):
     return ast.parse(textwrap.dedent(text)).body[0]
 

@@ -1,14 +1,15 @@
 """Skips a launch that has nothing to do. Triton returns at once there, and Pallas would raise."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from max_evol.compiler.emit.definitions import is_made_up
+from max_evol.compiler.emit.generated import GeneratedCode
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.host import CONFIG, type_of
-from max_evol.compiler.ir.program import Launch, ScalarArg
+from max_evol.compiler.ir.program import Launch, ScalarArg, TensorArg
 from max_evol.compiler.ir.static import Call, Expr, Sym
-from max_evol.compiler.syntax import call, indented, tuple_of
+from max_evol.compiler.syntax import call, indented, literal, tuple_of
 
 
 def unless_empty(launch: Launch, lines: list[str]) -> list[str]:
@@ -16,21 +17,33 @@ def unless_empty(launch: Launch, lines: list[str]) -> list[str]:
     names = {expr: name for name, expr in launch.names}
     tensors = launch.tensors()
     tests = _tests(launch, launch.grid)
-    outputs = (_tests(launch, tensors[name].buffer_shape) for name in launch.kernel.writes)
-    first, *others = [[test for test in own if test not in tests] for own in outputs] or [[]]
+    shapes = (_tests(launch, tensors[name].buffer_shape) for name in launch.kernel.writes)
+    first, *others = [[test for test in own if test not in tests] for own in shapes] or [[]]
     tests += [test for test in first if all(test in other for other in others)]
     if unchecked := _unchecked_sizes(launch, tests):
         lines = [str(call("_expect_nonempty", **_by_array(launch, unchecked))), *lines]
     if not tests:
         return lines
-    fresh = {arg.buffer: arg for arg in tensors.values() if arg.fresh}
-    allocations = [
-        f"{name} = {call('jnp.empty', shape, type_of(arg.dtype).name)}"
-        for name, arg in fresh.items()
-        for shape in [tuple_of(static.code(size, names) for size in arg.buffer_shape)]
+    # A back end may leave an output's fill to its kernel, and then never reads the array.
+    read, written = GeneratedCode("\n".join(lines)).names, launch.definitions()
+    outputs = {arg.buffer: arg for arg in tensors.values() if arg.buffer in written}
+    results = [
+        f"{name} = {_unwritten(arg, names)}"
+        for name, arg in outputs.items()
+        if arg.fresh or name not in read
     ]
     test = static.code(functools.reduce(functools.partial(static.call, "and"), tests), names)
-    return [f"if {test}:", *indented(lines), *(["else:", *indented(allocations)] if fresh else [])]
+    return [f"if {test}:", *indented(lines), *(["else:", *indented(results)] if results else [])]
+
+
+def _unwritten(arg: TensorArg, names: Mapping[Expr, str]) -> object:
+    """Write an output as it is when no program runs."""
+    shape = tuple_of(static.code(size, names) for size in arg.buffer_shape)
+    if arg.fresh:
+        return call("jnp.empty", shape, type_of(arg.dtype).name)
+    if arg.fill is None:
+        return arg.buffer
+    return call("jnp.full", shape, literal(arg.fill), type_of(arg.dtype).name)
 
 
 def _tests(launch: Launch, counts: Iterable[Expr]) -> list[Expr]:

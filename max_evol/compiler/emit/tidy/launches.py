@@ -17,6 +17,7 @@ from max_evol.compiler.emit.trees import (
     variables,
 )
 
+_UNWRITTEN = re.compile(r"jnp\.(empty|full)\(.*|\w+")
 _OFTEN = 3  # reads of a tuned value, from which it gets a short name
 
 
@@ -27,7 +28,7 @@ def return_early(body: list[ast.stmt]) -> None:
             empty = {
                 ast.unparse(each.targets[0]): each.value
                 for each in otherwise
-                if isinstance(each, ast.Assign) and ast.unparse(each.value).startswith("jnp.empty(")
+                if isinstance(each, ast.Assign) and _UNWRITTEN.fullmatch(ast.unparse(each.value))
             }
             if len(empty) == len(otherwise):
                 nothing = replace_nodes(

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -240,3 +241,10 @@ def test_a_style_that_cannot_be_built_is_tried_with_a_seeds_tiling():
     space.start = 128, 2, False
     search = KernelSearch(space, (), [every(tile=64, warps=1)], 0)
     assert search.propose() == (64, 1, False)
+
+
+def test_styles_of_the_starts_structure_come_first():
+    space = Space("bwd")
+    space.knobs[2] = replace(space.knobs[2], structural=True)
+    search = KernelSearch(space, (), [every(no_fill=True), every(warps=4)], 0)
+    assert [search.propose(), search.propose()] == [(16, 4, False), (16, 1, True)]

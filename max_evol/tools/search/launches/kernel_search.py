@@ -45,7 +45,9 @@ class KernelSearch:
         self._recalled = deque(genomes.from_allowed_values(space.knobs, each) for each in recalled)
         starts = [genomes.from_allowed_values(space.knobs, seed) for seed in seeds]
         self._tilings = list(dict.fromkeys(self._joined(each, space.start) for each in starts))
-        self._styles = deque(dict.fromkeys(self._joined(space.start, each) for each in starts))
+        styles = dict.fromkeys(self._joined(space.start, each) for each in starts)
+        # The start was chosen for this kernel, and there may be time for only a few rounds.
+        self._styles = deque(sorted(styles, key=self._structural_changes))
         self._new_tilings = deque(self._tilings)
         self._turns = itertools.cycle((self._styled, self._tiled, self._styled, self._bred))
         self._admit(space.start)
@@ -120,6 +122,10 @@ class KernelSearch:
         while child := self._evolution.breed(evidence):
             yield child.genome
         self.exhausted = True
+
+    def _structural_changes(self, genome: Genome) -> int:
+        parts = zip(self.space.knobs, genome, self.space.start, strict=True)
+        return sum(knob.structural and new != old for knob, new, old in parts)
 
     def _joined(self, tiling: Genome, style: Genome) -> Genome:
         parts = zip(self.space.knobs, tiling, style, strict=True)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from multiprocessing.pool import ThreadPool
@@ -166,20 +165,18 @@ class _Job:
         out = self.out / "launchers" / name
         files.write(calls := out / "calls.json", wire.dumps(recording).encode())
         own = {"out": out, "inputs": [f"@{calls}"], "progress": notify}
+        is_local = (self.settings.source_executor or "local") == self.settings.executor == "local"
+        source = f"{_location(recording, is_local)}:{recording.function}"
         try:
-            return api.port(
-                f"{_location(recording)}:{recording.function}", **{**self.options, **own}
-            )
+            return api.port(source, **{**self.options, **own})
         except api.RunError as error:
             return error.result
 
 
-def _location(recording: Recording) -> str:
-    """Return the launcher's module by name if a worker would find it so, or else its file."""
-    file = Path(recording.file)
-    depth = recording.module.count(".") + (file.name == "__init__.py")
-    roots = {Path(entry).resolve() for entry in ("", *sys.path[1:])}
-    return recording.module if roots & {*file.parents[depth : depth + 1]} else recording.file
+def _location(recording: Recording, is_local: bool) -> str:
+    """Return the launcher's module by name, or its file if only so another machine is sent it."""
+    is_found = recording.root == Path.cwd() or recording.root.name.endswith("-packages")
+    return recording.module if is_local or is_found else recording.file
 
 
 def _kernels(result: Result, home: Path) -> dict[str, dict[str, bool | int | str]]:
@@ -214,8 +211,8 @@ def _earlier(out: Path) -> LibraryResult | None:
 def _notes(seen: RecordedProcess, status: int, gone: list[str]) -> tuple[str, ...]:
     notes = {
         f"The command ended with status {status}. The calls that it had made are ported.": status,
-        f"The evaluator left out launches of {', '.join(seen.skipped)}, so the command went on "
-        "with their shapes alone, and may have computed wrong indices from them.": seen.skipped,
+        f"The evaluator could not run launches of {', '.join(seen.skipped)}, so the command went "
+        "on with their shapes alone, and may have computed wrong indices from them.": seen.skipped,
         f"Not called this time, and without a current port: {', '.join(gone)}.": gone,
     }
     return tuple(note for note, applies in notes.items() if applies)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -16,11 +17,17 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from max_evol.tools.executors import ptxas
+from max_evol.tools.verify.cards import CARDS
+from max_evol.tools.verify.machine_code import _DESCRIPTION
+
 _DRAW = np.random.default_rng(0).standard_normal
 X, W, DY = (_DRAW(shape, np.float32) for shape in [(8, 256), (256,), (8, 256)])
 
 
 def start():
+    if folder := ptxas.sound_folder():
+        os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_platforms", "cpu")
 
@@ -121,6 +128,31 @@ def for_gpus(path, kind, manual):
     calls = [line for line in module.splitlines() if re.search("call @.*(triton|mosaic)", line)]
     shapes = (re.search(r": \(tensor<([\dx]+)x", line)[1].split("x") for line in calls)
     return {math.prod(map(int, shape)) for shape in shapes}
+
+
+def _two_h100s():
+    features = "feature_extension: ACCELERATED_FEATURES"
+    text = _DESCRIPTION.format(card=CARDS["h100"], features=features)
+    return topologies.get_topology_desc("", "cuda", target_config=text, topology="1x1x2").devices
+
+
+def between_slices(path, compiled):
+    """Returns the text of a call on a slice whose result goes into another, for an H100."""
+    forward = imported(path).forward
+    step = jax.jit(lambda x, y: y.at[1024:2048].set(jax.tree.leaves(forward(x[:1024]))[0]))
+    place = jax.sharding.SingleDeviceSharding(_two_h100s()[0]) if compiled else None
+    whole = jax.ShapeDtypeStruct((4096,), "f", sharding=place)
+    card = jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        lowered = step.trace(whole, whole).lower(lowering_platforms=("cuda",))
+    return (lowered.compile() if compiled else lowered).as_text()
+
+
+def on_gpus(path, kind, manual):
+    """Compiles such a step for two H100s that are only described, and returns its collectives."""
+    compiled = _lowered(path, "gpu", mesh_of(kind, _two_h100s()), manual).compile()
+    assert re.search("mosaic_gpu|triton", compiled.as_text())
+    return collectives(compiled)
 
 
 def _lowered(path, platform, mesh, manual):

@@ -1,6 +1,7 @@
 """Runs rounds side by side. A round is one port, with a new candidate for each of its kernels."""
 
 import ast
+import functools
 import statistics
 import time
 from collections import Counter, deque
@@ -119,6 +120,10 @@ class Rounds:
                     self._timer.interrupt()
                     wait(self._running, _POLL_SECONDS)
 
+    @functools.cached_property
+    def _start_code(self) -> str:
+        return self._write(self.schedule({search: search.space.start for search in self.searches}))
+
     def _can_compare(self) -> bool:
         return bool(self._start_times and self.tried.get("timed"))
 
@@ -152,7 +157,7 @@ class Rounds:
         chosen = {search: search.best if new else search.space.start for search in self.searches}
         chosen |= new
         try:
-            code = self._write(self.schedule(chosen))
+            code = self._write(self.schedule(chosen)) if new else self._start_code
         except FailureError as error:
             self._fail(_Round(chosen, tuple(new), "", 0.0), error.failure)
             return

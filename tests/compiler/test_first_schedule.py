@@ -7,7 +7,9 @@ import pytest
 from max_evol.agents.debugger import RuleDebugger
 from max_evol.agents.records import Attempt, Briefing, PortModule
 from max_evol.compiler import build, ir
-from max_evol.compiler.ir.static import Call
+from max_evol.compiler.analysis.autotune_space import traced_configs
+from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import first_config
+from max_evol.compiler.ir.static import Call, Sym
 from max_evol.compiler.passes.branches import inline_decided_branches
 from max_evol.failure import Failure
 from tests.compiler.snippets import LOAD, STORE
@@ -76,3 +78,11 @@ def test_the_debugger_tries_the_plain_schedule_first(workbench):
     attempt = Attempt(module=module, fingerprint="", failure=Failure("verify", "mismatch", ""))
     draft = RuleDebugger().repair(Briefing(None, program, (attempt,)))
     assert draft.code == workbench.text(ATTENTION, "gpu")
+
+
+def test_a_tile_that_a_guard_reads_keeps_its_traced_size(workbench):
+    launch = workbench.launch("examples/matmul.py")
+    assert len({config["BM"] for config in traced_configs(launch)}) > 1
+    guarded = replace(launch, kernel=replace(launch.kernel, guards=[Call("lt", (Sym("BM"), 99))]))
+    assert {config["BM"] for config in traced_configs(guarded)} == {launch.configs[0]["BM"]}
+    assert first_config(guarded)["BM"] == launch.configs[0]["BM"]

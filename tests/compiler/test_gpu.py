@@ -28,7 +28,7 @@ def test_the_plain_port(workbench, path):
 
 @pytest.fixture
 def simulated_alone(request, monkeypatch):
-    """Leaves Pallas's interpreter, whose threads can hang, to the slow tests."""
+    """Leaves Pallas's interpreter, which would run only the plain kernel, to the slow tests."""
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setattr(NumericsCheck, "_interpret", lambda *_: None)
 
@@ -83,7 +83,8 @@ def test_a_schedule_changes_the_kernel_and_not_its_result(workbench, path, value
 def test_a_kernel_that_the_interpreter_cannot_run_keeps_the_plain_one(workbench):
     path = STYLES + "two_stage_attention.py"
     assert workbench.text(path, "gpu", **TWO, overlap_products=True).count("plgpu.kernel(") == 2
-    assert workbench.text(path, "gpu", **TWO, take_turns=True).count("plgpu.kernel(") == 1
+    assert workbench.text(path, "gpu", **TWO, take_turns=True).count("plgpu.kernel(") == 2
+    assert workbench.text(path, "gpu", by_lane=False, skip_masks=True).count("plgpu.kernel(") == 1
 
 
 def test_a_left_operand_that_a_loop_reuses_is_staged_once(workbench):
@@ -177,7 +178,9 @@ OWN = "tests/kernels/gpu/"
     "name", sampled(sorted(path.name for path in (ROOT / OWN).glob("*.py")), "reread_rows.py")
 )
 def test_ordered_accesses_atomics_and_short_tiles(workbench, name):
-    assert "copy_gmem_to_smem" in workbench.port(OWN + name, "gpu", by_lane=False)
+    knobs = build.knobs(workbench.program(OWN + name), "gpu")
+    by_tile = {knob.name: False for knob in knobs if knob.name.endswith("by_lane")}
+    assert "copy_gmem_to_smem" in workbench.port(OWN + name, "gpu", **by_tile)
 
 
 def test_a_small_array_is_turned_for_the_copy_engine(workbench):

@@ -19,6 +19,15 @@ def source_knobs(launch: Launch) -> list[Knob]:
     return [_knob(launch, name) for name in names if name not in _OPTIONS]
 
 
+def traced_configs(launch: Launch) -> list[dict[str, Number]]:
+    """Return the source's configs that agree with the traced one wherever a guard reads it."""
+    resolve = Bindings(launch).resolve
+    read = {name for guard in launch.kernel.guards for name in static.symbols(resolve(guard))}
+    first, prefix = next(iter(launch.configs), {}), f"config.{launch.prefix}"
+    fixed = {name: value for name, value in first.items() if prefix + name in read}
+    return [config for config in launch.configs if fixed.items() <= config.items()]
+
+
 def config_seeds(program: Program) -> list[dict[str, Number]]:
     """Return the source's configs as schedules. The nth takes the nth config of each kernel."""
     configured = [launch for launch in launches(program) if launch.configs]

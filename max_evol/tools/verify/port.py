@@ -88,7 +88,8 @@ class Port:
         values, pull_back = jax.vjp(around(results), {key: arrays[key] for key in gradient.inputs})
         given = {key: arrays[leaf.key] for key, leaf in gradient.cotangents.items()}
         # Where the source did not run, the results stand in for cotangents of the right shapes.
-        found = pulled_back(pull_back, values, given if case.outputs else values)
+        fit = all(given[key].shape == value.shape for key, value in values.items())
+        found = pulled_back(pull_back, values, given if fit else values)
         return values | {f"grad_{key}": value for key, value in found.items()}
 
     def trace(self, case: Case) -> Any:

@@ -188,6 +188,20 @@ def test_copies_fill_slots_for_a_product(dtype, run, block):
     )
 
 
+def test_a_product_whose_operands_are_half_masked_by_constants():
+    """ptxas can foresee these zeros, in the left operand and in the store of the right one."""
+    a, b = drawn((64, 64), "bfloat16"), drawn((64, 32), "bfloat16")
+
+    def kernel(_, a_ref, b_ref, out_ref):
+        left = lanes._load(a_ref, positions((64, 64)), lanes._arange((64, 64), 1) < 32, run=2)
+        at, live = positions((1, 64, 32)), lanes._arange((1, 64, 32), 1) < 32
+        acc = lanes._full((64, 32), 0, jnp.float32)
+        total = products._matmul(left, lanes._load(b_ref, at, live, run=8), acc)
+        lanes._store(out_ref, positions((64, 32)), total, run=2)
+
+    launched(kernel, BLOCKS[2], [a, b], a[:, :32].astype("float32") @ b[:32].astype("float32"))
+
+
 @blocks
 def test_an_atomic_tells_every_thread_the_old_value(block):
     def kernel(_, counts_ref, out_ref):

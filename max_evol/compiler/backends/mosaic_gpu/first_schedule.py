@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from max_evol.compiler import ir
-from max_evol.compiler.analysis.autotune_space import source_knobs
+from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
 from max_evol.compiler.analysis.indexing import Indexing
 from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, pads, tile_obstacles
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
@@ -64,7 +64,8 @@ def _looped_products(launch: Launch) -> list[ir.Dot]:
 def _configs(launch: Launch, products: list[ir.Dot]) -> list[Values]:
     """Return the source's tile sizes, the most promising first."""
     tiles = {knob.name.removeprefix(launch.prefix) for knob in source_knobs(launch)}
-    configs = [{k: v for k, v in each.items() if k in tiles} for each in launch.configs or [{}]]
+    whole = traced_configs(launch) or [{}]
+    configs = [{name: value for name, value in each.items() if name in tiles} for each in whole]
     return sorted(configs, key=lambda config: _waste(launch, config, products))
 
 

@@ -223,6 +223,10 @@ def _by_wgmma(sums: dict, out: _Layout, a: Any, b: _Matrix, depth: int, kind: st
         at = count + len(args) - len(values)
         return _operands(at, 4) if values[1:] else f"${at}"
 
+    # If a left operand's registers equal those of an earlier store, as zeros may, ptxas 13.5 uses
+    # them for both and sets them after the store. A zero that it cannot foresee keeps them apart.
+    unknown = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 31;"
+    zero = mgpu_utils.inline_ptx(unknown, result_types=_integer(32))
     total, scales = ("s32", "") if kind == "s8" else ("f32", ", 1, 1")
     turns = "".join(f", {int(x.across)}" for x in (a, b) if isinstance(x, _Matrix) and x.size == 2)
     name = f"wgmma.mma_async.sync.aligned.m64n{2 * each}k{step}.{total}.{kind}.{kind}"
@@ -232,7 +236,7 @@ def _by_wgmma(sums: dict, out: _Layout, a: Any, b: _Matrix, depth: int, kind: st
         right = operand([_descriptor(b, [bit % n for bit in groups], 0, k)])
         for number, i in enumerate(rows):
             if isinstance(a, _Tile):
-                left = operand(_fragment(a, i, k))
+                left = operand([mlir_arith.xori(word, zero) for word in _fragment(a, i, k)])
             else:
                 left = operand([_descriptor(a, [bit // n for bit in groups], i, k)])
             lines += [

@@ -3,6 +3,7 @@
 import math
 
 from max_evol.compiler import ir
+from max_evol.compiler.analysis.autotune_space import traced_configs
 from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.ir import Shape, dtypes, static
 from max_evol.compiler.ir.program import Launch
@@ -84,7 +85,7 @@ def first_config(launch: Launch) -> dict[str, Number]:
         idle = math.log2(_PROGRAMS / max(sizes.programs, 1)) if is_timed else 0
         return abs(math.log2(sizes.largest / target)) + 1.5 * max(idle, 0), sizes.programs
 
-    return min(launch.configs, key=cost, default={})
+    return min(traced_configs(launch), key=cost, default={})
 
 
 def _reduces_rows(root: ir.Block | ir.Op) -> bool:

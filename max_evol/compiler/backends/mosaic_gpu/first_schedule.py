@@ -30,9 +30,14 @@ from max_evol.compiler.passes import program_mapping
 from max_evol.compiler.passes.coarsening import coarsen_loops, coarsened_steps
 from max_evol.compiler.refusals import RefusedError
 
-type Values = dict[str, Number]
+type KnobChanges = dict[str, Number]
 
-CHEAP: Values = {"skip_masks": True, "fold_scales": True, "drop_fill": True, "approx_math": True}
+CHEAP: KnobChanges = {
+    "skip_masks": True,
+    "fold_scales": True,
+    "drop_fill": True,
+    "approx_math": True,
+}
 
 _CORES = 128  # about those of a large card
 _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
@@ -42,7 +47,7 @@ _LONG = 1024  # positions that a loop walks, from which a warpgroup for its copi
 _SHORT = 4  # passes, for which a deep pipeline only takes shared memory from other programs
 
 
-def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) -> Values:
+def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) -> KnobChanges:
     """Return the knobs that a first port changes for one kernel's launches, with no prefix."""
     timed = (launch for launch in launches if any(map(is_benchmark, launch.hints)))
     if not (main := next(timed, None)):
@@ -61,7 +66,7 @@ def _looped_products(launch: Launch) -> list[ir.Dot]:
     return found if all(dtypes.BITS[op.args[0].dtype] <= 16 for op in found) else []
 
 
-def _configs(launch: Launch, products: list[ir.Dot]) -> list[Values]:
+def _configs(launch: Launch, products: list[ir.Dot]) -> list[KnobChanges]:
     """Return the source's tile sizes, the most promising first."""
     tiles = {knob.name.removeprefix(launch.prefix) for knob in source_knobs(launch)}
     whole = traced_configs(launch) or [{}]
@@ -69,13 +74,13 @@ def _configs(launch: Launch, products: list[ir.Dot]) -> list[Values]:
     return sorted(configs, key=lambda config: _waste(launch, config, products))
 
 
-def _by_tile(launch: Launch, products: list[ir.Dot]) -> Iterator[Values]:
+def _by_tile(launch: Launch, products: list[ir.Dot]) -> Iterator[KnobChanges]:
     for config in [] if tile_obstacles(launch) else _configs(launch, products):
         for style in _styles(launch, config, products):
             yield CHEAP | {"by_lane": False, "store_columns": 64} | config | style
 
 
-def _by_lane(launch: Launch, products: list[ir.Dot]) -> Values:
+def _by_lane(launch: Launch, products: list[ir.Dot]) -> KnobChanges:
     """Few programs with a long loop of products get larger tiles, up to one warpgroup's worth."""
     if (values := first_lane_values(launch)) or not products:
         return values
@@ -90,7 +95,7 @@ def _products(loop: ir.Loop) -> list[ir.Dot]:
     return [op for op in loop.body.ops if isinstance(op, ir.Dot)]
 
 
-def _waste(launch: Launch, config: Values, products: list[ir.Dot]) -> tuple[float, float]:
+def _waste(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> tuple[float, float]:
     """Rank a config: large tiles load least for their work, as long as every core has one."""
     sizes = BenchSizes(launch, config)
     idle = max(math.log2(_CORES / max(sizes.programs, 1)), 0)
@@ -98,7 +103,7 @@ def _waste(launch: Launch, config: Values, products: list[ir.Dot]) -> tuple[floa
     return 2 * idle - math.log2(area), -sum(sizes.of(op.args[0].shape) for op in products)
 
 
-def _styles(launch: Launch, config: Values, products: list[ir.Dot]) -> Iterator[Values]:
+def _styles(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> Iterator[KnobChanges]:
     sizes = BenchSizes(launch, config)
     sums = sum(sizes.of(op.result.shape) for op in products)
     room = _SUMS if len(products) == 1 else _SUMS_WITH_SCORES
@@ -106,7 +111,7 @@ def _styles(launch: Launch, config: Values, products: list[ir.Dot]) -> Iterator[
     passes, positions = _walk(launch, sizes)
     is_even = passes < math.inf
     if is_tall and positions >= _LONG and sums <= 2 * room:
-        style: Values = {"warpgroups": 3}
+        style: KnobChanges = {"warpgroups": 3}
         if is_even:
             style["blocks_per_core"] = 1
         elif not _shortens(launch):  # the longest programs should start first
@@ -154,7 +159,7 @@ def _coarsenings(launch: Launch, sizes: BenchSizes, products: int) -> Iterator[i
         yield factor
 
 
-def _fits(launch: Launch, own: Values) -> bool:
+def _fits(launch: Launch, own: KnobChanges) -> bool:
     """Whether every traced call can run so, and the benchmark's needs no padded copy."""
     first = next(iter(launch.configs), {})
     values = {launch.prefix + name: value for name, value in (first | PLAIN | own).items()}

@@ -75,8 +75,7 @@ def _the_plain_port(program: Program, target: TargetName, schedule: Schedule) ->
     if first == build.default_schedule(program, target).values:
         return
     plain = build.completed(program, Schedule(), target).values
-    faster = {name: value for name, value in first.items() if value != plain.get(name)}
-    if faster and faster.items() <= schedule.values.items():
+    if faster := dict((first.items() - plain.items()) & schedule.values.items()):
         yield "the plain schedule", _with(schedule, {name: plain[name] for name in faster})
 
 

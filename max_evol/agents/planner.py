@@ -115,7 +115,10 @@ def with_values(plan: Plan, values: Mapping[str, Number], knobs: Sequence[Knob])
             listed = ", ".join(map(str, sorted(set(choices[name]))))
             raise ValueError(f"{name} cannot be {value}; it can be {listed}")
         exact[name] = choices[name][choices[name].index(value)]  # 64.0 is no tile size, but 64 is
-    schedules = (dataclasses.replace(each, values=each.values | exact) for each in plan.schedules)
+    # A faster first schedule sets knobs that only tiles have, and those would win over `by_lane`.
+    by_lane = any(name.endswith("by_lane") and value for name, value in exact.items())
+    kept = plan.schedules[-2:] if by_lane else plan.schedules
+    schedules = (dataclasses.replace(each, values=each.values | exact) for each in kept)
     return plan.model_copy(update={"schedules": tuple(schedules)})
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from max_evol.agents.debugger import RuleDebugger
-from max_evol.agents.records import Attempt, Briefing, PortModule
+from max_evol.agents.planner import starting_schedules, with_values
+from max_evol.agents.records import Attempt, Briefing, Plan, PortModule
 from max_evol.compiler import build, ir
 from max_evol.compiler.analysis.autotune_space import traced_configs
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import first_config
@@ -75,7 +76,7 @@ def test_the_debugger_tries_the_plain_schedule_first(workbench):
     program = workbench.program(ATTENTION)
     first = build.first_schedule(program, "gpu")
     module = PortModule(path="port.py", sha256="", target="gpu", schedule=first, mutation="")
-    attempt = Attempt(module=module, fingerprint="", failure=Failure("verify", "mismatch", ""))
+    attempt = Attempt(module=module, fingerprint="", failure=Failure("numerics", "mismatch", ""))
     draft = RuleDebugger().repair(Briefing(None, program, (attempt,)))
     assert draft.code == workbench.text(ATTENTION, "gpu")
 
@@ -86,3 +87,18 @@ def test_a_tile_that_a_guard_reads_keeps_its_traced_size(workbench):
     guarded = replace(launch, kernel=replace(launch.kernel, guards=[Call("lt", (Sym("BM"), 99))]))
     assert {config["BM"] for config in traced_configs(guarded)} == {launch.configs[0]["BM"]}
     assert first_config(guarded)["BM"] == launch.configs[0]["BM"]
+
+
+def test_advice_to_go_by_lane_wins_over_the_first_schedule(workbench):
+    program = workbench.program("examples/matmul.py")
+    plain = build.default_schedule(program, "gpu")
+    schedules = build.first_schedule(program, "gpu"), *starting_schedules(plain, "gpu", None)
+    plan = Plan(target="gpu", schedules=schedules)
+    advised = with_values(plan, {"by_lane": True}, build.knobs(program, "gpu"))
+    assert "copy_gmem_to_smem" not in build.emit(program, advised.schedules[0], "gpu")
+
+
+def test_programs_that_share_a_block_share_its_room_for_buffers(workbench):
+    values = {"by_lane": True, "BM": 64, "BN": 64, "BK": 64, "num_stages": 4}
+    alone, four = (workbench.text("examples/matmul.py", "gpu", **values, warps=n) for n in (4, 1))
+    assert " _copy(" in alone and " _copy(" not in four

@@ -36,9 +36,11 @@ def fitting(launch: Launch, values: Mapping[str, Number]) -> LaneOptions:
     sizes = [
         (kernel.on_host(static.product(b.shape)), dtypes.size(b.dtype)) for b in kernel.buffers
     ]
+    warps = int(values.get(f"{launch.prefix}warps") or 4)
+    room = _BUFFER_BYTES * min(warps, 4) // 4  # programs of fewer warps may share a block
     for case in launch.hints:
         symbols = kernel.indexing.bindings.symbols(case, values) or {}
-        if sum(static.evaluate(count, symbols) * size for count, size in sizes) > _BUFFER_BYTES:
+        if sum(static.evaluate(count, symbols) * size for count, size in sizes) > room:
             return replace(options, buffered=False)
     return options
 

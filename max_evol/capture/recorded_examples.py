@@ -59,7 +59,7 @@ def to_tune_for(loaded: Loaded) -> SizedCall | None:
     example = outlined(loaded.calls[0])
     alike = [call for call in loaded.recorded if call.variant == example.variant]
     largest = max([example, *alike], key=lambda call: call.elements)
-    return None if largest is example else SizedCall(loaded, largest, {})
+    return None if largest is example else SizedCall(loaded, largest, _same(largest, set()))
 
 
 def _accepted(calls: list[SizedCall], run: Callable[[SizedCall], object]) -> list[SizedCall]:

@@ -179,7 +179,7 @@ class Drawing:
             getattr(torch, recorded.dtype),
         )
         if recorded.integers:
-            tensor = self._integers(recorded.integers, math.prod(shape)).reshape(shape)
+            tensor = self._integers(recorded, math.prod(shape)).reshape(shape)
         else:
             tensor = torch.randn(shape, dtype=dtype if dtype.is_complex else torch.float32)
         if recorded.spread:
@@ -188,19 +188,30 @@ class Drawing:
         back = [recorded.order.index(axis) for axis in range(len(shape))]
         return tensor.to(dtype).permute(recorded.order).contiguous().permute(back)
 
-    def _integers(self, recorded: tuple[int, ...], count: int) -> torch.Tensor:
+    def _integers(self, recorded: RecordedTensor, count: int) -> torch.Tensor:
         """Return `count` values. They are taken for places in the smallest size that holds them."""
-        values = np.array(recorded)
-        ascends, top = bool((np.diff(values) >= 0).all()), values.max()
+        values, whole = np.array(recorded.integers), math.prod(recorded.shape)
+        steps, is_distinct = np.diff(values), len(set(recorded.integers)) == len(values)
+        ascends = bool((steps >= 0).all())
+        if ascends and is_distinct and whole > len(values) > 1:  # the rest goes on as it began
+            values = values[0] + np.arange(whole) * steps.min()
+        top = values.max()
         # Offsets and lengths may equal their size, and indices stay below it.
         old = min((size for size in self.sizes if size >= top > 1), default=1)
         new = self.sizes.get(old, old)
-        if (new, count) != (old, len(values)):
-            is_distinct = len(set(recorded)) == len(values) and 0 <= values.min() <= top < old
-            if is_distinct and not ascends and count <= new:
-                return torch.randperm(new)[:count]  # places to write must stay distinct
-            values = np.where(values > 0, values * new // old, values)
-        if count > MAX_SAMPLE:  # by way of PyTorch, which may be making shapes alone
+        if (new, count) == (old, len(values)):
+            return torch.tensor(values)
+        # Places to write must stay distinct.
+        are_places = is_distinct and 0 <= values.min() <= top < old and count <= new
+        if are_places and not ascends:
+            return torch.randperm(new)[:count]
+        values = np.where(values > 0, values * new // old, values)
+        if count > max(len(values), MAX_SAMPLE):  # by PyTorch, which may be making shapes alone
             return torch.tensor(values)[torch.arange(count) % len(values)]
-        ends = np.linspace(0, len(values) - 1, count).round().astype(int)
-        return torch.tensor(values[ends] if ascends else np.resize(values, count))
+        if not ascends:
+            return torch.tensor(np.resize(values, count))
+        values = values[np.linspace(0, len(values) - 1, count).round().astype(int)]
+        if are_places:
+            gaps = np.maximum.accumulate(values - np.arange(count))
+            values = np.minimum(gaps, new - count) + np.arange(count)
+        return torch.tensor(values)

@@ -11,6 +11,7 @@ from max_evol import wire
 from max_evol.capture import examples, library_recorder, recordings
 from max_evol.capture.cuda_shim import has_gpu
 from max_evol.capture.load import load
+from max_evol.capture.recorded_values import Drawing, described
 from max_evol.capture.recordings import RecordedProcess
 from max_evol.capture.spec import parse_source
 from max_evol.failure import FailureError
@@ -160,6 +161,14 @@ def test_modules_that_only_the_command_finds(tmp_path):
     seen, _ = record(folder, f"cd '{folder.parents[1]}' && {sys.executable} -c '{code}'")
     (recording,) = seen.launchers.values()
     assert drawn(recording, tmp_path)[1][0].shape == (2, 4)
+
+
+@pytest.mark.parametrize("count", [64, 100, 1 << 15])
+@pytest.mark.parametrize("make", [torch.arange, torch.randperm])
+def test_places_in_a_table_too_long_to_keep_stay_distinct(make, count):
+    recorded = described(make(1 << 15), with_data=True)
+    drawn = Drawing({}, {1 << 15: count}).argument(recorded)
+    assert len(recorded.integers) < 1 << 15 and sorted(drawn.tolist()) == list(range(count))
 
 
 def test_what_cannot_be_recorded_is_named(recorded):

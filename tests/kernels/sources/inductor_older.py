@@ -56,6 +56,7 @@ def call(args):
     arg0_1, arg1_1 = args
     args.clear()
     assert_size_stride(arg0_1, (12, 70), (70, 1))
+    assert_size_stride(arg1_1, (1, 5), (5, 1))
     with torch.cuda._DeviceGuard(0):
         stream0 = get_raw_stream(0)
         buf0 = empty_strided_cuda((70, 12), (12, 1), torch.float32)

@@ -1,6 +1,7 @@
 """Lets the user's own script or command go on past a launch that the evaluator cannot run."""
 
 import contextlib
+import gc
 import math
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from max_evol.compat import triton_runtime
 from max_evol.failure import Failure, FailureError
 
 MAX_LAUNCH_WORK = 3 * 10**8  # element operations, past which a test's or a command's is left out
+_WORTH_A_COLLECTION = 1 << 22  # elements
 
 
 @dataclass
@@ -43,5 +45,7 @@ class LaunchSkipper:
         finally:  # or it would hold every tensor of the run
             self.work += self._launches.work
             vars(self._launches).update(vars(Launches()))
+            if size > _WORTH_A_COLLECTION:  # an evaluator refers to itself, and to its tensors
+                gc.collect()
         self.count += 1
         return triton_runtime.StandIn(kernel, launch.keywords)

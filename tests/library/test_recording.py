@@ -1,14 +1,16 @@
 """What is kept of a run's calls, and the examples that are drawn from it."""
 
+import gc
 import importlib
 import itertools
 import sys
+import weakref
 
 import pytest
 import torch
 
 from max_evol import wire
-from max_evol.capture import examples, library_recorder, recordings
+from max_evol.capture import examples, library_recorder, recordings, skipping
 from max_evol.capture.cuda_shim import has_gpu
 from max_evol.capture.load import load
 from max_evol.capture.recorded_values import Drawing, described
@@ -169,6 +171,21 @@ def test_places_in_a_table_too_long_to_keep_stay_distinct(make, count):
     recorded = described(make(1 << 15), with_data=True)
     drawn = Drawing({}, {1 << 15: count}).argument(recorded)
     assert len(recorded.integers) < 1 << 15 and sorted(drawn.tolist()) == list(range(count))
+
+
+def test_no_large_tensor_outlives_its_call(recorded, monkeypatch, request):
+    monkeypatch.setattr(skipping, "_WORTH_A_COLLECTION", 100)
+    request.addfinalizer(gc.enable)
+
+    def run(library):
+        x = torch.randn(50, 4)
+        memory = weakref.ref(x.untyped_storage())
+        gc.disable()  # a few large tensors do not set off a collection
+        library.sums(x, torch.tensor([0, 2]))
+        del x
+        assert memory() is None
+
+    recorded(run)
 
 
 def test_what_cannot_be_recorded_is_named(recorded):

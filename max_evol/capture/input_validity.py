@@ -20,6 +20,7 @@ MAX_PROGRAMS = 4096  # in a case at the benchmark's extent. A port's are simulat
 
 _TILE_ALWAYS_ALLOWED = 1 << 14
 _NOISE = 0.05  # of the output's size: past this, the source's answer is mostly rounding
+_MOSTLY = 0.25  # of an output's elements: far more than ever fall on a tie
 _MASKED_GROWTH = 16
 _MIN_TRIES, _MAX_TRIES = 4, 32
 # A change of this share of an element's size is far above any rounding, in 16 bits and in 32.
@@ -93,6 +94,13 @@ def _breaks_an_assumption(example: ReferenceRun, variation: ReferenceRun) -> str
 def _disputed(example: ReferenceRun, variation: ReferenceRun) -> str | None:
     if variation.disputed() and not example.disputed():
         return "the source's output depends on the order of the GPU's arithmetic"
+    return None
+
+
+def _cancels(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    """Reject a size at which an output's terms cancel, and fused products decide it."""
+    if variation.disputed() > _MOSTLY >= example.disputed():
+        return "an output is nothing but the rounding of the GPU's arithmetic"
     return None
 
 
@@ -302,7 +310,13 @@ OTHER_MAGNITUDE: tuple[ValidityCheck, ...] = (_undefined, _overflows, _is_noise,
 TURNED_ON: tuple[ValidityCheck, ...] = (_other_path, *OTHER_MAGNITUDE)
 MASKED: tuple[ValidityCheck, ...] = (_is_no_mask, *OTHER_MAGNITUDE)
 NOT_FINITE: tuple[ValidityCheck, ...] = (_nothing_to_compare, _is_noise, _disputed)
-_ANY_SIZE: tuple[ValidityCheck, ...] = (_undefined, _overflows, _ignores_input, _depends_on_config)
+_ANY_SIZE: tuple[ValidityCheck, ...] = (
+    _undefined,
+    _overflows,
+    _ignores_input,
+    _depends_on_config,
+    _cancels,
+)
 OTHER_SIZE: tuple[ValidityCheck, ...] = (_larger_tiles, *_ANY_SIZE)
 # Its tiles may be of any size, since a port need not compile for it.
 EXTENT: tuple[ValidityCheck, ...] = (_too_many_programs, *_ANY_SIZE)
@@ -324,9 +338,21 @@ OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
 OTHER_GRADIENT_ARGUMENT: tuple[ValidityCheck, ...] = (_other_shapes, *OTHER_ARGUMENT)
 CHANGED: tuple[ValidityCheck, ...] = (_changes_no_bit,)
 FILLED_IN: tuple[ValidityCheck, ...] = (_changes_no_bit, _overflows, *_FOUND, _reads_in_part)
-OTHER_GRADIENT: tuple[ValidityCheck, ...] = (_larger_tiles, _undefined, _overflows, _is_noise)
+OTHER_GRADIENT: tuple[ValidityCheck, ...] = (
+    _larger_tiles,
+    _undefined,
+    _overflows,
+    _is_noise,
+    _cancels,
+)
 TURNED_ON_GRADIENT: tuple[ValidityCheck, ...] = (_other_path, *OTHER_GRADIENT)
 SPECIAL_GRADIENT: tuple[ValidityCheck, ...] = (*TURNED_ON_GRADIENT, _disputed)
-EXTENT_GRADIENT: tuple[ValidityCheck, ...] = (_too_many_programs, _undefined, _overflows, _is_noise)
+EXTENT_GRADIENT: tuple[ValidityCheck, ...] = (
+    _too_many_programs,
+    _undefined,
+    _overflows,
+    _is_noise,
+    _cancels,
+)
 PROBE_GRADIENT: tuple[ValidityCheck, ...] = (*EXTENT_GRADIENT, _disputed)
 STRAY_GRADIENT: tuple[ValidityCheck, ...] = (*SPECIAL_GRADIENT, _races)

@@ -1,9 +1,16 @@
 """The cases that show what ordinary data hides: an epsilon, a flag, an empty segment, padding."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 
-from max_evol.capture import data
+from max_evol.capture import data, input_validity
+from max_evol.capture.call import CallInputs
+from max_evol.capture.load import load
+from max_evol.capture.records import Source
+from max_evol.capture.reference import ReferenceRun, required
 from tests.capture.test_cases import model, rows
 from tests.capture.test_guards import GATHER
 
@@ -57,6 +64,27 @@ def test_an_option_that_only_an_annotation_names_is_tried(capture, write):
     """
     captured = capture(f"{write(rows(), launcher)}:total", "f32[6,40]")
     assert {c.args[1].value for c in captured.extents if c.args[1:]} == {"mean", "sum"}
+
+
+@pytest.mark.parametrize("checks", ["EXTENT", "OTHER_GRADIENT", "EXTENT_GRADIENT"])
+def test_an_output_that_is_only_a_gpus_rounding_is_no_case(write, monkeypatch, checks):
+    def with_noise(run):
+        outputs = {key: value + 1e-7 for key, value in run.first.outputs.items()}
+        return replace(run.first, outputs=outputs)
+
+    monkeypatch.setattr(ReferenceRun, "answer", property(with_noise))
+    example = required(
+        load(Source(str(write(rows())), "launch")), CallInputs((torch.ones(2, 8),), {})
+    )
+
+    def admit(x):
+        return input_validity.admitted(
+            example, CallInputs((x,), {}), getattr(input_validity, checks)
+        )
+
+    assert admit(torch.ones(1, 8))
+    with pytest.raises(input_validity.RejectedError, match="nothing but the rounding"):
+        admit(torch.zeros(1, 8))
 
 
 def test_a_limit_in_the_launcher_is_passed(capture, write):

@@ -109,6 +109,8 @@ def _run(text, case, arrays):
 
     def forward(arrays):
         keywords = {name: data.build(tree, arrays) for name, tree in case.kwargs.items()}
+        if hasattr(module, "SMALL_TILES"):  # or one tile may hold every row
+            keywords["config"] = module.SMALL_TILES
         return module.forward(*(data.build(tree, arrays) for tree in case.args), **keywords)
 
     def backward(arrays):

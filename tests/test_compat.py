@@ -188,7 +188,7 @@ def test_a_public_use_is_allowed(code):
 def test_a_file_of_compat_loads_only_its_own_side():
     """A candidate's worker has only JAX, and a source's only PyTorch and Triton."""
     allowed = {"jax": {"jax", "jaxlib"}, "torch": {"torch", "triton"}, "__init__": set()}
-    allowed["triton"] = allowed["torch"]
+    allowed |= {"triton": allowed["torch"], "pytest": set()}
     stray = {}
     for path in COMPAT.glob("*.py"):
         library = path.stem if path.stem == "__init__" else path.stem.partition("_")[0]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.search import __main__ as command
+from benchmarks import search as command
 from benchmarks.search import replay, table, timing
 from benchmarks.search.table import ScheduleTable
 from max_evol.compiler.schedule import Knob

@@ -87,14 +87,15 @@ def _rint(x: jax.Array) -> jax.Array:
     """Rounds to the nearest integer, and a tie to the even one."""
     low = jnp.floor(x)
     odd = jnp.floor(low * 0.5) != low * 0.5
-    return jnp.where((x - low > 0.5) | ((x - low == 0.5) & odd), low + 1, low)
+    whole = jnp.where((x - low > 0.5) | ((x - low == 0.5) & odd), low + 1, low)
+    return jnp.where(whole == 0, x * 0, whole)  # a zero keeps the sign
 
 
 def _round(x: jax.Array) -> jax.Array:
     """Rounds to the nearest integer, and a tie away from zero."""
     low = jnp.floor(jnp.abs(x))
     size = jnp.where(jnp.abs(x) - low >= 0.5, low + 1, low)
-    return jnp.where(x < 0, -size, size)
+    return jnp.where(x == 0, x, jnp.where(x < 0, -size, size))
 
 
 def _umulhi(x: jax.Array, y: jax.Array) -> jax.Array:

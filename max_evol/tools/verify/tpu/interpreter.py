@@ -21,7 +21,7 @@ _PARAMS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, rando
 _HASTY = {"xla_backend_optimization_level": 0}  # callbacks take the time, not the arithmetic
 _KEPT = 16  # kernels
 _OUTSIDE = re.compile(r"out.of.bounds", re.I)
-_RACING = re.compile(r"race|revisit|semaphore", re.I)
+_RACING = re.compile(r"\brace|revisit|semaphore", re.I)
 
 _kernels: dict[str, Callable[..., Any]] = {}
 _false_claims: list[str] = []

@@ -115,7 +115,7 @@ def test_every_way_to_start_a_run(piped, world):
     assert "an example of each of x" in shown
     assert "'BLOCK': 32" in (world.out.with_name("scale-2") / world.module.name).read_text()
     assert world.delivered()["BLOCK"] == 128
-    assert "the candidate matches the source" in shown
+    assert "The candidate matches the source" in shown
     assert "This list" not in shown
 
 

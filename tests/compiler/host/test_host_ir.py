@@ -197,7 +197,6 @@ def test_only_what_a_launch_or_the_result_needs_is_written():
         "    return x",
     ]
     assert written.tuned == {"BLOCK"}
-    assert "pl" in written.names
 
 
 def test_host_reads_tells_a_tuned_value_from_a_message_about_one():

@@ -99,7 +99,7 @@ def get_inputs():
         (MATMUL, r"_wait\(num_stages - 2\)", "_wait(num_stages - 1)", "race", "while a copy fills"),
         (MATMUL, r"\n    _wait\(0\)", "", "race", "copies in flight"),
         (UPDATE, r"\n    _sync\(\)", "", "race", r"`_sync\(\)` is missing"),
-        (UPDATE, r"run=math\.gcd\(4, \w+\)", "run=4", "out_of_bounds", "in runs of 4"),
+        (UPDATE, r"run = math\.gcd\(4, \w+\)", "run = 4", "out_of_bounds", "in runs of 4"),
         (UPDATE, r', space="global"\)', ")", "race", "as constant"),
         (UPDATE, r"ld\.\{space\}", "ld.{space}.lu", "unchecked", "unchanged"),
         (

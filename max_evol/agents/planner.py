@@ -117,7 +117,7 @@ def with_values(plan: Plan, values: Mapping[str, Number], knobs: Sequence[Knob])
         exact[name] = choices[name][choices[name].index(value)]  # 64.0 is no tile size, but 64 is
     # A faster first schedule sets knobs that only tiles have, and those would win over `by_lane`.
     by_lane = any(name.endswith("by_lane") and value for name, value in exact.items())
-    kept = plan.schedules[-2:] if by_lane else plan.schedules
+    kept = plan.plain_schedules if by_lane else plan.schedules
     schedules = (dataclasses.replace(each, values=each.values | exact) for each in kept)
     return plan.model_copy(update={"schedules": tuple(schedules)})
 

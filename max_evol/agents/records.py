@@ -38,6 +38,11 @@ class Plan(Record):
     risks: tuple[str, ...] = ()
     ideas: tuple[str, ...] = ()  # for the optimizer
 
+    @property
+    def plain_schedules(self) -> tuple[Schedule, ...]:
+        """The default schedule and the literal one, without a faster one that comes before."""
+        return self.schedules[-2:]
+
 
 class Draft(Record):
     """A module that no tool has judged yet."""

@@ -18,8 +18,9 @@ def loads_see_no_store(body: Block, indexing: Indexing, parameters: Collection[s
     Programs that do not synchronise cannot count on each other's stores, so only a program's own
     matter. A kernel with an atomic, a volatile load or a `while` may synchronise.
     """
-    clear = _clear_of_conflicts(body, indexing, parameters, ir.Load)
-    return not _may_synchronise(body) and all(clear.values())
+    if _may_synchronise(body):
+        return False
+    return all(is_clear for _, is_clear in _clear_of_conflicts(body, indexing, parameters, ir.Load))
 
 
 def independent_accesses(
@@ -29,26 +30,25 @@ def independent_accesses(
 
     Two conflict if they may share an address, and one of them writes.
     """
+    if _may_synchronise(body):
+        return set()
     clear = _clear_of_conflicts(body, indexing, parameters, ir.FlatAccess)
-    return {op for op, is_clear in clear.items() if is_clear}
+    return {op for op, is_clear in clear if is_clear}
 
 
 def _clear_of_conflicts(
     body: Block, indexing: Indexing, parameters: Collection[str], kind: type[ir.FlatAccess]
-) -> dict[ir.FlatAccess, bool]:
-    """Return, for each access of a kind, whether it is proved that no earlier one conflicts."""
+) -> Iterator[tuple[ir.FlatAccess, bool]]:
+    """Yield each access of a kind, and whether it is proved that no earlier one conflicts."""
     nests = {op: nest for op, nest in _accesses(body, ()) if op.parameter in parameters}
-    order, alone = {op: position for position, op in enumerate(nests)}, not _may_synchronise(body)
-    return {
-        op: alone
-        and all(
+    order = {op: position for position, op in enumerate(nests)}
+    for op in (op for op in nests if isinstance(op, kind)):
+        apart = (
             _never_meets(indexing, op, nests[op], other, nests[other], order[other] < order[op])
             for other in nests
             if op.stored or other.stored
         )
-        for op in nests
-        if isinstance(op, kind)
-    }
+        yield op, all(apart)
 
 
 def _may_synchronise(body: Block) -> bool:

@@ -50,9 +50,7 @@ def _draft(given: ToTranslate, context: RunContext) -> Draft | None:
     if "compiler" in experiment.without and not plan.by_compiler:
         plan = plan.model_copy(update={"schedules": ()})
     if experiment.values:
-        plain = plan.schedules[-2:][
-            :1
-        ]  # a faster one may come before it, and the literal one after
+        plain = plan.plain_schedules[:1]
         changed = [replace(each, values=each.values | experiment.values) for each in plain]
         plan = plan.model_copy(update={"schedules": tuple(changed)})
     return agents_for(context).translator.translate(context.briefing(given, plan.target), plan)

@@ -18,6 +18,7 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
 from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     first_config,
+    has_matrices,
     prefetch_depth,
     wanted_warps,
 )
@@ -151,17 +152,13 @@ def knobs(program: Program) -> list[Knob]:
     return list(found.values())
 
 
-def _has_matrices(launch: Launch) -> bool:
-    return any(len(value.shape) > 1 for value in ir.values(launch.kernel.body))
-
-
 @functools.lru_cache(maxsize=64)
 def _knobs(launch: Launch) -> list[Knob]:
     """Return the knobs that can make a difference to this kernel.
 
     Their defaults are the plain port.
     """
-    ops, matrices = list(ir.walk(launch.kernel.body)), _has_matrices(launch)
+    ops, matrices = list(ir.walk(launch.kernel.body)), has_matrices(launch)
     functions, loops = {op.fn for op in ops}, ir.find(launch.kernel.body, ir.Loop)
     chained = any(sum(isinstance(op, ir.Dot) for op in loop.body.ops) > 1 for loop in loops)
     masked = "select" in functions or any(isinstance(op, ir.Load) and op.mask for op in ops)
@@ -171,7 +168,7 @@ def _knobs(launch: Launch) -> list[Knob]:
     products = ir.find(launch.kernel.body, ir.Dot)
     orders = (0, 1, 2, 3) if len(launch.grid) > 1 else (0, 1)
     factors = tuple(n for n in (2, 4) if coarsen_loops(launch, n) is not launch)
-    few = tuple(n for n in (1, 2) if wanted_warps(launch) <= 2)
+    few = (1, 2) if wanted_warps(launch) <= 2 else ()
     rows = (
         (bool(factors), Knob("coarsening", "tile", 1, (1, *factors))),
         (True, Knob("num_stages", "stages", 2, (1, 2, 3, 4, 5, 6), "pipelining")),
@@ -256,7 +253,7 @@ def _styles(launch: Launch) -> list[dict[str, Number]]:
     lanes = [{"by_lane": True, "drop_fill": True} | style for style in _LANE_STYLES]
     if tile_obstacles(launch):
         return lanes
-    styles = _MATRIX_STYLES if _has_matrices(launch) else _ROW_STYLES
+    styles = _MATRIX_STYLES if has_matrices(launch) else _ROW_STYLES
     tiles = [{"by_lane": False} | CHEAP | style for style in styles]
     if not prefers_lanes(launch):
         return tiles + lanes

@@ -47,9 +47,13 @@ def first_lane_values(launch: Launch) -> dict[str, Number]:
         return {}
     operands = [arg for op in ir.find(launch.kernel.body, ir.Dot) for arg in op.args]
     main = max((sizes.of(operand.shape) for operand in operands), default=sizes.largest)
-    few = (n for n in (1, 2) if wanted_warps(launch) <= n and main <= _SMALL * n * n)
-    has_matrices = any(len(value.shape) > 1 for value in ir.values(launch.kernel.body))
-    return {"warps": next(few, 0)} | ({"prefetch": 0} if has_matrices else {})
+    wanted = wanted_warps(launch)
+    few = (n for n in (1, 2) if wanted <= n and main <= _SMALL * n * n)
+    return {"warps": next(few, 0)} | ({"prefetch": 0} if has_matrices(launch) else {})
+
+
+def has_matrices(launch: Launch) -> bool:
+    return any(len(value.shape) > 1 for value in ir.values(launch.kernel.body))
 
 
 def is_benchmark(case: str) -> bool:

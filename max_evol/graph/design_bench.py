@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 from max_evol.agents.records import PortModule
@@ -10,6 +11,7 @@ from max_evol.compiler.analysis.cost import WorkCount
 from max_evol.failure import Failure, FailureError
 from max_evol.graph import changed_ports, modules
 from max_evol.graph.context import RunContext
+from max_evol.tools.bench.counters import CounterReader
 from max_evol.tools.bench.records import Measurement
 from max_evol.tools.bench.session import Bench, Entry
 from max_evol.tools.bench.tpu import TpuBench
@@ -172,7 +174,24 @@ class RunDesignBench:
         for whose, profile in (("port", port), ("source", source)):
             times = ", ".join(f"`{name}` {ms:.4g} ms" for name, ms in profile.kernels.items())
             findings.append(f"The {whose}'s launches, in order: {times}.")
-        return DesignProfile(findings, port.kernels)
+        return DesignProfile([*findings, *self._counters(module)], port.kernels)
+
+    def _counters(self, module: PortModule) -> list[str]:
+        if self._counter_reader is None:
+            return []
+        try:
+            found = self._counter_reader.read(module.path, module.sha256)
+        except FailureError as error:
+            self._counter_reader = None
+            self._context.note(f"the model gets no hardware counters: {error.failure.message}")
+            return []
+        return [f"Hardware counters of `{kernel}`: {text}." for kernel, text in found.items()]
+
+    @functools.cached_property
+    def _counter_reader(self) -> CounterReader | None:
+        """None once it has failed, since it would again."""
+        context = self._context
+        return context.workers.executor.place(CounterReader, context.capture, self._ladder)
 
     @contextlib.contextmanager
     def _judging(self, design: Design) -> Iterator[PortModule]:

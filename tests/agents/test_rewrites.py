@@ -78,6 +78,7 @@ def test_what_the_optimizer_sees(shop, serve):
         "The port's launches, in order: `scale_kernel` 4 ms, `sum_kernel` 1 ms",
         "The source's launches, in order: `scale_kernel` 2 ms",
         "255 registers, 96 bytes spilled",
+        "Hardware counters of `scale_kernel`: 8 programs.",
         "# What is fast on a GPU",
         "return plgpu.load(x_ref)",
         "def _checked(x):\n    'Raises for a wrong rank.'\n    ...",
@@ -86,6 +87,14 @@ def test_what_the_optimizer_sees(shop, serve):
     assert "def sum_kernel" not in first
     lineage = second.partition("# The rewrites that made this version")[2]
     assert "Design 1, of `scale_kernel`: Read once: 3 ms, from 5" in lineage
+
+
+def test_a_profiler_that_fails_is_tried_once_and_stops_nothing(shop, serve):
+    shop.hooks["counters"] = lambda _: refuse("benchmark", "unavailable", "no permission")
+    server, events = serve([rewrite("work(2.0)"), DONE]), []
+    assert verdicts(shop.optimize(progress=events.append))[0] == "delivered"
+    assert (len(shop.taken("counters")), "counters" in asked(server, "optimizer")[0]) == (1, False)
+    assert any("no hardware counters: no permission" in each.text for each in events)
 
 
 def test_the_compilers_reasons_and_the_plans_ideas_are_seen(world, serve, monkeypatch):

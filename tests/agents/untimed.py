@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from max_evol.agents import model_optimizer
-from max_evol.graph import context
+from max_evol.graph import context, design_bench
 from max_evol.graph.contracts import Evolved
 from max_evol.graph.steps import tuning
 from max_evol.tools.bench.records import CallProfile, Measurement, Timing
@@ -26,6 +26,8 @@ def _unsearched(given, *_):
 def one_generation(monkeypatch):
     bench = SimpleNamespace(measure=_measure, profile=_profile)
     monkeypatch.setattr(context, "Bench", lambda *_: bench)
+    counters = SimpleNamespace(read=lambda *_: {})
+    monkeypatch.setattr(design_bench, "CounterReader", lambda *_: counters)
     monkeypatch.setattr(tuning, "_obstacle", lambda *_: None)
     monkeypatch.setattr(tuning, "_on_a_gpu", _unsearched)
     monkeypatch.setattr(

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from max_evol import api
-from max_evol.graph import context
+from max_evol.graph import context, design_bench
 from max_evol.graph.steps import tpu, tuning
 from max_evol.tools.bench.records import CallProfile, Measurement, Roofline, Timing
 from max_evol.tools.bench.tpu_records import Profile, TpuReport
@@ -98,6 +98,7 @@ class Workshop:
         self.port.write_text(PORT)
         monkeypatch.setattr(context, "Ladder", lambda *a, **k: _Ladder(self))
         monkeypatch.setattr(context, "Bench", lambda *a: _Bench(self))
+        monkeypatch.setattr(design_bench, "CounterReader", lambda *a: _CounterReader(self))
         monkeypatch.setattr(tpu, "TpuBench", lambda *a: _TpuBench(self))
         # The search over values has tests of its own.
         monkeypatch.setattr(tuning, "_search", lambda given, *_: _as_it_is(given))
@@ -174,6 +175,15 @@ class _Bench:
     def profile(self, entry, training=False):
         own = kernel_ms(entry.path.read_text())
         return CallProfile(own, 0), CallProfile({"scale_kernel": 2.0, "sum_kernel": 1.0}, 0)
+
+
+class _CounterReader:
+    def __init__(self, shop):
+        self._shop = shop
+
+    def read(self, path, sha256):
+        self._shop.take("counters", path)
+        return {"scale_kernel": "8 programs"}
 
 
 class _TpuBench:

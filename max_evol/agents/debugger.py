@@ -45,7 +45,9 @@ class RuleDebugger:
             rules = (*rules[:at], alone, *rules[at:])
         if _is_in_backward(failure):
             rules += (_forward_alone,)
-        for rule in (_the_plain_port, *rules) if rules else ():
+        if rules and briefing.plan:
+            rules = (functools.partial(_the_plain_port, briefing.plan.for_speed), *rules)
+        for rule in rules:
             for mutation, schedule in rule(program, last.target, last.schedule):
                 try:
                     code = build.emit(program, schedule, last.target)
@@ -69,13 +71,12 @@ def _with(schedule: Schedule, values: dict[str, Number]) -> Schedule:
     return dataclasses.replace(schedule, values=schedule.values | values)
 
 
-def _the_plain_port(program: Program, target: TargetName, schedule: Schedule) -> _Remedies:
-    """Take back what the first schedule did for speed."""
-    first = build.first_schedule(program, target).values
-    if first == build.default_schedule(program, target).values:
-        return
-    plain = build.completed(program, Schedule(), target).values
-    if faster := dict((first.items() - plain.items()) & schedule.values.items()):
+def _the_plain_port(
+    for_speed: dict[str, Number], program: Program, target: TargetName, schedule: Schedule
+) -> _Remedies:
+    """Take back what the plan did for speed."""
+    if faster := dict(for_speed.items() & schedule.values.items()):
+        plain = build.completed(program, Schedule(), target).values
         yield "the plain schedule", _with(schedule, {name: plain[name] for name in faster})
 
 

@@ -79,15 +79,18 @@ class RulePlanner:
         program = briefing.program
         plain = build.default_schedule(program, target)
         default, literal = starting_schedules(plain, target, self.chip)
-        faster = [build.first_schedule(program, target)] if default == plain else []
+        first = build.first_schedule(program, target) if default == plain else plain
         if self.model_writes != "never":  # otherwise the translator finds out, at no extra cost
             try:
                 build.emit(program, default, target)
             except FailureError:
                 build.emit(program, literal, target)
-        by_compiler = self.model_writes != "always"
-        schedules = (*(each for each in faster if each != plain), default, literal)
-        return Plan(target=target, schedules=schedules, by_compiler=by_compiler)
+        return Plan(
+            target=target,
+            schedules=(default, literal),
+            for_speed={k: v for k, v in first.values.items() if plain.values.get(k) != v},
+            by_compiler=self.model_writes != "always",
+        )
 
 
 def starting_schedules(
@@ -115,11 +118,11 @@ def with_values(plan: Plan, values: Mapping[str, Number], knobs: Sequence[Knob])
             listed = ", ".join(map(str, sorted(set(choices[name]))))
             raise ValueError(f"{name} cannot be {value}; it can be {listed}")
         exact[name] = choices[name][choices[name].index(value)]  # 64.0 is no tile size, but 64 is
-    # A faster first schedule sets knobs that only tiles have, and those would win over `by_lane`.
+    # The values for speed set knobs that only tiles have, and those would win over `by_lane`.
     by_lane = any(name.endswith("by_lane") and value for name, value in exact.items())
-    kept = plan.plain_schedules if by_lane else plan.schedules
-    schedules = (dataclasses.replace(each, values=each.values | exact) for each in kept)
-    return plan.model_copy(update={"schedules": tuple(schedules)})
+    for_speed = {} if by_lane else {k: v for k, v in plan.for_speed.items() if k not in exact}
+    schedules = (dataclasses.replace(each, values=each.values | exact) for each in plan.schedules)
+    return plan.model_copy(update={"schedules": tuple(schedules), "for_speed": for_speed})
 
 
 def _least_lacking(
@@ -132,7 +135,7 @@ def _least_lacking(
         return first  # the translator reports the refusal
     for plan in (each for each in later if each.by_compiler) if any(own) else ():
         with contextlib.suppress(FailureError):
-            build.emit(briefing.program, plan.schedules[0], plan.target)
+            build.emit(briefing.program, plan.starting_points[0], plan.target)
             theirs = _drawbacks(plan, briefing)
             if list(map(bool, theirs)) < list(map(bool, own)):
                 reason = next(
@@ -148,7 +151,7 @@ def _drawbacks(plan: Plan, briefing: Briefing) -> tuple[str, str]:
 
     With a card, both ports are timed in the end, so a guess at their speed is not needed.
     """
-    given = briefing.program, plan.schedules[0], plan.target
+    given = briefing.program, plan.starting_points[0], plan.target
     lost = build.lost_gradients(*given)
     decisions = build.decisions(*given) if briefing.capture.device == "cpu" else []
     slow = (

@@ -1,6 +1,6 @@
 """What the agents are shown, and what they hand back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, get_args
 
@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from max_evol.capture.records import Capture
 from max_evol.compiler.ir.program import Program
+from max_evol.compiler.ir.static import Number
 from max_evol.compiler.schedule import Schedule, TargetName
 from max_evol.failure import Failure, FailureError, Step
 from max_evol.settings import KnownTarget
@@ -29,7 +30,8 @@ class Plan(Record):
     """The target, who writes the port, and what to start from."""
 
     target: KnownTarget
-    schedules: tuple[Schedule, ...] = ()  # starting points, the most promising first
+    schedules: tuple[Schedule, ...] = ()  # plain ones, the most promising first
+    for_speed: dict[str, Number] = {}  # values that are tried before those, and may be taken back
     by_compiler: bool = True  # otherwise a model writes the port
     refusal: Failure | None = None  # why the compiler has no draft
     notes: tuple[str, ...] = ()  # fallbacks, as sentences for the user
@@ -39,9 +41,12 @@ class Plan(Record):
     ideas: tuple[str, ...] = ()  # for the optimizer
 
     @property
-    def plain_schedules(self) -> tuple[Schedule, ...]:
-        """The default schedule and the literal one, without a faster one that comes before."""
-        return self.schedules[-2:]
+    def starting_points(self) -> tuple[Schedule, ...]:
+        """The schedules in the order in which the compiler tries them."""
+        if not (self.schedules and self.for_speed):
+            return self.schedules
+        plain = self.schedules[0]
+        return replace(plain, values=plain.values | self.for_speed), *self.schedules
 
 
 class Draft(Record):

@@ -21,7 +21,7 @@ class RuleTranslator:
     def translate(self, briefing: Briefing, plan: Plan) -> Draft | None:
         tried = {attempt.fingerprint for attempt in briefing.attempts}
         refusals = []
-        for schedule in plan.schedules:
+        for schedule in plan.starting_points:
             try:
                 code = build.emit(briefing.program, schedule, plan.target)
             except FailureError as refusal:

@@ -77,7 +77,8 @@ def test_the_debugger_tries_the_plain_schedule_first(workbench):
     first = build.first_schedule(program, "gpu")
     module = PortModule(path="port.py", sha256="", target="gpu", schedule=first, mutation="")
     attempt = Attempt(module=module, fingerprint="", failure=Failure("numerics", "mismatch", ""))
-    draft = RuleDebugger().repair(Briefing(None, program, (attempt,)))
+    plan = Plan(target="gpu", for_speed=changes(workbench, ATTENTION))
+    draft = RuleDebugger().repair(Briefing(None, program, (attempt,), plan=plan))
     assert draft.code == workbench.text(ATTENTION, "gpu")
 
 
@@ -92,10 +93,10 @@ def test_a_tile_that_a_guard_reads_keeps_its_traced_size(workbench):
 def test_advice_to_go_by_lane_wins_over_the_first_schedule(workbench):
     program = workbench.program("examples/matmul.py")
     plain = build.default_schedule(program, "gpu")
-    schedules = build.first_schedule(program, "gpu"), *starting_schedules(plain, "gpu", None)
-    plan = Plan(target="gpu", schedules=schedules)
+    schedules, faster = starting_schedules(plain, "gpu", None), build.first_schedule(program, "gpu")
+    plan = Plan(target="gpu", schedules=schedules, for_speed=faster.values)
     advised = with_values(plan, {"by_lane": True}, build.knobs(program, "gpu"))
-    assert "copy_gmem_to_smem" not in build.emit(program, advised.schedules[0], "gpu")
+    assert "copy_gmem_to_smem" not in build.emit(program, advised.starting_points[0], "gpu")
 
 
 def test_programs_that_share_a_block_share_its_room_for_buffers(workbench):

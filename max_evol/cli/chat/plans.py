@@ -27,7 +27,7 @@ def lines(review: Review) -> Iterator[str]:
 
 def values(review: Review) -> dict[str, Number]:
     """Return each knob's value in the plan."""
-    planned = review.plan.schedules[0].values if review.plan.schedules else {}
+    planned = review.plan.starting_points[0].values if review.plan.schedules else {}
     return {knob.name: planned.get(knob.name, knob.default) for knob in review.knobs}
 
 

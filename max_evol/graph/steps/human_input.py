@@ -60,7 +60,7 @@ def _revised(given: ToReview, revision: Revision, context: RunContext) -> Review
         plan = agents_for(context).planner.plan(briefing, asked or plan.target, {})
         context.update_run("running", target=plan.target)
     plan = with_values(plan, revision.values, _knobs(plan, context))
-    same = (plan.target, plan.schedules) == (given.plan.target, given.plan.schedules)
+    same = (plan.target, plan.starting_points) == (given.plan.target, given.plan.starting_points)
     problem = _UNHEEDED if revision.advice and plan.by_compiler and same else ""
     return Reviewed(summary="revised", plan=plan, asked=asked, advice=advice, problem=problem)
 

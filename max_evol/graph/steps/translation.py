@@ -50,9 +50,8 @@ def _draft(given: ToTranslate, context: RunContext) -> Draft | None:
     if "compiler" in experiment.without and not plan.by_compiler:
         plan = plan.model_copy(update={"schedules": ()})
     if experiment.values:
-        plain = plan.plain_schedules[:1]
-        changed = [replace(each, values=each.values | experiment.values) for each in plain]
-        plan = plan.model_copy(update={"schedules": tuple(changed)})
+        changed = [replace(s, values=s.values | experiment.values) for s in plan.schedules[:1]]
+        plan = plan.model_copy(update={"schedules": tuple(changed), "for_speed": {}})
     return agents_for(context).translator.translate(context.briefing(given, plan.target), plan)
 
 

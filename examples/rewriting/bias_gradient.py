@@ -1,8 +1,16 @@
-"""The gradient of a bias: a sum over all tokens, one block of columns per program."""
+"""A bias, whose gradient is a sum over all tokens, one block of columns per program."""
 
 import torch
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def add_bias_kernel(x_ptr, b_ptr, y_ptr, width, BLOCK: tl.constexpr):
+    cols = tl.arange(0, BLOCK)
+    at = tl.program_id(0) * width + cols
+    x = tl.load(x_ptr + at, mask=cols < width).to(tl.float32)
+    tl.store(y_ptr + at, x + tl.load(b_ptr + cols, mask=cols < width), mask=cols < width)
 
 
 @triton.autotune(
@@ -26,29 +34,46 @@ def bias_gradient_kernel(
     tl.store(db_ptr + cols, tl.sum(acc, axis=0), mask=cols < width)
 
 
-def bias_gradient(dy):
-    tokens, width = dy.shape
-    db = torch.empty(width, dtype=torch.float32, device=dy.device)
-    bias_gradient_kernel[lambda meta: (triton.cdiv(width, meta["BLOCK_N"]),)](dy, db, tokens, width)
-    return db
+class AddBias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias):
+        tokens, width = x.shape
+        y = torch.empty_like(x)
+        add_bias_kernel[(tokens,)](x, bias, y, width, BLOCK=triton.next_power_of_2(width))
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        tokens, width = dy.shape
+        db = torch.empty(width, dtype=torch.float32, device=dy.device)
+
+        def grid(meta):
+            return (triton.cdiv(width, meta["BLOCK_N"]),)
+
+        bias_gradient_kernel[grid](dy.contiguous(), db, tokens, width)
+        return dy, db
+
+
+def add_bias(x, bias):
+    return AddBias.apply(x, bias)
 
 
 class Model(torch.nn.Module):
-    def forward(self, dy):
-        return bias_gradient(dy)
+    def forward(self, x, bias):
+        return add_bias(x, bias)
 
 
 def get_inputs():
-    return [torch.randn(600, 80).bfloat16()]
+    return [torch.randn(600, 80).bfloat16(), torch.randn(80)]
 
 
 def get_bench_inputs():
-    return [torch.randn(65536, 768).bfloat16()]
+    return [torch.randn(65536, 384).bfloat16(), torch.randn(384)]
 
 
 def get_init_inputs():
     return []
 
 
-def expected(dy):
-    return dy.float().sum(0)
+def expected(x, bias):
+    return (x.float() + bias).to(x.dtype)

@@ -72,6 +72,10 @@ def _fate(design: Design) -> str:
     if design.failure:
         why = prompt_context.briefly(design.failure) if design.idea else design.failure.message
         return ": ".join(filter(None, (design.idea, why)))
-    assert design.rating
-    times = f"{design.ms:.4g} ms, from {design.parents[0].ms:.4g}"
-    return f"{design.idea}: {times}{', by the estimate' if design.rating.is_estimate else ''}"
+    after, before = design.rating, design.parents[0].rating
+    assert after and before
+    times = f"{after.ms:.4g} ms, from {before.ms:.4g}"
+    if after.training and before.training:
+        step = f"{after.training.median_ms:.4g} ms, from {before.training.median_ms:.4g}"
+        times += f"; a training step {step}"
+    return f"{design.idea}: {times}{', by the estimate' if after.is_estimate else ''}"

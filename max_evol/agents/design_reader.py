@@ -101,7 +101,7 @@ class DesignReader:
             self._seconds_left(),
         )
         best = replace(design, code=code, rating=rating, untuned_ms=written.ms)
-        if best.ms > _WORTH_CHECKING * design.parents[0].ms:
+        if best.cost > _WORTH_CHECKING * design.parents[0].cost:
             return replace(best, verdict="slow")
         try:
             self._bench.verify(best)

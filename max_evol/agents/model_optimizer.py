@@ -129,15 +129,15 @@ class ModelOptimizer:
 
     def _unit(self, text: PortText, kernel_ms: dict[str, float], slot: int) -> KernelUnit:
         """Choose a kernel by its share of the time, or each in turn if that is not known."""
-        shares = dict.fromkeys(text.units, 0.0)
+        shares = dict.fromkeys(text.all_units, 0.0)
         for name, ms in kernel_ms.items():
-            if named := [unit for unit in text.units if unit.kernel in name]:
+            if named := [unit for unit in shares if unit.kernel in name]:
                 shares[max(named, key=lambda unit: len(unit.kernel))] += ms
         if not any(shares.values()):
             return text.units[(len(self._archive.designs) - 1 + slot) % len(text.units)]
         if not slot:
             return max(shares, key=lambda unit: shares[unit])
-        return self._rng.choices(text.units, list(shares.values()))[0]
+        return self._rng.choices(list(shares), list(shares.values()))[0]
 
     def _lead(self, number: int) -> int:
         """Choose a model: each once, and then by Thompson sampling on their designs' gains."""

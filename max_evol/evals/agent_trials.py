@@ -103,6 +103,8 @@ def rewriting(case: RewritingCase, context: TrialContext) -> TrialOutcome:
     basis = "estimated" if result.tpu and not result.tpu.measured_ms else "timed"
     gain = best.start_ms / best.ms if best and best.ms else 1.0
     amounts[f"{basis} gain over the tuned port"] = gain
+    if designs and (before := designs[0].start_training_ms):
+        amounts["timed gain in a training step"] = before / ((best and best.training_ms) or before)
     finding = _trial_outcome(result, best is not None, amounts)
     return finding.model_copy(update={"detail": wording.rewrites(designs)})
 

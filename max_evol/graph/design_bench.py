@@ -11,24 +11,32 @@ from max_evol.compiler.analysis.cost import WorkCount
 from max_evol.failure import Failure, FailureError
 from max_evol.graph import changed_ports, modules
 from max_evol.graph.context import RunContext
+from max_evol.tools.bench.alternation import alternate
 from max_evol.tools.bench.counters import CounterReader
-from max_evol.tools.bench.records import Measurement
+from max_evol.tools.bench.records import CallProfile, Measurement, Timing
 from max_evol.tools.bench.session import Bench, Entry
 from max_evol.tools.bench.tpu import TpuBench
 from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.report import tpu as tpu_wording
 from max_evol.tools.report import wording
 from max_evol.tools.search.designs import Design, DesignProfile, Rating
+from max_evol.tools.verify.outputs import claimed_by
 from max_evol.tools.verify.records import KernelResources, Numerics
 
 REWRITE = "rewrite by "  # starts the mutation of a model's design, and its name follows
+_TRAINING_ROUNDS, _LAST_TRAINING_ROUNDS = 4, 8
 
 
 def rating_of(timing: Measurement | None, tpu: TpuReport | None) -> Rating | None:
     """Return what a port is ranked by, or None if it has no time that can be compared."""
     if timing:
-        return Rating((timing.port.median_ms, 0), timing=timing)
-    return Rating(tpu.rank, tpu=tpu) if tpu and tpu.rank else None
+        return Rating(timing.port.median_ms, timing=timing)
+    return Rating(*tpu.rank, tpu=tpu) if tpu and tpu.rank else None
+
+
+def can_time_training(module: PortModule, context: RunContext) -> bool:
+    """Whether a port has gradients that can be checked at the benchmark's size, on a GPU."""
+    return bool(claimed_by(context.capture, modules.read(module, "evolve")).bench_gradient)
 
 
 class RunDesignBench:
@@ -53,6 +61,17 @@ class RunDesignBench:
         self._ratings: dict[str, Rating] = {}
         self._failures: dict[str, Failure] = {}
         self._profiles: dict[str, DesignProfile] = {}
+        self._trains = False
+
+    def start(self, rating: Rating) -> Design:
+        """Return the tuned port. If its training step can be timed, so will every design's be."""
+        if rating.timing and can_time_training(self._first, self._context):
+            try:
+                (training,) = self._training([self._first], _TRAINING_ROUNDS)
+                rating, self._trains = dataclasses.replace(rating, training=training), True
+            except FailureError as error:
+                self._context.note(f"only `forward` is rewritten: {error.failure.message}")
+        return Design(0, self.first_code, "passed", rating)
 
     def module(self, design: Design) -> PortModule:
         """Return a design's file, which is written and given a row when it is first asked for."""
@@ -102,7 +121,7 @@ class RunDesignBench:
             proof = self._ladder.verify(modules.pinned(module))
             if timing:
                 proof = proof.joined(self._ladder.recheck(modules.pinned(module)))
-            if design.parents and design.ms < design.lineage[0].parents[0].ms:
+            if design.parents and design.cost < design.lineage[0].parents[0].cost:
                 self._transform(module, proof)
         self._proofs[design.code] = proof
         modules.record_passed(self._context, module, proof, timing, f"design {design.number}")
@@ -111,12 +130,17 @@ class RunDesignBench:
         """Time designs afresh and side by side, since the best of many timings is a lucky one."""
         if self._tpu:
             return designs
-        entries = [Entry(m.path, m.sha256, self._work) for m in map(self.module, designs)]
+        files = [self.module(each) for each in designs]
+        timings = self._bench.compare([Entry(m.path, m.sha256, self._work) for m in files])
+        steps = (
+            self._training(files, _LAST_TRAINING_ROUNDS) if self._trains else [None] * len(files)
+        )
         again = []
-        for design, found in zip(designs, self._bench.compare(entries), strict=True):
+        for design, found, step in zip(designs, timings, steps, strict=True):
             if isinstance(found, Failure):
                 raise FailureError(found)
-            again.append(dataclasses.replace(design, rating=rating_of(found, None)))
+            rating = Rating(found.port.median_ms, timing=found, training=step)
+            again.append(dataclasses.replace(design, rating=rating))
         return again
 
     def profile(self, design: Design) -> DesignProfile:
@@ -148,12 +172,21 @@ class RunDesignBench:
                 message = f"a plain call is right, but under {each.name}, {each.detail}"
                 raise FailureError(Failure("numerics", "mismatch", message))
 
+    def _training(self, files: list[PortModule], rounds: int) -> list[Timing | None]:
+        """Time each module's training step, in alternation."""
+
+        def one_round(module: PortModule, _calls: int) -> list[float]:
+            times = self._bench.kernel_times(module.path, sha256=module.sha256, training=True)
+            return [sum(times.values())]
+
+        return alternate([functools.partial(one_round, each) for each in files], rounds)
+
     def _measured(self, module: PortModule) -> Rating:
-        if self._tpu:
-            found = rating_of(None, self._tpu.rate(modules.pinned(module)))
-        else:
+        if not self._tpu:
             timing = self._bench.measure(module.path, self._work, sha256=module.sha256)
-            found = rating_of(timing, None)
+            (step,) = self._training([module], _TRAINING_ROUNDS) if self._trains else [None]
+            return Rating(timing.port.median_ms, timing=timing, training=step)
+        found = rating_of(None, self._tpu.rate(modules.pinned(module)))
         if found is None:
             message = (
                 "its time cannot be estimated: the estimator fails on it, or cannot tell how often"
@@ -167,20 +200,29 @@ class RunDesignBench:
         if floor := timing.roofline:
             work = f"{floor.flops:,} FLOPs in matrix products, and moves {floor.bytes:,} bytes"
             findings.append(f"It does {work}: {floor.floor_ms:.4g} ms at this card's limits.")
+        entry, kernel_ms = Entry(module.path, module.sha256, self._work), dict[str, float]()
         try:
-            port, source = self._bench.profile(Entry(module.path, module.sha256, self._work))
+            for training in [False, True][: 1 + self._trains]:
+                port, source = self._bench.profile(entry, training=training)
+                findings += [
+                    _launches("port", port, training),
+                    _launches("source", source, training),
+                ]
+                kernel_ms |= port.kernels
         except FailureError as error:
-            return DesignProfile([*findings, f"There is no profile: {error.failure.message}."])
-        for whose, profile in (("port", port), ("source", source)):
-            times = ", ".join(f"`{name}` {ms:.4g} ms" for name, ms in profile.kernels.items())
-            findings.append(f"The {whose}'s launches, in order: {times}.")
-        return DesignProfile([*findings, *self._counters(module)], port.kernels)
+            findings.append(f"There is no profile: {error.failure.message}.")
+        findings += self._counters(module)
+        if self._trains:
+            findings.append(
+                "A rewrite must gain in a call or a training step, and lose in neither."
+            )
+        return DesignProfile(findings, kernel_ms)
 
     def _counters(self, module: PortModule) -> list[str]:
         if self._counter_reader is None:
             return []
         try:
-            found = self._counter_reader.read(module.path, module.sha256)
+            found = self._counter_reader.read(module.path, module.sha256, self._trains)
         except FailureError as error:
             self._counter_reader = None
             self._context.note(f"the model gets no hardware counters: {error.failure.message}")
@@ -205,6 +247,11 @@ class RunDesignBench:
             modules.record_failure(self._context, module, error.failure)
             self._failures[design.code] = error.failure
             raise
+
+
+def _launches(whose: str, profile: CallProfile, training: bool) -> str:
+    times = ", ".join(f"`{name}` {ms:.4g} ms" for name, ms in profile.kernels.items())
+    return f"The {whose}'s launches{' in a training step' * training}, in order: {times}."
 
 
 def _on_a_tpu(report: TpuReport | None) -> DesignProfile:

@@ -175,6 +175,36 @@ def test_a_lucky_timing_does_not_survive_the_last_comparison(shop, serve):
     assert result.timing.sha256 == result.sha256
 
 
+def test_a_backward_kernel_is_rewritten_where_it_is_the_slow_one(shop, serve):
+    shop.add_gradients()
+    shop.port.write_text(shop.port.read_text().replace("work(4.0)", "work(2.0)"))
+    shop.roofline = 3.0  # which `forward` has reached
+    server = serve([rewrite("work(1.0)", kernel="grad_kernel"), DONE])
+    result = shop.optimize()
+    first = asked(server, "optimizer")[0]
+    assert "# The kernel `grad_kernel`" in first
+    assert "in a training step, in order: `scale_kernel` 2 ms, `sum_kernel` 1 ms, `grad_" in first
+    assert (verdicts(result)[0], "work(6.0)" in shop.delivered) == ("delivered", False)
+    shown = " ".join(" ".join(map(_plain, summary.lines(result))).split())
+    assert "3 ms, from the tuned port's 3; a training step 4 ms, from 9" in shown
+
+
+def test_a_gain_forward_that_slows_training_is_not_delivered(shop, serve):
+    shop.add_gradients()
+    shop.port.write_text(shop.port.read_text().replace("work(6.0)", "work(0.5)"))
+    serve([rewrite("work(0.1)", "spill_residuals()"), DONE])
+    result = shop.optimize()
+    assert (verdicts(result)[0], "spill" in shop.delivered) == ("passed", False)
+
+
+def test_a_training_step_that_cannot_be_timed_leaves_the_forward_kernels(shop, serve):
+    shop.add_gradients()
+    shop.hooks["training"] = lambda _: refuse("benchmark", "memory")
+    serve([rewrite("work(2.0)"), DONE])
+    best = shop.optimize().designs[0]
+    assert (best.verdict, best.kernel, best.training_ms) == ("delivered", "scale_kernel", None)
+
+
 def test_two_gains_are_crossed(shop, serve):
     first = iter([rewrite("work(3.0)", idea="Hoist"), rewrite("work(2.0)", idea="Fuse")])
     shop.port.write_text(PORT.replace("work(1.0)", "work(0.0)"))

@@ -19,12 +19,16 @@ def _profile(entry, training=False):
     return CallProfile({"the kernel": 2.0}, 0), CallProfile({"the kernel": 1.6}, 0)
 
 
+def _kernel_times(path, **_):
+    return {"the kernel": 2.0}
+
+
 def _unsearched(given, *_):
     return Evolved(summary="", module=given.module, proof=given.proof, timing=given.timing)
 
 
 def one_generation(monkeypatch):
-    bench = SimpleNamespace(measure=_measure, profile=_profile)
+    bench = SimpleNamespace(measure=_measure, profile=_profile, kernel_times=_kernel_times)
     monkeypatch.setattr(context, "Bench", lambda *_: bench)
     counters = SimpleNamespace(read=lambda *_: {})
     monkeypatch.setattr(design_bench, "CounterReader", lambda *_: counters)

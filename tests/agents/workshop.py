@@ -6,10 +6,12 @@ for each halving or doubling that `rows` is from 32. `fault("STEP")` fails that 
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 from max_evol import api
+from max_evol.capture.records import Capture
 from max_evol.graph import context, design_bench
 from max_evol.graph.steps import tpu, tuning
 from max_evol.tools.bench.records import CallProfile, Measurement, Roofline, Timing
@@ -63,6 +65,18 @@ def _checked(x):
     """Raises for a wrong rank."""
     return x + 0
 '''
+BACKWARD = """
+
+def grad_kernel(x_ref, *, config):
+    work(6.0)
+
+
+def launch_grad(x, *, config):
+    return pl.pallas_call(functools.partial(grad_kernel, config=config))(x)
+
+
+jax.custom_vjp(forward).defvjp(forward, launch_grad)
+"""
 SOURCE_MS = 3.0
 
 
@@ -77,7 +91,7 @@ def design_of(request):
     return re.search(r"# The kernel `(\w+)`", task)[1], len(request["messages"]) // 2
 
 
-def kernel_ms(code):
+def kernel_ms(code, training=False):
     rows = int(re.search(r"rows: int = (\d+)", code)[1])
     return {
         name: sum(
@@ -85,6 +99,7 @@ def kernel_ms(code):
             for ms, tiled in re.findall(r"work\(([\d.]+)(, config.rows)?\)", body)
         )
         for name, body in re.findall(r"def (\w+_kernel)\(.*\n((?:    .*\n)+)", code)
+        if training or name != "grad_kernel"
     }
 
 
@@ -106,6 +121,17 @@ class Workshop:
     def optimize(self, model="openai:m", at_once=1, **more):
         Path("max-evol.toml").write_text(f"rewrites_at_once = {at_once}\n")
         return api.optimize(self.world.source, self.port, model=model, **{"seed": 1} | more)
+
+    def add_gradients(self):
+        self.port.write_text(PORT + BACKWARD)
+        call = self.world.worker.call
+
+        def with_gradients(*args, **more):
+            found = call(*args, **more)
+            is_capture = isinstance(found, Capture)
+            return replace(found, bench_gradient=found.bench) if is_capture else found
+
+        self.world.worker.call = with_gradients
 
     @property
     def delivered(self):
@@ -172,8 +198,12 @@ class _Bench:
     def compare(self, entries):
         return [self._shop.timing("compare", each.path) for each in entries]
 
+    def kernel_times(self, path, *, sha256, training):
+        code = self._shop.take("training", path)
+        return kernel_ms(code, training) | {"copy": 9.0 * ("spill_residuals()" in code)}
+
     def profile(self, entry, training=False):
-        own = kernel_ms(entry.path.read_text())
+        own = kernel_ms(entry.path.read_text(), training)
         return CallProfile(own, 0), CallProfile({"scale_kernel": 2.0, "sum_kernel": 1.0}, 0)
 
 
@@ -181,7 +211,7 @@ class _CounterReader:
     def __init__(self, shop):
         self._shop = shop
 
-    def read(self, path, sha256):
+    def read(self, path, sha256, training):
         self._shop.take("counters", path)
         return {"scale_kernel": "8 programs"}
 

@@ -12,7 +12,7 @@ from max_evol.failure import FailureError
 from max_evol.graph import modules
 from max_evol.graph.context import RunContext
 from max_evol.graph.contracts import Rewritten, ToEvolve
-from max_evol.graph.design_bench import RunDesignBench, rating_of
+from max_evol.graph.design_bench import RunDesignBench, can_time_training, rating_of
 from max_evol.graph.steps import capture, tuning
 from max_evol.graph.steps import tpu as tpu_steps
 from max_evol.graph.toolbox import RunTools
@@ -34,12 +34,13 @@ def rewrite(given: ToEvolve, context: RunContext) -> Rewritten:
     assert rating
     if context.interrupted:
         return kept.model_copy(update={"summary": "interrupted", "notes": (_INTERRUPTED,)})
-    if _is_at_the_roofline(rating):
+    trains = given.timing and can_time_training(given.module, context)
+    if _is_at_the_roofline(rating) and not trains:  # the roofline is that of `forward`
         note = "No rewrite was asked for, because the port is at its roofline."
         return kept.model_copy(update={"summary": "skipped: at the roofline", "notes": (note,)})
     try:
         with _bench(given, context) as bench:
-            return _evolved(Design(0, bench.first_code, "passed", rating), bench, given, context)
+            return _evolved(bench.start(rating), bench, given, context)
     except KeyboardInterrupt:
         note = _INTERRUPTED
     except NoModelError:
@@ -127,8 +128,14 @@ def _report(design: Design, start: Design, best: Design) -> DesignReport:
         ms=rating.ms if rating else None,
         untuned_ms=design.untuned_ms,
         start_ms=start.ms,
+        training_ms=_training_ms(rating),
+        start_training_ms=_training_ms(start.rating),
         estimated=bool(start.rating and start.rating.is_estimate),
     )
+
+
+def _training_ms(rating: Rating | None) -> float | None:
+    return rating.training.median_ms if rating and rating.training else None
 
 
 def _is_at_the_roofline(rating: Rating) -> bool:

@@ -9,6 +9,7 @@ from max_evol.capture.records import Capture
 from max_evol.tools.bench import lock
 from max_evol.tools.bench.records import Card, PortJob
 from max_evol.tools.bench.session import HasWorker
+from max_evol.tools.bench.training import training_case
 
 # Each of Nsight Compute's metrics, and how it is put in words.
 METRICS = {
@@ -27,14 +28,15 @@ _SECONDS = 120.0
 
 
 class CounterReader:
-    """Profiles one call of a candidate, within the confinement of the candidates' worker."""
+    """Profiles a candidate's call or training step, confined as the candidates' worker is."""
 
     def __init__(self, capture: Capture, ladder: HasWorker) -> None:
         self._capture, self._ladder = capture, ladder
 
-    def read(self, path: Path, sha256: str) -> dict[str, str]:
+    def read(self, path: Path, sha256: str, training: bool) -> dict[str, str]:
         """Describe each kernel's first launch, by its name. Raise FailureError if ncu cannot."""
-        case = replace(self._capture.bench, reference_file=None)
+        step = training_case(self._capture) if training else None
+        case = replace(step or self._capture.bench, reference_file=None)
         job = PortJob(str(path), sha256, ("forward", *self._capture.launchers), case, ())
         call = functools.partial(self._ladder.worker.call, step="benchmark", timeout=_SECONDS)
         call(f"{_WORKER}:prepare", None, job, list(METRICS))

@@ -113,6 +113,8 @@ class DesignReport(_Record):
     untuned_ms: float | None
     start_ms: float  # of the tuned port
     estimated: bool  # no figure here was timed
+    training_ms: float | None = None  # of a training step, where the port has one that is timed
+    start_training_ms: float | None = None
 
 
 class Usage(_Record):

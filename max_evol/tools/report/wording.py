@@ -113,12 +113,17 @@ def rewrites(designs: Sequence[DesignReport]) -> str:
     for best in (each for each in designs if each.verdict == "delivered"):
         basis = "an estimate of " * best.estimated
         times = f"{basis}{best.ms:.4g} ms, from the tuned port's {best.start_ms:.4g}"
+        if best.training_ms and best.start_training_ms:
+            times += (
+                f"; a training step {best.training_ms:.4g} ms, from {best.start_training_ms:.4g}"
+            )
         return f"{tried}; number {best.number} is delivered: {times}"
     return f"{tried}; none clearly beat the tuned port"
 
 
 def design(each: DesignReport) -> str:
     fate = each.why.partition("\n")[0] or f"{'an estimate of ' * each.estimated}{each.ms:.4g} ms"
+    fate += f", a training step {each.training_ms:.4g} ms" if each.training_ms else ""
     fate += ", so it was not checked" * (each.verdict == "slow")
     fate += f", after {count(each.repairs, 'repair')}" * bool(each.repairs)
     origin = " and ".join(f"design {n}" if n else "the tuned port" for n in each.parents)

@@ -1,5 +1,6 @@
 """The archive of designs: ports that differ in their code, each at its own best values."""
 
+import math
 import random
 import re
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Literal, Protocol
 from max_evol.compiler.schedule import Schedule
 from max_evol.failure import Failure, FailureError
 from max_evol.tools.bench.alternation import tied
-from max_evol.tools.bench.records import Measurement
+from max_evol.tools.bench.records import Measurement, Timing
 from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.search.hill_climb import Rank, climb
 from max_evol.tools.search.text_space import TextSpace
@@ -26,22 +27,35 @@ type DesignVerdict = Literal["passed", "slow", "failed", "unusable"]
 class Rating:
     """How fast a module is: timed on a GPU, or timed or estimated for a TPU."""
 
-    rank: Rank  # milliseconds, and what decides between equals
+    ms: float  # of `forward`
+    tie_break: int = 0
     timing: Measurement | None = None
     tpu: TpuReport | None = None
+    training: Timing | None = None  # of a training step, on a GPU
 
     @property
-    def ms(self) -> float:
-        return self.rank[0]
+    def rank(self) -> Rank:
+        """The milliseconds, or their geometric mean with a training step's. The lower wins."""
+        ms = math.sqrt(self.ms * self.training.median_ms) if self.training else self.ms
+        return ms, self.tie_break
 
     @property
     def is_estimate(self) -> bool:
         return bool(self.tpu and not self.tpu.measured_ms)
 
     def beats(self, other: "Rating") -> bool:
-        """Whether it is faster by 2%, and by more than the noise of the two timings."""
-        noise = self.timing and other.timing and tied(self.timing.port, other.timing.port)
-        return self.ms * _GAIN < other.ms and not noise
+        """Whether it is clearly faster, forward or in training, and clearly slower in neither."""
+        return self._leads(other) and not other._leads(self)
+
+    def _leads(self, other: "Rating") -> bool:
+        if not (self.timing and other.timing):
+            return self.ms * _GAIN < other.ms
+        pairs = (self.timing.port, other.timing.port), (self.training, other.training)
+        return any(
+            ours.median_ms * _GAIN < theirs.median_ms and not tied(ours, theirs)
+            for ours, theirs in pairs
+            if ours and theirs
+        )
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,12 @@ class Design:
     def ms(self) -> float:
         assert self.rating
         return self.rating.ms
+
+    @property
+    def cost(self) -> float:
+        """What designs are ordered by."""
+        assert self.rating
+        return self.rating.rank[0]
 
     @property
     def lineage(self) -> list["Design"]:
@@ -101,7 +121,7 @@ class DesignArchive:
     def ranked(self) -> list[Design]:
         """Those that have passed, the fastest first."""
         passed = [each for each in self.designs if each.verdict == "passed"]
-        return sorted(passed, key=lambda each: each.ms)
+        return sorted(passed, key=lambda each: each.cost)
 
     @property
     def leader(self) -> Design:
@@ -126,7 +146,7 @@ class DesignArchive:
         family = {each.number for each in parent.lineage}
         crossed = [{each.number for each in design.parents} for design in self.designs]
         for each in self.ranked:
-            gained = each.parents and each.ms < each.parents[0].ms
+            gained = each.parents and each.cost < each.parents[0].cost
             related = each.number in family or parent.number in {d.number for d in each.lineage}
             if family and gained and not related and {parent.number, each.number} not in crossed:
                 return each

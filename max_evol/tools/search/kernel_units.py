@@ -36,8 +36,8 @@ class PortText:
         self._imports = [n for n in self._body if isinstance(n, ast.Import | ast.ImportFrom)]
 
     @functools.cached_property
-    def units(self) -> list[KernelUnit]:
-        """The kernels that `forward` runs, in the order of the text."""
+    def all_units(self) -> list[KernelUnit]:
+        """Every kernel that is launched, backward ones too, in the order of the text."""
         functions = {k: n for k, n in self._nodes.items() if isinstance(n, ast.FunctionDef)}
         direct = {name for name, node in functions.items() if any(_launched(node, _LAUNCHES))}
         launchers: dict[str, list[str]] = {}
@@ -49,13 +49,17 @@ class PortText:
                     wrappers.add(callee)
         for name in sorted(direct - wrappers - {n for each in launchers.values() for n in each}):
             launchers[name] = [name]  # its kernel is defined inside it
+        kernels = [name for name in self._nodes if name in launchers]
+        return [KernelUnit(name, tuple(dict.fromkeys(launchers[name]))) for name in kernels]
+
+    @functools.cached_property
+    def units(self) -> list[KernelUnit]:
+        """The kernels that `forward` runs."""
         run = self._reached(["forward"]) if "forward" in self._nodes else list(self._nodes)
-        kernels = [name for name in self._nodes if name in launchers and name in run]
-        found = [KernelUnit(name, tuple(dict.fromkeys(launchers[name]))) for name in kernels]
-        return found or [KernelUnit("forward")]
+        return [each for each in self.all_units if each.kernel in run] or [KernelUnit("forward")]
 
     def unit(self, kernel: str) -> KernelUnit:
-        return next((each for each in self.units if each.kernel == kernel), KernelUnit("forward"))
+        return next((u for u in self.all_units if u.kernel == kernel), KernelUnit("forward"))
 
     def own(self, unit: KernelUnit) -> list[str]:
         """Return the definitions that a rewrite may change, which nothing else uses."""

@@ -11,7 +11,7 @@ from max_evol.capture import data
 from max_evol.capture.records import Case
 from max_evol.compat.jax_core import is_ref, primitive_name
 from max_evol.failure import Failure, FailureError
-from max_evol.tools.verify import walk
+from max_evol.tools.verify import in_place, walk
 from max_evol.tools.verify.op_families import FAMILIES, OpFamily, host_may
 from max_evol.tools.verify.primitives import ON_HOST
 from max_evol.tools.verify.records import SourceOperations
@@ -51,6 +51,8 @@ def check(jaxpr: Any, operations: SourceOperations | None, path: str) -> list[An
                 ' Choose the interpreter by `jax.default_backend() == "cpu"`'
             )
             raise refuse(message, kernel)
+    for message, eqn in in_place.unfenced(jaxpr):
+        raise refuse(message, eqn)
     inside = {name for kernel in kernels for name in _work_within(kernel)}
     largest = max((math.prod(out.aval.shape) for out in jaxpr.outvars), default=0)
     for family in FAMILIES:

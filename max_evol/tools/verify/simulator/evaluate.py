@@ -6,23 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
 
-from max_evol.compat.jax_core import is_ref, is_tracer, primitive_name
+from max_evol.compat.jax_core import primitive_name
 from max_evol.failure import Kind
-from max_evol.tools.verify.simulator.values import PrimitiveRule
-
-# Primitives that only wrap another jaxpr, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
+from max_evol.tools.verify.simulator.plan import JaxprPlan, PlannedStep, PrimitiveRule, planned
 
 
 class HazardError(Exception):
@@ -55,10 +42,10 @@ class JaxprEvaluator:
         otherwise: PrimitiveRule | None = None,
     ) -> None:
         control = {"cond": self._cond, "scan": self._scan, "while": self._while}
-        self._rules = {**dict.fromkeys(CALLS, self._call), **control, **rules}
+        self._rules = {**control, **rules}
         self._otherwise = otherwise or _unknown
         self._deadline, self._reached = run.deadline, run.reached
-        self._plans: dict[Any, tuple[dict[Any, Any], list[Any], list[Any]]] = {}
+        self._plans: dict[Any, JaxprPlan] = {}
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         """Return a jaxpr's results.
@@ -67,59 +54,19 @@ class JaxprEvaluator:
         """
         if time.monotonic() > self._deadline:
             raise HazardError("timeout", "the kernel did not finish in the simulator")
-        constants, steps, results = self._plans.get(jaxpr) or self._plan(jaxpr)
-        env = constants.copy()
-        variables = jaxpr.all_invars
-        env.update(zip(variables[len(variables) - len(args) :], args, strict=True))
-        for eqn, rule, operands, dtypes in steps:
-            try:
-                values = rule(eqn, *[env[operand] for operand in operands])
-            except HazardError as hazard:
-                hazard.eqn = hazard.eqn or eqn
-                raise
-            except (InterruptedError, MemoryError):
-                raise
-            except Exception as error:
-                message = f"the simulator failed on `{eqn.primitive.name}`: {error!r}"
-                raise HazardError("unchecked", message[:500], eqn) from error
-            if not eqn.primitive.multiple_results:
-                values = (values,)
-            for variable, value, dtype in zip(eqn.outvars, values or (), dtypes, strict=True):
-                if dtype is not None:
-                    value = np.asarray(value)
-                    if value.dtype != dtype:
-                        value = value.astype(dtype)
-                env[variable] = value
-        return [env[result] for result in results]
+        plan = self._plans.get(jaxpr) or self._plan(jaxpr)
+        values = plan.values.copy()
+        values[plan.inputs - len(args) : plan.inputs] = args
+        _execute(plan.steps, values)
+        return [values[result] for result in plan.results]
 
-    def _plan(self, jaxpr: Any) -> tuple[dict[Any, Any], list[Any], list[Any]]:
+    def _plan(self, jaxpr: Any) -> JaxprPlan:
         self._reached.add(jaxpr)
-        constants = {
-            variable: value if _dtype(variable) is None else np.asarray(value)
-            for variable, value in zip(jaxpr.all_invars, jaxpr.consts, strict=False)
-            if not is_tracer(value)  # left over from tracing: the caller passes these
-        }
-
-        def slot(atom: Any) -> Any:
-            if not isinstance(atom, Literal):
-                return atom
-            constants[id(atom)] = np.asarray(atom.val).astype(atom.aval.dtype)
-            return id(atom)
-
-        steps = [
-            (
-                eqn,
-                self._rules.get(primitive_name(eqn), self._otherwise),
-                [slot(atom) for atom in eqn.invars],
-                [_dtype(variable) for variable in eqn.outvars],
-            )
-            for eqn in jaxpr.eqns
-        ]
-        self._plans[jaxpr] = constants, steps, [slot(atom) for atom in jaxpr.outvars]
+        self._plans[jaxpr] = planned(jaxpr, self._rule_for, _execute)
         return self._plans[jaxpr]
 
-    def _call(self, eqn: Any, *args: Any) -> list[Any]:
-        return self.run(eqn.params[CALLS[eqn.primitive.name]], args)
+    def _rule_for(self, eqn: Any) -> PrimitiveRule:
+        return self._rules.get(primitive_name(eqn), self._otherwise)
 
     def _cond(self, eqn: Any, index: np.ndarray, *args: Any) -> list[Any]:
         return self.run(eqn.params["branches"][int(index)], args)
@@ -146,10 +93,28 @@ class JaxprEvaluator:
         return [*carry, *stacked]
 
 
-def _dtype(variable: Any) -> np.dtype | None:
-    """Return a variable's dtype, or None for what is no plain array: a ref, or a random key."""
-    dtype = getattr(variable.aval, "dtype", None)
-    return dtype if isinstance(dtype, np.dtype) and not is_ref(variable) else None
+def _execute(steps: Sequence[PlannedStep], values: list[Any]) -> None:
+    eqn: Any = None
+    try:
+        for eqn, function, operands, result, dtype in steps:  # noqa: B007
+            value = function(*operands(values))
+            if type(dtype) is list:
+                value = [_rounded(*pair) for pair in zip(value or (), dtype, strict=True)]
+            elif type(value) is not np.ndarray or value.dtype is not dtype:
+                value = _rounded(value, dtype)
+            values[result] = value
+    except HazardError as hazard:
+        hazard.eqn = hazard.eqn or eqn
+        raise
+    except (InterruptedError, MemoryError):
+        raise
+    except Exception as error:
+        message = f"the simulator failed on `{eqn.primitive.name}`: {error!r}"
+        raise HazardError("unchecked", message[:500], eqn) from error
+
+
+def _rounded(value: Any, dtype: np.dtype | None) -> Any:
+    return value if dtype is None else np.asarray(value).astype(dtype, copy=False)
 
 
 def _unknown(eqn: Any, *_: Any) -> Any:

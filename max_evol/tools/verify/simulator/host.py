@@ -12,6 +12,7 @@ from max_evol.tools.verify.compare import is_float
 from max_evol.tools.verify.simulator import values
 from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator, SimulatedCall
 from max_evol.tools.verify.simulator.memory import poison
+from max_evol.tools.verify.simulator.plan import PrimitiveRule
 from max_evol.tools.verify.walk import equations, is_kernel
 
 
@@ -50,7 +51,7 @@ def simulate(
             raise HazardError("unchecked", f"the simulator cannot enter `{eqn.primitive.name}`")
         return _in_jax(eqn, *operands)
 
-    rules: dict[str, values.PrimitiveRule] = {
+    rules: dict[str, PrimitiveRule] = {
         **values.MOVES,
         "empty": empty,
         "empty_ref": lambda eqn: HostRef(empty(eqn)),

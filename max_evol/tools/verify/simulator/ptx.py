@@ -1,5 +1,6 @@
 """Inline PTX of a single instruction."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,20 +58,28 @@ def evaluate(
     text: str, pack: int, results: Sequence[Any], operands: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
     """Evaluate one instruction elementwise. Any that is unknown leaves the port unchecked."""
-    unknown = HazardError("unchecked", f"the simulator does not know the PTX {text!r}")
-    found = _INSTRUCTION.fullmatch(text)
-    if not found or pack != 1 or len(results) != 1:
-        raise unknown
+    parsed = _parsed(text)
+    if not parsed or pack != 1 or len(results) != 1:
+        raise HazardError("unchecked", f"the simulator does not know the PTX {text!r}")
+    rule, places, read, written = parsed
+    # Registers are untyped, so the instruction's own suffix says how to read them.
+    result = rule(*(widen(operands[at].view(read)) for at in places))
+    return [convert(np.asarray(result), written).view(results[0])]
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(text: str) -> tuple[Callable[..., Any], list[int], np.dtype, np.dtype] | None:
+    """Return an instruction's rule, its operands' positions, their type and its result's."""
+    if not (found := _INSTRUCTION.fullmatch(text)):
+        return None
     modifiers = found[2].split(".")[1:]
     types = [modifier for modifier in modifiers if _TYPE.fullmatch(modifier)]
     kept = [modifier for modifier in modifiers if modifier not in (*types, *_NO_EFFECT)]
     rule = _RULES.get(".".join([found[1], *kept]))
     if not rule or not types:
-        raise unknown
-    # Registers are untyped, so the instruction's own suffix says how to read them.
-    sources = [operands[int(n) - 1] for n in re.findall(r"\d+", found[3])]
-    result = rule(*(widen(source.view(_dtype(types[-1]))) for source in sources))
-    return [convert(np.asarray(result), _dtype(types[0])).view(results[0])]
+        return None
+    places = [int(n) - 1 for n in re.findall(r"\d+", found[3])]
+    return rule, places, _dtype(types[-1]), _dtype(types[0])
 
 
 def _dtype(suffix: str) -> np.dtype:

@@ -17,6 +17,7 @@ from max_evol.tools.verify.simulator import ptx, values
 from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator, SimulatedCall
 from max_evol.tools.verify.simulator.host import HostRef
 from max_evol.tools.verify.simulator.memory import ATOMICS, GlobalBuffer, Grid, poison
+from max_evol.tools.verify.simulator.plan import PrimitiveRule
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _Launch:
             i for i in range(len(self._grid.shape)) if i not in self._mapping.vmapped_dims
         ]
         self._overread: HazardError | None = None
-        rules: dict[str, values.PrimitiveRule] = {
+        rules: dict[str, PrimitiveRule] = {
             **values.MOVES,
             **values.ARITHMETIC,
             **_AS_LOWERED,
@@ -240,7 +241,7 @@ def _multiple_of(eqn: Any, x: np.ndarray) -> np.ndarray:
     return x
 
 
-_AS_LOWERED: dict[str, values.PrimitiveRule] = {
+_AS_LOWERED: dict[str, PrimitiveRule] = {
     "max": values.pointwise(np.fmax),
     "min": values.pointwise(np.fmin),
     "clamp": values.pointwise(lambda low, x, high: np.fmin(np.fmax(low, x), high)),

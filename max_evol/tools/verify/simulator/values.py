@@ -10,8 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from max_evol.tools.verify.compare import is_float
-
-type PrimitiveRule = Callable[..., Any]  # (equation, *operands) -> result
+from max_evol.tools.verify.simulator.plan import PrimitiveRule, StagedRule, pure
 
 
 def widen(x: np.ndarray) -> np.ndarray:
@@ -24,7 +23,15 @@ _is_float = functools.cache(is_float)
 
 def pointwise(function: Callable[..., Any]) -> PrimitiveRule:
     """Return the rule that applies `function` to widened operands."""
-    return lambda _, *operands: function(*map(widen, operands))
+
+    def widening(*operands: np.ndarray) -> Any:
+        return function(*map(widen, operands))
+
+    return StagedRule(lambda eqn: widening if _has_narrow_floats(eqn) else function)
+
+
+def _has_narrow_floats(eqn: Any) -> bool:
+    return any(x.aval.dtype.itemsize < 4 and _is_float(x.aval.dtype) for x in eqn.invars)
 
 
 def reduction(function: Any) -> PrimitiveRule:
@@ -38,10 +45,23 @@ def convert(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         info = np.iinfo(dtype)
         wide = np.nan_to_num(x.astype(np.float64))
         return np.where(wide >= info.max, info.max, np.maximum(wide, info.min).astype(dtype))
-    if dtype.name.startswith("float8"):  # the GPU's conversion saturates too
+    if dtype.itemsize == 1 and dtype.name.startswith(
+        "float8"
+    ):  # the GPU's conversion saturates too
         limit = float(ml_dtypes.finfo(dtype).max)
         return np.clip(widen(x), -limit, limit).astype(dtype)
     return widen(x).astype(dtype)
+
+
+def repeated(x: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Do as `np.broadcast_to`, which costs more than most operations on a tile."""
+    x = np.asarray(x)
+    if x.shape == shape:
+        return x
+    if not (x.flags.c_contiguous and x.size and (x.size == 1 or x.shape == shape[-x.ndim :])):
+        return np.broadcast_to(x, shape)
+    strides = (0,) * len(shape) + (x.strides if x.size > 1 else ())
+    return np.ndarray(shape, x.dtype, x, 0, strides[len(strides) - len(shape) :])
 
 
 def to_tf32(x: np.ndarray) -> np.ndarray:
@@ -68,7 +88,7 @@ def _divide(x: np.ndarray, y: np.ndarray) -> Any:
 def _broadcast(eqn: Any, x: np.ndarray) -> np.ndarray:
     shape = eqn.params["shape"]
     kept = dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True))
-    return np.broadcast_to(x.reshape([kept.get(axis, 1) for axis in range(len(shape))]), shape)
+    return repeated(x.reshape([kept.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
 def _iota(eqn: Any) -> np.ndarray:
@@ -85,6 +105,13 @@ def _reshape(eqn: Any, x: np.ndarray) -> np.ndarray:
 def _slice(eqn: Any, x: np.ndarray) -> np.ndarray:
     steps = eqn.params["strides"] or (1,) * x.ndim
     return x[tuple(map(slice, eqn.params["start_indices"], eqn.params["limit_indices"], steps))]
+
+
+def _product(eqn: Any) -> Callable[..., Any]:
+    dtype = eqn.outvars[0].aval.dtype
+    if all(x.aval.dtype == dtype for x in eqn.invars) and not _has_narrow_floats(eqn):
+        return np.multiply
+    return lambda x, y: np.multiply(*(widen(convert_like(eqn, v)) for v in (x, y)))
 
 
 def _select(_: Any, which: np.ndarray, *options: np.ndarray) -> Any:
@@ -149,8 +176,7 @@ POINTWISE: dict[str, Callable[..., Any]] = {
 }
 _HINTS = "copy stop_gradient max_contiguous multiple_of layout_cast reshard relayout name"
 
-# These compute nothing, so they mean the same on the host as in a kernel.
-MOVES: dict[str, PrimitiveRule] = {
+_MOVES: dict[str, PrimitiveRule] = {
     **dict.fromkeys(_HINTS.split(), lambda _, x: x),
     "optimization_barrier": lambda _, *operands: operands,
     "broadcast_in_dim": _broadcast,
@@ -167,9 +193,9 @@ MOVES: dict[str, PrimitiveRule] = {
     "select_n": _select,
 }
 
-ARITHMETIC: dict[str, PrimitiveRule] = {
+_ARITHMETIC: dict[str, PrimitiveRule] = {
     **{name: pointwise(function) for name, function in POINTWISE.items()},
-    "mul": lambda eqn, x, y: np.multiply(*(widen(convert_like(eqn, v)) for v in (x, y))),
+    "mul": StagedRule(_product),
     "nextafter": lambda _, x, y: np.nextafter(x, y),
     "integer_pow": lambda eqn, x: widen(x) ** eqn.params["y"],
     "round": _round,
@@ -184,6 +210,9 @@ ARITHMETIC: dict[str, PrimitiveRule] = {
     "cumsum": lambda eqn, x: widen(x).cumsum(eqn.params["axis"]),
     "debug_print": lambda *_: (),
 }
+# These compute nothing, so they mean the same on the host as in a kernel.
+MOVES = {name: pure(rule) for name, rule in _MOVES.items()}
+ARITHMETIC = {name: pure(rule) for name, rule in _ARITHMETIC.items()}
 
 
 def convert_like(eqn: Any, x: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from max_evol.tools.verify.simulator.block import (
 from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator, SimulatedCall
 from max_evol.tools.verify.simulator.memory import ATOMICS, GlobalBuffer, poison
 from max_evol.tools.verify.simulator.pending_copies import PendingCopies
+from max_evol.tools.verify.simulator.plan import PrimitiveRule
 from max_evol.tools.verify.simulator.views import OUTSIDE, RefView
 
 _NO_EFFECT = "set_max_registers async_prefetch print_layout delay griddepcontrol_wait"
@@ -76,7 +77,7 @@ class Warpgroup:
         self._landings = number, "landings"  # a store has read its source well before it lands
         self.clock: Clock = Counter()
         self._issued: Counter[Any] = Counter()
-        rules: dict[str, values.PrimitiveRule] = {
+        rules: dict[str, PrimitiveRule] = {
             **values.MOVES,
             **values.ARITHMETIC,
             **dict.fromkeys(_NO_EFFECT.split(), lambda *_: ()),

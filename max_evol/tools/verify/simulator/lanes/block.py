@@ -5,7 +5,7 @@ operations only where each element stays in its place.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from max_evol.tools.verify.simulator.lanes.accesses import SharedSlots
 from max_evol.tools.verify.simulator.lanes.helpers import Helpers
 from max_evol.tools.verify.simulator.lanes.trust import is_known
 from max_evol.tools.verify.simulator.memory import poison
+from max_evol.tools.verify.simulator.plan import PrimitiveRule, StagedRule, pure
 
 _ACROSS_ELEMENTS = ("reduce_", "arg", "cumsum")
+_WITHOUT_EFFECT = ("_emit_arange", "_emit_math", "_emit_ptx")
 _UNKNOWN = "the simulator knows no inline code but the compiler's own helpers, unchanged"
 
 
@@ -36,13 +38,13 @@ class LaneBlock:
         # One more axis of the grid, if several programs share a block.
         self.programs = (self._sharing,) if self._sharing > 1 else ()
         pointwise = (n for n in values.ARITHMETIC if not n.startswith(_ACROSS_ELEMENTS))
-        rules: dict[str, values.PrimitiveRule] = {
+        rules: dict[str, PrimitiveRule] = {
             **{name: values.ARITHMETIC[name] for name in pointwise},
             **{name: values.MOVES[name] for name in ("select_n", "layout_cast", "copy")},
-            **dict.fromkeys(("broadcast_in_dim", "broadcast_to"), _splat),
+            **dict.fromkeys(("broadcast_in_dim", "broadcast_to"), pure(_splat)),
             "axis_index": self._axis_index,
-            "run_scoped": self._run_scoped,
-            "inline_mgpu": self._inline,
+            "run_scoped": StagedRule(self._scoped, lambda _: False),
+            "inline_mgpu": StagedRule(self._inline, _only_computes),
         }
         self._evaluator = JaxprEvaluator(rules, run, _moves_elements)
 
@@ -58,12 +60,14 @@ class LaneBlock:
             raise HazardError("unchecked", "beside the compiler's helpers, warpgroups act as one")
         return self._ids[axis]
 
-    def _run_scoped(self, eqn: Any, *constants: Any) -> list[Any]:
+    def _scoped(self, eqn: Any) -> Callable[..., list[Any]]:
         body = eqn.params["jaxpr"]
-        avals = [variable.aval for variable in body.all_invars[len(constants) :]]
-        alone = len(inline_code(body)) == 1 == len(body.eqns)
-        buffers = [SharedSlots(poison(self._own(x), x.dtype, self._turn), alone) for x in avals]
-        return self._evaluator.run(body, [*constants, *buffers])
+        avals = [variable.aval for variable in body.all_invars[len(eqn.invars) :]]
+        alone = len(body.eqns) == 1 == len(inline_code(body))
+        fresh = [poison(self._own(x), x.dtype, self._turn) for x in avals]
+        return lambda *constants: self._evaluator.run(
+            body, [*constants, *(SharedSlots(array.copy(), alone) for array in fresh)]
+        )
 
     def _own(self, aval: Any) -> tuple[int, ...]:
         """Return the shape of one program's part of a buffer. They take 128 bytes in turn."""
@@ -72,12 +76,20 @@ class LaneBlock:
         slot = math.prod(aval.shape[1:]) * aval.dtype.itemsize
         return (aval.shape[0] * slot // (128 * self._sharing) * 128 // slot, *aval.shape[1:])
 
-    def _inline(self, eqn: Any, *operands: Any) -> list[Any]:
+    def _inline(self, eqn: Any) -> Callable[..., list[Any]]:
         emit, _, shape, _, options = eqn.params["mgpu_fn"].args
-        tiles = (x[0] if isinstance(x, np.ndarray) and x.ndim else x for x in operands)
-        rule = getattr(self._helpers, emit.__name__.removeprefix("_emit_"))
-        result = rule(shape, *tiles, **options)
-        return [np.broadcast_to(result, out.aval.shape) for out in eqn.outvars]
+        name, shapes = emit.__name__.removeprefix("_emit_"), [x.aval.shape for x in eqn.outvars]
+
+        def call(*operands: Any) -> list[Any]:
+            tiles = [x[0] if isinstance(x, np.ndarray) and x.ndim else x for x in operands]
+            result = getattr(self._helpers, name)(shape, *tiles, **options)
+            return [values.repeated(result, each) for each in shapes]
+
+        return call
+
+
+def _only_computes(eqn: Any) -> bool:
+    return eqn.params["mgpu_fn"].args[0].__name__ in _WITHOUT_EFFECT
 
 
 def _block_of(kernel: Any, mesh: Any) -> _Block:
@@ -105,7 +117,7 @@ def _splat(eqn: Any, x: np.ndarray) -> np.ndarray:
     shape = eqn.outvars[0].aval.shape
     if x.shape != shape and math.prod(x.shape) != 1:
         _moves_elements(eqn)
-    return np.broadcast_to(x, shape)
+    return values.repeated(x, shape)
 
 
 def _moves_elements(eqn: Any, *_: Any) -> Any:

@@ -118,8 +118,9 @@ class Helpers:
         if warps := sum(bool(bit & along) for bit in threads[5:]):
             self._pass_through(scratch, x.nbytes // shape[axis] << warps)
         (x,) = _shaped(shape, x)
-        while x.shape[axis] > 1:  # pairwise, so that a long sum is as exact as on the card
-            x = _COMBINERS[op[:3]](*np.split(x, 2, axis))
+        combine, before = _COMBINERS[op[:3]], (slice(None),) * axis
+        while half := x.shape[axis] // 2:  # pairwise, so that a long sum is as exact as on the card
+            x = combine(x[(*before, slice(half))], x[(*before, slice(half, None))])
         return x
 
     def stage(self, _: tuple, buffer: SharedSlots, x: np.ndarray, transpose: bool) -> None:
@@ -165,7 +166,7 @@ def _expect(holds: bool, what: str) -> None:
 
 def _shaped(shape: tuple, *tiles: np.ndarray) -> list[np.ndarray]:
     _expect(all(x.shape in (shape, ()) for x in tiles), "tiles of one shape")
-    return [np.broadcast_to(x, shape) for x in tiles]
+    return [values.repeated(x, shape) for x in tiles]
 
 
 def _same_size(x: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -21,6 +21,8 @@ MAX_PROGRAMS = 4096  # in a case at the benchmark's extent. A port's are simulat
 _TILE_ALWAYS_ALLOWED = 1 << 14
 _NOISE = 0.05  # of the output's size: past this, the source's answer is mostly rounding
 _MOSTLY = 0.25  # of an output's elements: far more than ever fall on a tie
+_VANISHED = 2.0**-12  # of an output's usual size
+_BEYOND_ROUNDING = 16  # times the source's own error
 _MASKED_GROWTH = 16
 _MIN_TRIES, _MAX_TRIES = 4, 32
 # A change of this share of an element's size is far above any rounding, in 16 bits and in 32.
@@ -198,6 +200,28 @@ def _is_noise(example: ReferenceRun, variation: ReferenceRun) -> str | None:
     return None
 
 
+def _saturates(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    """Reject a scale at which an output is all but gone, because equal terms cancel.
+
+    A softmax of one 1 has the gradient `g - g * 1`. That is 0 in float64 too, so the source seems
+    exact, but a compiler that forms `g` twice may round it in two ways.
+    """
+
+    def size(run: ReferenceRun, key: str) -> float:
+        values = np.abs(_defined(run, key))
+        return float(np.nan_to_num(values, posinf=0).mean()) if values.size else 0.0
+
+    shared = variation.precise.keys() & example.first.outputs.keys()
+    gone = [key for key in shared if size(variation, key) < _VANISHED * size(example, key)]
+    nudged = variation.run(Mode(nudged=True)) if gone else variation.first
+    for key in gone if nudged.tree == variation.first.tree else ():
+        other = _defined(variation, key, tensors.to_numpy(nudged.outputs[key].double()))
+        moved = np.abs(other - _defined(variation, key)).mean()
+        if moved > (_VANISHED + _BEYOND_ROUNDING * _error(variation, key)) * size(variation, key):
+            return "an output is only what is left of terms that cancel"
+    return None
+
+
 def _is_inexact(example: ReferenceRun, variation: ReferenceRun) -> str | None:
     """Reject values on a tie, unless every way to do the arithmetic puts them there."""
     first = variation.first
@@ -305,6 +329,7 @@ def _error(reference: ReferenceRun, key: str) -> float:
     return float(np.abs(values - exact).sum() / (np.abs(exact).sum() or 1))
 
 
+RESCALED: tuple[ValidityCheck, ...] = (_saturates,)  # after those for its pass
 OTHER_VALUES: tuple[ValidityCheck, ...] = (_undefined,)
 OTHER_MAGNITUDE: tuple[ValidityCheck, ...] = (_undefined, _overflows, _is_noise, _disputed)
 TURNED_ON: tuple[ValidityCheck, ...] = (_other_path, *OTHER_MAGNITUDE)

@@ -49,13 +49,14 @@ def variations(base: ReferenceRun) -> list[Variation]:
     if not any(map(_is_data, tensors.within(base.inputs.args))):
         return []
     finite, not_finite = input_validity.OTHER_MAGNITUDE, input_validity.NOT_FINITE
+    rescaled = (*finite, *input_validity.RESCALED)
     # In a dot, how far a NaN spreads from the second operand depends on which tiles are skipped.
     dots = _FIRST if "dot" in base.operations else _ALL
     inf, nan = math.inf, math.nan
     chosen = [
-        Variation("large", "magnitude", tuple(map(_scaled, (128, 16, 4))), finite),
-        Variation("tiny", "magnitude", tuple(map(_scaled, (2**-10, 2**-5))), finite),
-        Variation("negative", "magnitude", _far_from_zero(base, -1), finite, _FIRST),
+        Variation("large", "magnitude", tuple(map(_scaled, (128, 16, 4))), rescaled),
+        Variation("tiny", "magnitude", tuple(map(_scaled, (2**-10, 2**-5))), rescaled),
+        Variation("negative", "magnitude", _far_from_zero(base, -1), rescaled, _FIRST),
     ]
     if epsilons := [abs(c) for c in base.coverage.constants if 0 < abs(c) <= _LARGEST_EPSILON]:
         chosen.append(Variation("epsilon", "special", _near_epsilon(min(epsilons)), finite))
@@ -74,7 +75,8 @@ def gradient_variations(base: ReferenceRun) -> list[Variation]:
     """Return the changes under which the backward pass is checked, given a run with one."""
     checks = input_validity.SPECIAL_GRADIENT
     finite = (v for v in variations(base) if v.name not in ("nan", "infinity"))
-    chosen = [replace(variation, checks=checks) for variation in finite]
+    rescaled = (*checks, *input_validity.RESCALED)
+    chosen = [replace(v, checks=rescaled if v.purpose == "magnitude" else checks) for v in finite]
     zeros = Variation("zeros", "special", (in_some_rows(torch.zeros_like),), checks, _FIRST)
     return [zeros, *chosen] if chosen else []
 

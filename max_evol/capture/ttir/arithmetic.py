@@ -84,6 +84,17 @@ def _divide_floats(
     return _computed(context, op, quotient)
 
 
+def _sum(function: np.ufunc) -> Handler:
+    """Make a sum or a difference. A nudged run takes a short number, such as 1, to be exact."""
+
+    def add(context: EvaluationContext, op: TtirOp, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if context.mode.nudged:
+            a = np.where(unsigned(a) & 0xFE != 0, (unsigned(a) ^ 1).view(a.dtype), a)
+        return _computed(context, op, function(a, b))
+
+    return add
+
+
 def _toward_zero(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b
 
@@ -219,8 +230,6 @@ EXTREMES: dict[str, np.ufunc] = {
     "arith.minimumf": np.minimum,
 }
 _FLOAT_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
-    "arith.addf": np.add,
-    "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
     "arith.negf": np.negative,
     "math.fma": ieee.fma,
@@ -250,6 +259,8 @@ HANDLERS: dict[str, Handler] = {
     **{f"math.{name}": _library(name) for name in libdevice.REAL},
     **{name: _instruction(function) for name, function in _FLOAT_INSTRUCTIONS.items()},
     **{name: _plain(function) for name, function in _FUNCTIONS.items()},
+    "arith.addf": _sum(np.add),
+    "arith.subf": _sum(np.subtract),
     "arith.subi": lambda context, op, a, b: _negated(context, _one_bit(np.subtract)(a, b), a == 0),
     "math.absi": lambda context, op, a: _negated(context, np.abs(a), True),
     "arith.constant": _constant,

@@ -28,6 +28,8 @@ class Mode:
     contrary: bool = False
     # A division is a product with the rounded reciprocal, as another compiler may make it.
     reciprocal: bool = False
+    # A sum's first term is off in its last bit, as when another compiler has fused its products.
+    nudged: bool = False
 
 
 class EvaluationContext(Protocol):

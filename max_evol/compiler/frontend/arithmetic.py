@@ -1,6 +1,7 @@
 """Casts and operators, with compiled Triton's types and results."""
 
 from dataclasses import replace
+from math import frexp
 
 from max_evol.compiler import ir
 from max_evol.compiler.frontend import precision
@@ -111,8 +112,17 @@ def binary(b: KernelBuilder, op: str, x: Operand, y: Operand) -> Operand:
             _rule_out_zero(b, y.expr)
     shape = b.broadcast_shapes(shape_of(x), shape_of(y))
     if op == "rem" and dtypes.is_float(dtype):
-        op = "frem"
+        return _float_remainder(b, x, y, shape)
     return b.apply(ir.function_named(op), [x, y], result_dtype, shape)
+
+
+def _float_remainder(b: KernelBuilder, x: Operand, y: Operand, shape: Shape) -> Operand:
+    """Apply `%`. A zero is positive, but by a constant 1, 2, 4 and so on it has the sign of `x`."""
+    rest = b.apply("frem", [x, y], b.dtype(x), shape)
+    divisor = b.resolve(y.expr) if isinstance(y, Static) else None
+    if isinstance(divisor, int | float) and abs(divisor) >= 1 and abs(frexp(divisor)[0]) == 0.5:
+        return select(b, binary(b, "eq", rest, 0.0), binary(b, "mul", x, 0.0), rest)
+    return rest
 
 
 def compare(b: KernelBuilder, op: str, x: Operand, y: Operand) -> Operand:

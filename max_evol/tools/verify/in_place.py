@@ -62,7 +62,8 @@ def _follow(
             if ref.made == "anyhow":
                 faults.append((_BEFORE, ref.eqn))
             # A launch on undefined memory has nothing to lose.
-            ref.made, ref.updated = "whole", ref.made != "undefined"
+            ref.updated = ref.made != "undefined"
+            ref.made = "whole"
         results = _results(eqn, [*map(of, eqn.invars)], faults)
         known.update(zip(eqn.outvars, results, strict=False))
     return [*map(of, jaxpr.outvars)]

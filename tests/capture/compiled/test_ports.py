@@ -119,7 +119,9 @@ def differences(kernel, result, found, card):
         rows = tile.reshape(len(tile), -1).any(1)
         skipped |= np.repeat(rows, len(card) // len(rows)) if len(card) >= len(rows) else False
     ours, theirs = compare.numbers(found), compare.numbers(card)
-    same = (ours == theirs) | ((ours != ours) & (theirs != theirs))
+    same = (ours != ours) & (theirs != theirs)
+    if " % " not in result.expression:  # elsewhere XLA settles a zero's sign in its own way
+        same |= ours == theirs
     return np.flatnonzero(compare.strays(kernel, result, found, card) & ~same & ~skipped)
 
 

@@ -1,17 +1,14 @@
 """Looks for a mutant that passes the ladder although some input tells it from the original.
 
-`python -m tests.tools.verify.hunt TARGET SAMPLE [SOURCE ...]` prints how they ended.
+`python -m tests.tools.verify.hunt_all` runs it on many sources, and counts how the mutants ended.
 """
 
-import argparse
 import contextlib
 import importlib.util
 import itertools
 import math
-import tempfile
 import time
-from collections import Counter
-from pathlib import Path
+from typing import NamedTuple
 
 from max_evol.capture.records import Case
 from max_evol.failure import FailureError
@@ -39,6 +36,8 @@ SOURCES = [
     ),
     *(f"tests/kernels/traps/{name}.py" for name in ("partial_store", "varlen_loop")),
 ]
+# Faults for each source in the whole test. The checks of Mosaic's two back ends are slower.
+SAMPLES = {"gpu-triton": 50, "gpu": 16, "tpu": 10}
 STEP = {"step": "numerics"}
 PATIENCE = LadderTimeouts(simulating=45)  # some mutants loop for ever
 
@@ -54,10 +53,12 @@ def change(rig, source, text, mutant):
     return rig.source.call(valid, str, unseen.source, unseen.cases[0], found, **STEP)
 
 
-def unguarded_ports(rig, source, target, text):
+def unguarded_ports(rig, source, target, text, done):
     """The ports of the source less one guard each, where the compiler makes another one of it."""
     seen = {text}
     for mutant in without_a_guard((ROOT / source).read_text()):
+        if mutant.description in done:
+            continue
         try:
             code = rig.emit(source, target, mutant.text)
         except FailureError:
@@ -67,29 +68,39 @@ def unguarded_ports(rig, source, target, text):
             yield mutant._replace(text=code)
 
 
-def hunt(rig, source, target, sample, start=0, deadline=math.inf):
-    """How the mutants ended, and the description of each that passed although it is wrong.
+class Ending(NamedTuple):
+    """What became of one mutant."""
 
-    They are `sample` faults in the text of the source's port from number `start` on, and with the
-    first of those the source less each guard.
+    target: str
+    source: str
+    origin: str  # "planted" or "unguarded"
+    mutant: str
+    ending: str  # `UNTRACEABLE`, "forward", "backward", "harmless" or "missed"
+    shown_by: str = ""  # the input on which a missed one is wrong
+
+
+def hunt(rig, source, target, sample, done=(), deadline=math.inf):
+    """Yields the `Ending` of the source less each guard, and of `sample` faults in its port.
+
+    It skips those whose descriptions are in `done`, and a source that the target refuses.
     """
-    began, text = time.monotonic(), rig.emit(source, target)
+    try:
+        text = rig.emit(source, target)
+    except FailureError as error:
+        assert error.failure.kind == "unsupported"
+        return
     ladder = rig.ladder(source, target, patience=PATIENCE)
     # Else every mutant would be caught for nothing.
     _verify(ladder, rig.write(text), target)
     assert not _screened(rig, source, ladder, rig.write(text))
-    planted = list(itertools.islice(mutants(text), start, start + sample))
-    endings, missed = Counter(), []
-    for mutant in (*(() if start else unguarded_ports(rig, source, target, text)), *planted):
-        if time.monotonic() > deadline:
-            break
-        ending, found = _ending(rig, source, target, text, mutant)
-        if ending in ("missed", "harmless"):
-            print(f"{ending}: {source}, {mutant.description}", found, flush=True)
-        missed += [f"{source}, {mutant.description} ({found})"] * (ending == "missed")
-        endings["planted" if mutant in planted else "unguarded", ending] += 1
-    print(source, dict(endings), f"{time.monotonic() - began:.0f} s", flush=True)
-    return endings, missed
+    planted = (m for m in itertools.islice(mutants(text), sample) if m.description not in done)
+    unguarded = unguarded_ports(rig, source, target, text, done)
+    for origin, group in (("unguarded", unguarded), ("planted", planted)):
+        for mutant in group:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            ended = _ending(rig, source, target, text, mutant)
+            yield Ending(target, source, origin, mutant.description, *ended)
 
 
 def _ending(rig, source, target, text, mutant):
@@ -130,39 +141,3 @@ def _verify(ladder, candidate, target):
 
 def _pass_of(case):
     return "backward" if case.startswith("gradient_") else "forward"
-
-
-def hunt_all(rig, sources, target, sample, start=0, deadline=math.inf):
-    """The same for each of the sources that the target supports."""
-    endings, missed = Counter(), []
-    for source in itertools.takewhile(lambda _: time.monotonic() < deadline, sources):
-        try:
-            rig.emit(source, target)
-        except FailureError as error:
-            assert error.failure.kind == "unsupported"
-            continue
-        counts, more = hunt(rig, source, target, sample, start, deadline)
-        endings, missed = endings + counts, missed + more
-    return endings, missed
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target")
-    parser.add_argument("sample", type=int)
-    parser.add_argument("sources", nargs="*", default=GUARDED)
-    parser.add_argument("--start", type=int, default=0, help="go on after this many faults")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="then no mutant is begun")
-    given = parser.parse_args()
-    deadline = time.monotonic() + given.seconds
-    with tempfile.TemporaryDirectory() as folder:
-        rig = Rig(Path(folder))
-        try:
-            endings, missed = hunt_all(
-                rig, given.sources, given.target, given.sample, given.start, deadline
-            )
-        finally:
-            rig.close()
-    for (origin, ending), count in sorted(endings.items()):
-        print(f"{origin:10} {ending:17} {count}")
-    raise SystemExit(bool(missed))

@@ -38,7 +38,7 @@ def mutants(text):
     for node, kind, new in faults:
         if (code := replaced(tree, node, ast.parse(new, mode="eval").body)) not in seen:
             seen.add(code)
-            change = f"line {node.lineno}: {ast.unparse(node)[:60]} -> {new[:70]}"
+            change = f"line {node.lineno}:{node.col_offset}: {ast.unparse(node)[:60]} -> {new[:70]}"
             above = (f for f in tree.body if f.lineno <= node.lineno <= f.end_lineno)
             yield Mutant(kind, change, code, numbers_in(next(above)))
 

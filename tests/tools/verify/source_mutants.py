@@ -20,7 +20,7 @@ def without_a_guard(text):
     for node in dict.fromkeys(node for function in functions for node in ast.walk(function)):
         for new in _unguarded(node):
             before, after = (ast.unparse(each).partition("\n")[0][:60] for each in (node, new))
-            change = f"the source's line {node.lineno}: {before} -> {after}"
+            change = f"the source's line {node.lineno}:{node.col_offset}: {before} -> {after}"
             yield Mutant("source's guard", change, replaced(tree, node, new), numbers_in(tree))
 
 

@@ -1,19 +1,22 @@
 """Faults planted in the compiler's own ports. Whatever passes must not have changed the result."""
 
+from collections import Counter
+
 import pytest
 
-from tests.tools.verify.hunt import SOURCES, change, hunt, hunt_all
+from tests.tools.verify.hunt import SAMPLES, SOURCES, change, hunt
 from tests.tools.verify.mutants import Mutant
 from tests.tools.verify.rig import ROOT, VERDICTS, failure_of
 from tests.tools.verify.source_mutants import without_a_guard
 
-# Faults for each source, and how many must get as far as the numerics. Mosaic's checks are slower.
-SAMPLES = {"gpu-triton": (50, 200), "gpu": (16, 50), "tpu": (10, 50)}
+# How many faults must get as far as the numerics. One that does not even compile is too easy.
+LEAST = {"gpu-triton": 200, "gpu": 50, "tpu": 50}
 
 
 def test_a_sample(rig):
-    endings, missed = hunt(rig, "tests/kernels/verdicts/softmax.py", "gpu-triton", sample=8)
-    assert not missed and endings["planted", "forward"] >= 6
+    source = "tests/kernels/verdicts/softmax.py"
+    endings = Counter(each.ending for each in hunt(rig, source, "gpu-triton", sample=8))
+    assert not endings["missed"] and endings["forward"] >= 6
 
 
 def test_guards_are_deleted_from_each_kernel_and_from_the_launcher():
@@ -38,12 +41,11 @@ def test_the_search_finds_a_fault_that_ordinary_inputs_hide(rig, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["gpu-triton", "gpu", "tpu"])
 def test_every_fault_that_changes_the_result_is_caught(rig, target):
-    sample, least = SAMPLES[target]
-    endings, missed = hunt_all(rig, SOURCES, target, sample)
-    assert not missed
-    # A mutant that does not even compile is too easy to count.
-    assert endings["planted", "forward"] + endings["planted", "backward"] >= least
-    assert endings["planted", "backward"] and endings["unguarded", "backward"]
+    ended = [each for source in SOURCES for each in hunt(rig, source, target, SAMPLES[target])]
+    assert not [each for each in ended if each.ending == "missed"]
+    counts = Counter((each.origin, each.ending) for each in ended)
+    assert counts["planted", "forward"] + counts["planted", "backward"] >= LEAST[target]
+    assert counts["planted", "backward"] and counts["unguarded", "backward"]
 
 
 @pytest.mark.slow

@@ -54,7 +54,8 @@ def _remainder(x: jax.Array, y: jax.Array) -> jax.Array:
     quotient = rough + _less_product(x, rough, y) / y
     quotient = jnp.where(quotient == quotient, quotient, rough)
     whole = jnp.where(quotient < 0, jnp.ceil(quotient), jnp.floor(quotient))
-    return jnp.where(jnp.abs(y) == jnp.inf, x, _less_product(x, whole, y))
+    rest = _less_product(x, whole, y)
+    return jnp.where(jnp.abs(y) == jnp.inf, x, jnp.where(rest == 0, 0, rest))  # never -0
 
 
 def _erf(x: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from max_evol.failure import FailureError
 from max_evol.tools.verify import outputs
 from max_evol.tools.verify.ladder import LadderTimeouts
 from tests.tools.verify.mutants import mutants
-from tests.tools.verify.rig import ROOT, Rig
+from tests.tools.verify.rig import ROOT
 from tests.tools.verify.screen import UNTRACEABLE
 from tests.tools.verify.source_mutants import without_a_guard
 

@@ -1,7 +1,9 @@
 """The optimizer with models: generations of rewrites, each of one kernel, asked for in parallel."""
 
 import itertools
+import math
 import random
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -28,6 +30,7 @@ class RewriteOptions:
     seconds: float
     at_once: int
     seed: int
+    is_deadline: bool  # otherwise a generation that has begun in time is finished
 
 
 class ModelOptimizer:
@@ -61,6 +64,8 @@ class ModelOptimizer:
             try:
                 while self._left() > 0 and not (self._spent or self.stalled):
                     self._generation(pool, judged)
+                    if time.monotonic() > self._deadline:
+                        break
             finally:
                 self._router.close()
 
@@ -69,7 +74,7 @@ class ModelOptimizer:
         dialogues = [self._dialogue(slot) for slot in range(self._options.at_once)]
         awaited = {pool.submit(each.ask): (each, reader) for each, reader in dialogues}
         while awaited and self._left() > 0:
-            done, _ = wait(awaited, self._left(), FIRST_COMPLETED)
+            done, _ = wait(awaited, min(self._left(), threading.TIMEOUT_MAX), FIRST_COMPLETED)
             for future in [future for future in awaited if future in done][:1]:
                 dialogue, reader = awaited.pop(future)
                 if design := self._advance(dialogue, reader, future):
@@ -158,4 +163,5 @@ class ModelOptimizer:
             self._tools.library.keep_lesson(title, text, self._briefing.target)
 
     def _left(self) -> float:
-        return self._deadline - time.monotonic()
+        """Return the seconds that the present generation may still take."""
+        return self._deadline - time.monotonic() if self._options.is_deadline else math.inf

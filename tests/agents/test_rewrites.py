@@ -358,6 +358,13 @@ def test_a_model_that_outlasts_the_time_costs_only_its_design(shop, serve):
     assert any("1 of the rewrites unfinished" in note for note in result.notes)
 
 
+def test_without_a_budget_a_generation_is_finished(shop, serve, monkeypatch):
+    monkeypatch.setattr("max_evol.graph.steps.tuning.BUDGET_SECONDS", {"quick": 1e-9})
+    server = serve([rewrite("work(2.0, config.rows)"), DONE])
+    (design,) = shop.optimize().designs
+    assert (design.verdict, design.ms, len(server.requests)) == ("delivered", 3.0, 1)
+
+
 def test_a_recording_gives_each_conversation_its_own_replies(shop, serve):
     numbers = itertools.count(1)
 

@@ -58,7 +58,9 @@ def _evolved(
         start = _tuned(start, bench, seconds / 2)
         seconds -= time.monotonic() - began
     archive, target = DesignArchive(start), given.module.target
-    options = RewriteOptions(seconds, context.settings.rewrites_at_once, context.request.seed)
+    request, at_once = context.request, context.settings.rewrites_at_once
+    # A reply may take minutes, so the effort's own time does not throw one away.
+    options = RewriteOptions(seconds, at_once, request.seed, is_deadline=bool(request.budget))
     optimizer = ModelOptimizer(
         context.router, RunTools(context), bench, context.briefing(given, target), archive, options
     )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,15 @@ class CallInputs:
 
     def elements(self) -> int:
         return sum(tensor.numel() for tensor in self.tensors())
+
+    def replacing(self, new: dict[torch.Tensor, torch.Tensor]) -> "CallInputs":
+        """Return the inputs with other values in some tensors, which keep their type and layout."""
+
+        def swapped(tensor: torch.Tensor) -> torch.Tensor:
+            return tensors.like(tensor, new[tensor]) if tensor in new else tensor
+
+        args, parameters = tensors.mapped(swapped, (self.args, self.parameters))
+        return replace(self, args=args, parameters=parameters)
 
 
 @dataclass(frozen=True)

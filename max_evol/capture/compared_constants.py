@@ -13,13 +13,18 @@ from max_evol.capture.ttir.parse import walk
 type Compared = dict[str, list[Any]]
 
 
-def by_name(run: ReferenceRun) -> Compared:
-    """Return them by the name in lower case, from the source's file and those of its kernels."""
+def files_of(run: ReferenceRun) -> list[str]:
+    """Return the source's file, and those of its kernels."""
     kernels = {id(kernel): kernel for kernel in run.first.launches.kernels}.values()
     ops = (op for kernel in kernels for op in walk(kernel.body))
     files = [run.loaded.file, *(op.place[0] for op in ops if op.place and not op.from_library)]
+    return [file for file in dict.fromkeys(files) if file.endswith(".py")]
+
+
+def by_name(run: ReferenceRun) -> Compared:
+    """Return them by the name in lower case, from the source's file and those of its kernels."""
     found: Compared = {}
-    for file in (file for file in dict.fromkeys(files) if file.endswith(".py")):
+    for file in files_of(run):
         for name, constants in _in_text("".join(linecache.getlines(file))).items():
             found[name] = [*found.get(name, ()), *constants]
     return found

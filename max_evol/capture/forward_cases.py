@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 import torch
 
 from max_evol.capture import (
+    combinations,
     data,
     gradient_cases,
     input_validity,
+    integer_values,
     optional_arguments,
     plain_arguments,
     scalars,
+    tied_axes,
     values,
 )
 from max_evol.capture.call import CallInputs
@@ -51,13 +54,14 @@ class CaseCollector:
         self.own_calls()
         base = self._reseeded(*self._sizes(bench))
         self._scalars(base.run)
-        unusual = self._values(base.run)
+        mixed, unusual = self._values(base.run)
         self._far_sizes(bench)
-        self._arguments(base.run, unusual)
+        self._untied(base.run)
+        self._arguments(mixed, [base.run] * (mixed is not base.run) + unusual)
         self._ragged_probes()
         self._long_probes(base.run)
         if self.kept.example.first.launches.differentiable:
-            gradient_cases.collect(self.kept, self._sized, base, self._differentiated)
+            gradient_cases.collect(self.kept, self._sized, base, self._differentiated, mixed)
 
     def own_calls(self) -> KeptCall:
         """Store the example and the other inputs that the user gives, and return the example."""
@@ -110,6 +114,15 @@ class CaseCollector:
             self._sized.append(kept.keep(name, "extent", run, search.seed))
         for name, run in search.for_guards(kept.reached()):
             self._sized.append(kept.keep(name, "extent", run, search.seed))
+        for number, run in enumerate(search.past_thresholds(), 1):
+            self._sized.append(kept.keep(f"threshold{number}", "extent", run, search.seed))
+        if single := search.one_row():
+            kept.keep("one_row", "extent", single, search.seed)
+
+    def _untied(self, base: ReferenceRun) -> None:
+        torch.manual_seed(self.kept.next_seed())
+        if run := tied_axes.untied(base, self._shapes()):
+            self._sized.append(self.kept.keep("untied", "extent", run))
 
     def _reseeded(self, base: KeptCall, builder: InputBuilder) -> KeptCall:
         """Add fresh data, and return the case from which all other values are derived."""
@@ -125,8 +138,11 @@ class CaseCollector:
         checks = input_validity.TURNED_ON
         self._differentiate([self.kept.keep_first("nonzero", "seed", base, turned_on, checks)])
 
-    def _values(self, base: ReferenceRun) -> list[ReferenceRun]:
-        """Add other magnitudes, special values, and what the guards ask for. Return their runs."""
+    def _values(self, base: ReferenceRun) -> tuple[ReferenceRun, list[ReferenceRun]]:
+        """Add other magnitudes, special values, and what the guards ask for.
+
+        Return a run with both special and ordinary integers, and then the runs of those cases.
+        """
         kept = self.kept
         found = [self._varied(base, variation) for variation in values.variations(base)]
         masked = values.masked(base)
@@ -137,17 +153,24 @@ class CaseCollector:
             kept.keep(f"guard{number}", "special", run)
             for number, run in enumerate(search.found(), 1)
         ]
+        changes = combinations.GuardChanges(base, [each.run for each in searched])
         if emptied := search.emptied():
             searched.append(kept.keep("vacant", "special", emptied))
         for number, run in enumerate(search.unlevelled(), 1):
             searched.append(kept.keep(f"uneven{number}", "probe", run))
         strays = [kept.keep(name, "stray", run) for name, run in search.strays()]
         self._differentiate([*searched, *strays])
-        return [each.run for each in (*searched, *found) if each]
+        for name, runs in (("pair", changes.pairs()), ("wide", integer_values.wide(base))):
+            self._differentiate(
+                kept.keep(f"{name}{number}", "probe", run) for number, run in enumerate(runs, 1)
+            )
+        slack = integer_values.with_slack(base)
+        self._differentiate([kept.keep_first("slack", "probe", base, slack, input_validity.FOUND)])
+        return changes.mixed(), [each.run for each in (*searched, *found) if each]
 
     def _arguments(self, base: ReferenceRun, unusual: list[ReferenceRun]) -> None:
         """Add another value of each plain argument, on data at which that changes the result."""
-        kept = self.kept
+        kept, varied = self.kept, []
         given = [
             plain_arguments.of(each.run) for each in self._sized if each.case.purpose == "given"
         ]
@@ -156,14 +179,18 @@ class CaseCollector:
                 continue
             match optional_arguments.filled_in(base, argument):
                 case ReferenceRun() as run:
+                    varied.append(run)
                     self._differentiate([kept.keep(argument.label, "probe", run)])
                 case CallInputs() as inputs:
                     kept.keep_unknown(argument.name or argument.label, inputs)
         scaled = "scalars" not in kept.dropped
         for name, run in scalars.deciding(base, unusual, kept.reached(), scaled):
             probe = kept.keep(name, "probe", run)
+            varied.append(run)
             if run.first.tree != base.first.tree:  # the backward pass's own search leaves it out
                 self._differentiate([probe])
+        if together := combinations.all_arguments(base, varied):
+            self._differentiate([kept.keep("arguments", "probe", together)])
 
     def _ragged_probes(self) -> None:
         """Add values that lose to a padded lane, at a size that has such lanes."""

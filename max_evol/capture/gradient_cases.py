@@ -7,6 +7,7 @@ from max_evol.capture import input_validity, scalars, values
 from max_evol.capture.cases import CaseSet, KeptCall, with_backward
 from max_evol.capture.guard_search import GuardSearch
 from max_evol.capture.input_validity import RejectedError, ValidityCheck
+from max_evol.capture.records import Case
 from max_evol.capture.reference import ReferenceRun, required
 
 _TRACED_SIZES = 2  # beside the example. The backward pass at the others checks a port only
@@ -14,8 +15,17 @@ _TRACED_SIZES = 2  # beside the example. The backward pass at the others checks 
 _COTANGENT_SCALES = {"steep": 2.0**6, "steeper": 2.0**16, "flat": 2.0**-24}
 
 
-def collect(kept: CaseSet, sized: list[KeptCall], base: KeptCall, others: list[KeptCall]) -> None:
-    """Add the backward pass at each size, of `others`, and at values derived from `base`."""
+def collect(
+    kept: CaseSet,
+    sized: list[KeptCall],
+    base: KeptCall,
+    others: list[KeptCall],
+    mixed: ReferenceRun,
+) -> None:
+    """Add the backward pass at each size, of `others`, and at values derived from `base`.
+
+    Arguments are varied on the data of `mixed`.
+    """
     example = sized[0]
     if not (first := at_example(kept, example)):
         return
@@ -33,7 +43,10 @@ def collect(kept: CaseSet, sized: list[KeptCall], base: KeptCall, others: list[K
             checks = input_validity.STRAY_GRADIENT
         _differentiate(kept, each, purpose, usual or first, checks)
     if usual:
-        _at_values(kept, KeptCall(base.case, usual))
+        unusual = _at_values(kept, KeptCall(base.case, usual))
+        inputs, checks = with_backward(mixed.inputs, base.case), input_validity.SPECIAL_GRADIENT
+        special = None if mixed is base.run else input_validity.accepted(usual, inputs, checks)
+        _at_arguments(kept, base.case, [*filter(None, [special]), usual, *unusual])
 
 
 def at_example(kept: CaseSet, example: KeptCall) -> ReferenceRun | None:
@@ -69,8 +82,8 @@ def _at_sizes(kept: CaseSet, sized: list[KeptCall], first: ReferenceRun) -> None
             kept.keep(f"gradient_{each.case.name}", purpose, run, each.case.seed, each.case)
 
 
-def _at_values(kept: CaseSet, base: KeptCall) -> None:
-    """Add special values, those that the backward pass's guards ask for, and other scalars."""
+def _at_values(kept: CaseSet, base: KeptCall) -> list[ReferenceRun]:
+    """Add special values and those that the backward pass's guards ask for. Return their runs."""
     found = [
         kept.keep_first(
             f"gradient_{variation.name}",
@@ -96,10 +109,14 @@ def _at_values(kept: CaseSet, base: KeptCall) -> None:
             )
             inputs = [replace(base.run.inputs, cotangent_scale=scale)]
             kept.keep_first(f"gradient_{name}", "probe", base.run, inputs, checks, base.case)
-    unusual = [each.run for each in (*searched, *found) if each]
-    for name, run in scalars.deciding(base.run, unusual, kept.reached(), scaled_already=False):
+    return [each.run for each in (*searched, *found) if each]
+
+
+def _at_arguments(kept: CaseSet, forward: Case, runs: list[ReferenceRun]) -> None:
+    """Add other values of the plain arguments, each on the first data at which it matters."""
+    for name, run in scalars.deciding(runs[0], runs[1:], kept.reached(), scaled_already=False):
         if all(case.name != f"gradient_{name}" for case in kept.cases):
-            kept.keep(f"gradient_{name}", "probe", run, forward=base.case)
+            kept.keep(f"gradient_{name}", "probe", run, forward=forward)
 
 
 def _differentiate(

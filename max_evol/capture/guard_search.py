@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -14,6 +14,7 @@ from max_evol.capture.input_validity import RejectedError, ValidityCheck
 from max_evol.capture.reference import ReferenceRun
 from max_evol.capture.ttir import guards
 from max_evol.capture.ttir.guards import Side
+from max_evol.capture.values import is_sorted, scattered
 from max_evol.failure import FailureError
 
 _MAX_FOUND = 4  # for integers, and as many for floats and for a model's parameters
@@ -81,7 +82,7 @@ class GuardSearch:
             wide = table.long()
             if int(wide.min()) == (level := int(wide.max())):
                 numbers = (n for n in (level - 1, level + 1) if n >= 0 and _fits(n, table.dtype))
-                changes = (self._candidate(table, _scattered(wide, [n]), n) for n in numbers)
+                changes = (self._candidate(table, scattered(wide, [n]), n) for n in numbers)
                 runs = (self._try(each, input_validity.CHANGED) for each in changes)
                 yield from itertools.islice(filter(None, runs), 1)
 
@@ -92,7 +93,7 @@ class GuardSearch:
 
     def strays(self) -> Iterator[tuple[str, ReferenceRun]]:
         """Yield valid runs by name, in which an index leaves its dimension but not its array."""
-        tables = [t for t in self._tables if t.numel() > 1 and not _is_sorted(t)]
+        tables = [t for t in self._tables if t.numel() > 1 and not is_sorted(t)]
         extents = sorted({size for shape in self._base.inputs.shapes() for size in shape})
 
         def tries(below: bool) -> Iterator[ReferenceRun | None]:
@@ -161,7 +162,7 @@ class GuardSearch:
     def _integers(self) -> Iterator[_Candidate]:
         """Yield changes to one integer tensor at a time, the likeliest first."""
         tables, tried = self._tables, set[int]()
-        for table in filter(_is_sorted, tables):
+        for table in filter(is_sorted, tables):
             yield from (_Candidate(self._with({table: new})) for new in _other_segments(table))
         for limit in self._limits("integer"):
             for number in (limit, limit - 1, limit + 1) if math.isfinite(limit) else ():
@@ -171,29 +172,29 @@ class GuardSearch:
         decided = (guard for guard in self._base.guards if guards.UNEQUAL in guard.sides)
         limits = (self._base.coverage.limits.get(guard.sides["equal"], ()) for guard in decided)
         for limit in dict.fromkeys(x for some in limits for x in some if isinstance(x, int)):
-            for table in (t for t in tables if _fits(limit, t.dtype) and not _is_sorted(t)):
+            for table in (t for t in tables if _fits(limit, t.dtype) and not is_sorted(t)):
                 yield _Candidate(self._with({table: torch.full_like(table.long(), limit)}))
         if any(side.name == guards.COLLISION for side in self._missing("integer")):
-            for table in (table for table in tables if not _is_sorted(table)):
-                repeated = _scattered(table.long(), [int(table.flatten()[0])])
+            for table in (table for table in tables if not is_sorted(table)):
+                repeated = scattered(table.long(), [int(table.flatten()[0])])
                 yield _Candidate(self._with({table: repeated}))
         for number in (number for number in (0, -1, 1) if number not in tried):
             yield from self._planted(tables, number)
-        for table in (table for table in tables if not _is_sorted(table)):
-            yield _Candidate(self._with({table: _scattered(table.long(), [table.long().max()])}))
+        for table in (table for table in tables if not is_sorted(table)):
+            yield _Candidate(self._with({table: scattered(table.long(), [table.long().max()])}))
 
     def _planted(self, tables: list[torch.Tensor], number: int) -> Iterator[_Candidate]:
         """Yield inputs with `number` in many places of a table, and then in one."""
         for table in tables:
             # A sorted table may hold offsets, which must stay in order. No offset is negative.
-            if not _fits(number, table.dtype) or (_is_sorted(table) and number >= 0):
+            if not _fits(number, table.dtype) or (is_sorted(table) and number >= 0):
                 continue
             wide = table.long()
             known = int(wide.min()) <= number <= int(wide.max())
             filled = None if known else self._with({table: torch.full_like(wide, number)})
             once = wide.flatten().clone()
             once[0] = number
-            placed = [_scattered(wide, [number]), once.view(wide.shape)][: wide.numel()]
+            placed = [scattered(wide, [number]), once.view(wide.shape)][: wide.numel()]
             if wide.dim() > 1 and len(wide) > 1:
                 placed.append(torch.cat([torch.full_like(wide[:1], number), wide[1:]]))
             yield from (_Candidate(self._with({table: new}), filled) for new in placed)
@@ -241,19 +242,7 @@ class GuardSearch:
                 yield _Candidate(self._with(new), finite=finite)
 
     def _with(self, new: dict[torch.Tensor, torch.Tensor]) -> CallInputs:
-        def swapped(tensor: torch.Tensor) -> torch.Tensor:
-            return tensors.like(tensor, new[tensor]) if tensor in new else tensor
-
-        inputs = self._base.inputs
-        args, parameters = tensors.mapped(swapped, (inputs.args, inputs.parameters))
-        return replace(inputs, args=args, parameters=parameters)
-
-
-def _is_sorted(table: torch.Tensor) -> bool:
-    if not table.dim() or table.shape[-1] < 2 or table.dtype == torch.bool:
-        return False
-    steps = table.long().diff()
-    return bool((steps >= 0).all() and steps.any())
+        return self._base.inputs.replacing(new)
 
 
 def _fits(number: int, dtype: torch.dtype) -> bool:
@@ -278,27 +267,17 @@ def _other_segments(offsets: torch.Tensor) -> Iterator[torch.Tensor]:
 def _vacated(table: torch.Tensor) -> torch.Tensor:
     """Return a table with an empty first segment if it is sorted, and else with zeros in it."""
     wide = table.long()
-    if _is_sorted(table) and not wide[..., 0].any():
+    if is_sorted(table) and not wide[..., 0].any():
         return next(_other_segments(table), wide)
-    if wide.dim() > 1 or _is_sorted(table):
+    if wide.dim() > 1 or is_sorted(table):
         return torch.cat([wide[:1].clamp(max=0), wide[1:]])
-    return _scattered(wide, [0])
-
-
-def _scattered(tensor: torch.Tensor, numbers: Iterable[object]) -> torch.Tensor:
-    """Put the numbers in turn in every third place, and in the last."""
-    flat, planted = tensor.flatten().clone(), tensor.new_tensor(list(numbers))
-    places = torch.arange(0, len(flat), 3, device=flat.device)
-    flat[places] = planted[places // 3 % len(planted)]
-    if len(flat) > 2:
-        flat[-1] = planted[0]
-    return flat.view(tensor.shape)
+    return scattered(wide, [0])
 
 
 def _around(limit: float) -> values.TensorTransform:
     """Plant a limit, and values on both sides of it."""
     step = 0.37 * abs(limit) or 0.37
-    return lambda tensor: _scattered(tensor, (limit, limit + step, limit - step))
+    return lambda tensor: scattered(tensor, (limit, limit + step, limit - step))
 
 
 def _constant(number: float) -> values.TensorTransform:

@@ -68,6 +68,16 @@ def admitted(
     return variation
 
 
+def accepted(
+    example: ReferenceRun, inputs: CallInputs, checks: tuple[ValidityCheck, ...]
+) -> ReferenceRun | None:
+    """Return the run on a guess, if it is about as cheap as the example and passes every check."""
+    try:
+        return admitted(example, inputs, checks, max(SEARCH_WORK, 4 * example.first.launches.work))
+    except RejectedError:
+        return None
+
+
 def affordable_tries(base: ReferenceRun) -> int:
     """Return how many variations of a run a search may try."""
     if base.budget is None:
@@ -251,6 +261,18 @@ def _ignores_input(example: ReferenceRun, variation: ReferenceRun) -> str | None
     return "the source ignores part of its input"
 
 
+def _ignores_more(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    return "the source ignores part of its input" if variation.unread() - example.unread() else None
+
+
+def _needs_64_bits(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    def fit(run: ReferenceRun) -> bool:
+        keys = (key for key, t in run.first.outputs.items() if t.dtype == torch.int64)
+        return all(np.abs(_defined(run, key)).max(initial=0) < 2**31 for key in keys)
+
+    return "an output no longer fits in 32 bits" if fit(example) and not fit(variation) else None
+
+
 def _reads_in_part(example: ReferenceRun, variation: ReferenceRun) -> str | None:
     """Reject a new array that is too large, unless it is a vector that an index may pick from."""
     indexed = any(not tensor.is_floating_point() for tensor in example.inputs.tensors())
@@ -345,6 +367,9 @@ _ANY_SIZE: tuple[ValidityCheck, ...] = (
 OTHER_SIZE: tuple[ValidityCheck, ...] = (_larger_tiles, *_ANY_SIZE)
 # Its tiles may be of any size, since a port need not compile for it.
 EXTENT: tuple[ValidityCheck, ...] = (_too_many_programs, *_ANY_SIZE)
+ONE_ROW: tuple[ValidityCheck, ...] = (*EXTENT, _is_noise, _saturates)
+UNTIED: tuple[ValidityCheck, ...] = (_ignores_more, _other_writes, *EXTENT, _races)
+WIDE: tuple[ValidityCheck, ...] = (_needs_64_bits,)
 _FOUND: tuple[ValidityCheck, ...] = (
     _more_undefined,
     _races,
@@ -359,6 +384,10 @@ PADDED: tuple[ValidityCheck, ...] = (_makes_nan, _more_undefined, _is_noise, _di
 OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
     *(_other_writes, _changes_nothing, _overflows, _ignores_input),
     *_FOUND,
+)
+FURTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
+    *(_other_writes, _changes_no_bit, _overflows, _ignores_input),
+    *(_undefined, _races, _is_noise, _disputed, _depends_on_config),
 )
 OTHER_GRADIENT_ARGUMENT: tuple[ValidityCheck, ...] = (_other_shapes, *OTHER_ARGUMENT)
 CHANGED: tuple[ValidityCheck, ...] = (_changes_no_bit,)

@@ -9,6 +9,7 @@ import torch
 
 from max_evol.capture import compared_constants, input_validity, plain_arguments, tensors
 from max_evol.capture.call import CallInputs
+from max_evol.capture.examples import jittered
 from max_evol.capture.input_validity import RejectedError, UnchangedError
 from max_evol.capture.opaque import OpaqueValue
 from max_evol.capture.plain_arguments import PlainArgument
@@ -51,7 +52,8 @@ def _search(
         for value in itertools.islice(guesses, tries):
             inputs = plain_arguments.changed(base, flags | {argument: value})
             try:
-                return input_validity.admitted(base, inputs, input_validity.FILLED_IN, budget), True
+                run = input_validity.admitted(base, inputs, input_validity.FILLED_IN, budget)
+                return _weighted(run, argument, value) or run, True
             except UnchangedError:
                 accepted = True
                 if isinstance(value, torch.Tensor):  # as `out`, where another dtype would be misuse
@@ -59,6 +61,17 @@ def _search(
             except RejectedError:
                 continue
     return None, accepted
+
+
+def _weighted(run: ReferenceRun, argument: PlainArgument, value: Any) -> ReferenceRun | None:
+    """Return the run with fractions for an array's ones, if the source takes it as numbers."""
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+        return None
+    inputs = run.inputs.replacing({value: jittered(value)})
+    is_mask = (
+        "mask" in argument.name.lower()
+    )  # a port may select by one that the source multiplies by
+    return None if is_mask else input_validity.accepted(run, inputs, input_validity.FILLED_IN)
 
 
 def _waiting_flags(base: ReferenceRun) -> Iterator[PlainArgument]:

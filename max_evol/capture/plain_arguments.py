@@ -1,6 +1,8 @@
 """Finds each number, flag, string and None that a call gives the source, by default too."""
 
+import functools
 import inspect
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,6 +61,13 @@ def changed(run: ReferenceRun, new: dict[PlainArgument, Any]) -> CallInputs:
     count = 1 + max((place for place in places if isinstance(place, int)), default=-1)
     named = {place: values[place] for place in places if isinstance(place, str)}
     return replace(run.inputs, args=keywords.joined([values[at] for at in range(count)], named))
+
+
+def differing(base: ReferenceRun, run: ReferenceRun) -> dict[PlainArgument, Any]:
+    """Return the values that `run` has for those plain arguments of `base` that it changes."""
+    values = _values(run)
+    found = {each: functools.reduce(operator.getitem, each.path, values) for each in of(base)}
+    return {each: value for each, value in found.items() if repr(value) != repr(each.value)}
 
 
 def _values(run: ReferenceRun) -> dict[Any, Any]:

@@ -1,12 +1,13 @@
 """Searches for other sizes that the source accepts."""
 
 import contextlib
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from max_evol.capture import input_validity, tensors
+from max_evol.capture import input_validity, launcher_branches, tensors
 from max_evol.capture.call import CallInputs
 from max_evol.capture.examples import Args, InputFamily, build, shapes_only
 from max_evol.capture.host import SizeLimit
@@ -28,6 +29,7 @@ _EXTENT_ELEMENTS = 1 << 18
 _EXTENT_WORK = 2 * 10**8
 _SMALL = (2, 32, 64, 128, 256)  # for the other sizes, beside a long one
 _MAX_EXTENTS = 6
+_MAX_THRESHOLDS, _MAX_TRIES = 2, 8
 
 type Shapes = tuple[tuple[int, ...], ...]
 # By a size's index among a family's integers: the values to try, the most wanted first.
@@ -146,6 +148,34 @@ class SizeSearch:
             found = next(filter(None, runs), None)
             if found:
                 yield name, found
+
+    def one_row(self) -> ReferenceRun | None:
+        """Return a run whose first tensor has one row, an axis that a `squeeze` would lose."""
+        rows = [index for index, axes in self.axes.items() if (0, 0) in axes]
+        if not rows or any(shapes[0][:1] == (1,) for shapes in self._seen if shapes):
+            return None
+        values = [1 if index == rows[0] else value for index, value in enumerate(self.base)]
+        found = self._try("one_row", values, input_validity.ONE_ROW, _EXTENT_WORK)
+        return found.reference if found else None
+
+    def past_thresholds(self) -> Iterator[ReferenceRun]:
+        """Yield runs just past a number that the source compares with, where its launcher turns."""
+        tries = [
+            (index, limit + 1)
+            for limit in launcher_branches.thresholds(self.example)
+            for index in list(self.axes)[-_MAX_EXTENTS:][::-1]
+            if max(self._longest(*axis) for axis in self.axes[index]) <= limit
+        ]
+        known = launcher_branches.taken(self.example) if tries else set()
+
+        def turns(_: ReferenceRun, run: ReferenceRun) -> str | None:
+            new = launcher_branches.taken(run) - known
+            known.update(new)
+            return None if new else "the launcher goes the same way"
+
+        checks = (turns, *input_validity.EXTENT)
+        runs = (self._alone("threshold", index, size, checks) for index, size in tries[:_MAX_TRIES])
+        yield from itertools.islice(filter(None, runs), _MAX_THRESHOLDS)
 
     def _alone(
         self, name: str, index: int, size: int, checks: tuple[ValidityCheck, ...]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -123,7 +123,7 @@ def halves(base: ReferenceRun) -> Iterator[CallInputs]:
     args = [1.0 if type(a) is float and abs(a) > _LARGEST_EPSILON else a for a in base.inputs.args]
     unscaled = CallInputs(*tensors.mapped(unit, (tuple(args), base.inputs.parameters)))
     for planted in (*(torch.where(places % 8 == 0, c, steps) for c in levels[::-1][:2]), steps):
-        yield _with(unscaled, data[0], planted)
+        yield unscaled.replacing({data[0]: planted})
 
 
 def in_some_rows(change: TensorTransform) -> TensorTransform:
@@ -135,6 +135,24 @@ def in_some_rows(change: TensorTransform) -> TensorTransform:
         return rows.view(values.shape)
 
     return apply
+
+
+def scattered(tensor: torch.Tensor, numbers: Iterable[object]) -> torch.Tensor:
+    """Put the numbers in turn in every third place, and in the last."""
+    flat, planted = tensor.flatten().clone(), tensor.new_tensor(list(numbers))
+    places = torch.arange(0, len(flat), 3, device=flat.device)
+    flat[places] = planted[places // 3 % len(planted)]
+    if len(flat) > 2:
+        flat[-1] = planted[0]
+    return flat.view(tensor.shape)
+
+
+def is_sorted(table: torch.Tensor) -> bool:
+    """Say whether a table of integers rises along its rows, as offsets and positions do."""
+    if not table.dim() or table.shape[-1] < 2 or table.dtype == torch.bool:
+        return False
+    steps = table.long().diff()
+    return bool((steps >= 0).all() and steps.any())
 
 
 def leading_run(number: float) -> TensorTransform:
@@ -186,12 +204,7 @@ def masked(base: ReferenceRun) -> list[CallInputs]:
         return []
     rows = data[-1].detach().reshape(-1, data[-1].shape[-1]).clone()
     rows[1::3] = torch.finfo(rows.dtype).min
-    return [_with(base.inputs, data[-1], rows.view(data[-1].shape))] if len(rows) > 1 else []
-
-
-def _with(inputs: CallInputs, old: torch.Tensor, values: torch.Tensor) -> CallInputs:
-    new = tensors.like(old, values)
-    return replace(inputs, args=tensors.mapped(lambda t: new if t is old else t, inputs.args))
+    return [base.inputs.replacing({data[-1]: rows.view(data[-1].shape)})] if len(rows) > 1 else []
 
 
 def _is_softmax(run: ReferenceRun) -> bool:

@@ -67,7 +67,7 @@ def test_the_line_of_a_side_that_nothing_reaches_is_named(capture, write):
 def test_a_loop_over_very_large_tiles_makes_a_second_pass(capture, write):
     line = "for at in range(0, n, 32768): tl.store(out + tl.program_id(0) * n + i, x, mask=live)"
     captured = capture(write(rows(line), model()))
-    assert [case.name for case in captured.extents] == ["longer"]
+    assert [case.name for case in captured.extents] == ["longer", "one_row"]
     assert not measured(captured).unreached
 
 

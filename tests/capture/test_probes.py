@@ -42,6 +42,7 @@ def test_each_plain_argument_gets_another_value_where_that_changes_the_result(ca
         "argument1": [True],
         "argument2": [False, 3],
         "argument4": [False, 2, 7, "shifted"],
+        "arguments": [True, 3, 7, "shifted"],
     }
 
 

@@ -43,9 +43,16 @@ class Rig:
             self._ladders[key] = Ladder(self.capture(path), target, folder, **options)
         return self._ladders[key]
 
-    def emit(self, path, target="gpu-triton", text=None):
-        """The compiler's port of a source, or of `text` when it is called as that source is."""
+    def emit(self, path, target="gpu-triton", text=None, probed=False):
+        """The compiler's port of a source, or of `text` when it is called as that source is.
+
+        With `probed` it also takes the arguments of the probes, as a person's port would.
+        """
         trace, capture = "max_evol.compiler.host.trace:trace", self.capture(path)
+        if probed:
+            probes = (case for case in capture.extents if "argument" in case.name)
+            given = (replace(case, purpose="given") for case in probes)
+            capture = replace(capture, cases=(*capture.cases, *given))
         if text:
             capture = replace(capture, source=Source(self.write(text).path))
         program = self.source.call(trace, Program, capture, step="analyse")

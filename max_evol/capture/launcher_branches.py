@@ -1,0 +1,36 @@
+"""The ways that a launcher's Python goes, such as to another kernel for rows past 4,096."""
+
+import sys
+from types import CodeType
+
+from max_evol.capture import compared_constants
+from max_evol.capture.reference import ReferenceRun
+from max_evol.capture.ttir.state import Mode
+
+_TOOL = 4  # one of the two that Python gives no role
+_LEAST, _MOST = 128, 1 << 17
+
+
+def thresholds(run: ReferenceRun) -> list[int]:
+    """Return the integers of the order of a size that the source compares with, largest first."""
+    constants = (c for group in compared_constants.by_name(run).values() for c in group)
+    return sorted({c for c in constants if type(c) is int and _LEAST <= c <= _MOST}, reverse=True)
+
+
+def taken(run: ReferenceRun) -> set[tuple[CodeType, int, int]]:
+    """Call the source again, and return each jump in its own files that a condition decided."""
+    jumps, monitoring, files = set(), sys.monitoring, compared_constants.files_of(run)
+
+    def note(code: CodeType, origin: int, destination: int) -> None:
+        if code.co_filename in files:
+            jumps.add((code, origin, destination))
+
+    monitoring.use_tool_id(_TOOL, "max_evol")
+    try:
+        monitoring.register_callback(_TOOL, monitoring.events.BRANCH, note)
+        monitoring.set_events(_TOOL, monitoring.events.BRANCH)
+        run.run(Mode())
+    finally:
+        monitoring.set_events(_TOOL, 0)
+        monitoring.free_tool_id(_TOOL)
+    return jumps

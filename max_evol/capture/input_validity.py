@@ -23,6 +23,7 @@ _NOISE = 0.05  # of the output's size: past this, the source's answer is mostly 
 _MOSTLY = 0.25  # of an output's elements: far more than ever fall on a tie
 _VANISHED = 2.0**-12  # of an output's usual size
 _BEYOND_ROUNDING = 16  # times the source's own error
+_AS_MUCH = 0.9
 _MASKED_GROWTH = 16
 _MIN_TRIES, _MAX_TRIES = 4, 32
 # A change of this share of an element's size is far above any rounding, in 16 bits and in 32.
@@ -262,7 +263,12 @@ def _ignores_input(example: ReferenceRun, variation: ReferenceRun) -> str | None
 
 
 def _ignores_more(example: ReferenceRun, variation: ReferenceRun) -> str | None:
-    return "the source ignores part of its input" if variation.unread() - example.unread() else None
+    """Reject sizes at which the kernels pass over the new part of a buffer."""
+    before, after = example.shares_read(), variation.shares_read()
+    pairs = zip(before, after, strict=False)
+    if len(before) != len(after) or any(new < _AS_MUCH * old for old, new in pairs):
+        return "the source ignores part of its input"
+    return None
 
 
 def _needs_64_bits(example: ReferenceRun, variation: ReferenceRun) -> str | None:

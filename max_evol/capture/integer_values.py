@@ -10,8 +10,9 @@ from max_evol.capture.call import CallInputs
 from max_evol.capture.reference import ReferenceRun, differences
 
 _MAX_TABLES = 3
-# Past the whole numbers of float32, of float16 and int16, and of bfloat16 and 8-bit integers.
-_LARGE = (2**24 + 1, 40_001, 1_001)
+# Past the whole numbers of float32, of float16 and int16, and of bfloat16 and 8-bit integers. None
+# is near a power of two, which as an index could wrap around into its array.
+_LARGE = (17_000_003, 40_001, 1_001)
 
 
 def wide(base: ReferenceRun) -> Iterator[ReferenceRun]:

@@ -1,11 +1,14 @@
 """The ways that a launcher's Python goes, such as to another kernel for rows past 4,096."""
 
+import linecache
 import sys
 from types import CodeType
 
 from max_evol.capture import compared_constants
 from max_evol.capture.reference import ReferenceRun
 from max_evol.capture.ttir.state import Mode
+
+type Jump = tuple[CodeType, int, int]  # with the offsets that it goes from and to
 
 _TOOL = 4  # one of the two that Python gives no role
 _LEAST, _MOST = 128, 1 << 17
@@ -17,7 +20,14 @@ def thresholds(run: ReferenceRun) -> list[int]:
     return sorted({c for c in constants if type(c) is int and _LEAST <= c <= _MOST}, reverse=True)
 
 
-def taken(run: ReferenceRun) -> set[tuple[CodeType, int, int]]:
+def names(jump: Jump, limit: int) -> bool:
+    """Say whether a jump's condition is on a line that has this number."""
+    code, origin, _ = jump
+    line = next(line for start, end, line in code.co_lines() if start <= origin < end)
+    return str(limit) in linecache.getline(code.co_filename, line or 0).replace("_", "")
+
+
+def taken(run: ReferenceRun) -> set[Jump]:
     """Call the source again, and return each jump in its own files that a condition decided."""
     jumps, monitoring, files = set(), sys.monitoring, compared_constants.files_of(run)
 

@@ -134,6 +134,11 @@ class ReferenceRun:
                 partial |= {i} if 0 < count < tensor.numel() else set()
         return partial
 
+    def shares_read(self) -> list[float]:
+        """Return the share that kernels read of each buffer, the launcher's own copies too."""
+        seen = (buffer.seen for _, buffer in self.contrary.launches.buffers.values())
+        return [np.count_nonzero(s) / s.size if s is not None and s.size else 0.0 for s in seen]
+
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the contents of the reference file."""
         arrays = {key: tensors.to_numpy(tensor) for key, tensor in self.answer.outputs.items()}

@@ -161,20 +161,23 @@ class SizeSearch:
     def past_thresholds(self) -> Iterator[ReferenceRun]:
         """Yield runs just past a number that the source compares with, where its launcher turns."""
         tries = [
-            (index, limit + 1)
+            (index, limit)
             for limit in launcher_branches.thresholds(self.example)
             for index in list(self.axes)[-_MAX_EXTENTS:][::-1]
             if max(self._longest(*axis) for axis in self.axes[index]) <= limit
         ]
         known = launcher_branches.taken(self.example) if tries else set()
 
-        def turns(_: ReferenceRun, run: ReferenceRun) -> str | None:
-            new = launcher_branches.taken(run) - known
-            known.update(new)
-            return None if new else "the launcher goes the same way"
+        def past(index: int, limit: int) -> ReferenceRun | None:
+            def turns(_: ReferenceRun, run: ReferenceRun) -> str | None:
+                new = launcher_branches.taken(run) - known
+                decided = {jump for jump in new if launcher_branches.names(jump, limit)}
+                known.update(decided)
+                return None if decided else "the launcher goes the same way"
 
-        checks = (turns, *input_validity.EXTENT)
-        runs = (self._alone("threshold", index, size, checks) for index, size in tries[:_MAX_TRIES])
+            return self._alone("threshold", index, limit + 1, (turns, *input_validity.EXTENT))
+
+        runs = itertools.starmap(past, tries[:_MAX_TRIES])
         yield from itertools.islice(filter(None, runs), _MAX_THRESHOLDS)
 
     def _alone(

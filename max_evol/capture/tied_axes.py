@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from max_evol.capture import input_validity, tensors, values
+from max_evol.capture import input_validity, plain_arguments, tensors, values
 from max_evol.capture.call import CallInputs
 from max_evol.capture.examples import jittered
 from max_evol.capture.reference import ReferenceRun
@@ -27,7 +27,8 @@ def untied(base: ReferenceRun, seen: Iterable[Shapes]) -> ReferenceRun | None:
     subsets = sorted((s for group in groups for s in _subsets(*group)), key=len)
     for axes in itertools.islice((s for s in subsets if moved.isdisjoint(s)), tries):
         inputs = _lengthened(last.inputs, axes, factor)
-        if run := input_validity.accepted(base, inputs, input_validity.UNTIED):
+        run = input_validity.accepted(base, inputs, input_validity.UNTIED)
+        if run and _counts(run, axes):
             last, factor = run, next(factors)
             moved.update(axes)
     return None if last is base else last
@@ -45,7 +46,10 @@ def _groups(base: ReferenceRun, seen: Iterable[Shapes]) -> list[tuple[list[_Axis
         resizable = tensor.numel() > 1 and tensor.is_contiguous() and not tensor.is_complex()
         for axis in range(tensor.dim()) if resizable and not is_offsets else ():
             groups.setdefault(tuple(s[at][axis] for s in alike), []).append((at, axis))
-    return [(axes, set(sizes) == {1}) for sizes, axes in groups.items()]
+    # A size that is passed as a number too would have to change with its axis.
+    passed = {each.value for each in plain_arguments.of(base) if type(each.value) is int} - {1}
+    free = {sizes: axes for sizes, axes in groups.items() if passed.isdisjoint(sizes)}
+    return [(axes, set(sizes) == {1}) for sizes, axes in free.items()]
 
 
 def _subsets(axes: list[_Axis], are_ones: bool) -> Iterator[tuple[_Axis, ...]]:
@@ -54,6 +58,16 @@ def _subsets(axes: list[_Axis], are_ones: bool) -> Iterator[tuple[_Axis, ...]]:
     found += [(a, b) for a, b in itertools.combinations(axes, 2) if b[0] == a[0] + 1]
     found += [tuple(axis for axis in axes if not axis[1]), tuple(axes)] * are_ones
     yield from (s for s in dict.fromkeys(found) if s and (are_ones or len(s) < len(axes)))
+
+
+def _counts(run: ReferenceRun, axes: tuple[_Axis, ...]) -> bool:
+    """Say whether the new floats change the result. They may meet only another tensor's padding."""
+    given, new = tensors.within(run.inputs.args), {}
+    for at, axis in ((at, axis) for at, axis in axes if given[at].is_floating_point()):
+        new[given[at]] = given[at].double().clone()
+        new[given[at]].select(axis, -1).mul_(0.5)
+    inputs = run.inputs.replacing(new)
+    return not new or bool(input_validity.accepted(run, inputs, input_validity.CHANGED))
 
 
 def _lengthened(inputs: CallInputs, axes: tuple[_Axis, ...], factor: int) -> CallInputs:

@@ -9,7 +9,7 @@ smaller `n`, on a range of the slices, computes just what the whole launch does 
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis import poly as polys
@@ -18,7 +18,7 @@ from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.analysis.indexing import Indexing, Inequalities
 from max_evol.compiler.analysis.poly import ZERO, Poly
 from max_evol.compiler.ir import Op, Value, static
-from max_evol.compiler.ir.program import Launch, ScalarArg, TensorArg
+from max_evol.compiler.ir.program import Launch, TensorArg
 from max_evol.compiler.ir.static import Call, Expr, Sym
 
 _MOST_FACTORS = 4  # of a grid's axis, beyond which the ways to order them are too many to try
@@ -83,17 +83,7 @@ def _equal_sizes(launch: Launch) -> dict[str, str]:
 
 
 def _substituted(launch: Launch, values: Mapping[str, Expr]) -> Launch:
-    def each(exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        return tuple(static.substitute(expr, values) for expr in exprs)
-
-    def argument(arg: TensorArg | ScalarArg) -> TensorArg | ScalarArg:
-        if isinstance(arg, ScalarArg):
-            return replace(arg, value=static.substitute(arg.value, values))
-        offset = static.substitute(arg.offset, values)
-        return replace(arg, buffer_shape=each(arg.buffer_shape), offset=offset)
-
-    args = {name: argument(arg) for name, arg in launch.args.items()}
-    return replace(launch, args=args, grid=each(launch.grid), facts=each(launch.facts))
+    return launch.with_numbers(lambda expr: static.substitute(expr, values))
 
 
 def _factors(expr: Expr) -> list[Expr]:
@@ -124,6 +114,7 @@ class _ItemIndexing(Indexing):
 
     def __init__(self, launch: Launch, size: str, axis: int, inner: Expr) -> None:
         self._cut = size, axis, inner
+        self._lengths: dict[Poly, Poly] = {}  # a number that each of these is below
         super().__init__(launch, launch.kernel.body)
 
     @functools.cached_property
@@ -132,6 +123,7 @@ class _ItemIndexing(Indexing):
 
     def program(self, axis: int) -> Poly:
         if axis != self._cut[1]:
+            self._lengths[super().program(axis)] = self.static(ir.grid_size(axis))
             return super().program(axis)
         size, inner = self.atoms.of_expr(Sym(self._cut[0])), self.atoms.of_expr(self._cut[2])
         outer = self.static(ir.grid_size(axis)).exact(size * inner)
@@ -148,15 +140,25 @@ class _ItemIndexing(Indexing):
             if all(map(self.atoms.prover.holds, (whole, rest, divisor - 1))):
                 if self.atoms.prover.holds(divisor - 1 - rest):
                     return whole if op == "idiv" else rest
-                return super().derived(op, rest, divisor) + (whole if op == "idiv" else ZERO)
+                if op == "idiv":
+                    return self._quotient(rest, divisor) + whole
+                return super().derived(op, rest, divisor)
         return super().derived(op, *operands)
+
+    def _quotient(self, x: Poly, divisor: Poly) -> Poly:
+        """What is below `n * divisor` has a quotient below `n`. The prover would round less."""
+        quotient = super().derived("idiv", x, divisor)
+        if quotient not in self._lengths and (n := self._lengths.get(x, ZERO).exact(divisor)):
+            self._lengths[quotient] = n
+            self.atoms[max(quotient.atoms)].facts.insert(0, n - 1 - quotient)
+        return quotient
 
     def _counter(self, name: str, length: Poly) -> Poly:
         if length.constant == 1:
             return ZERO
         x, new = self.atoms.intern(("cut", name), Atom("program", from_grid=True))
         if new:
-            new.facts = [x, length - 1 - x]
+            new.facts, self._lengths[x] = [x, length - 1 - x], length
         return x
 
 

@@ -3,7 +3,7 @@
 It is target-neutral. A worker builds it once, and each schedule is emitted from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -12,6 +12,17 @@ from max_evol.compiler.ir.host import HostExpr, HostStatement
 from max_evol.compiler.ir.static import Expr, Number
 
 FORMAT_VERSION = 2  # `compiler/stored` migrates the older ones
+
+
+@dataclass(frozen=True)
+class CheckedRange:
+    """The source has checked that each element is in `range(below)`, or else is `unless`."""
+
+    below: Expr
+    unless: Expr | None = None
+
+    def numbers(self) -> tuple[Expr, ...]:
+        return (self.below,) if self.unless is None else (self.below, self.unless)
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,19 @@ class TensorArg:
     origin: str | None = None
     by_value: bool = False  # the kernel takes the one element as a scalar, as from `.item()`
     fill: Number | None = None  # the constant that every element of the buffer holds, if any
+    checked: CheckedRange | None = None
+
+    def with_numbers(self, change: Callable[[Expr], Expr]) -> Self:
+        """Apply `change` to each of its static expressions."""
+        checked = self.checked
+        return replace(
+            self,
+            buffer_shape=tuple(map(change, self.buffer_shape)),
+            offset=change(self.offset),
+            shape=tuple(map(change, self.shape)),
+            strides=tuple(map(change, self.strides)),
+            checked=checked and CheckedRange(*map(change, checked.numbers())),
+        )
 
 
 @dataclass(frozen=True)
@@ -39,6 +63,9 @@ class ScalarArg:
     value: Expr
     dtype: str  # as Triton types the argument: "bool", "int32", "int64" or "float32"
     constexpr: bool
+
+    def with_numbers(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, value=change(self.value))
 
 
 @dataclass(frozen=True, eq=False)  # analyses are cached by its identity
@@ -64,6 +91,16 @@ class Launch(HostStatement):
     def tensors(self) -> dict[str, TensorArg]:
         return {name: arg for name, arg in self.args.items() if isinstance(arg, TensorArg)}
 
+    def with_numbers(self, change: Callable[[Expr], Expr]) -> Self:
+        """Apply `change` to its arguments, grid, options and facts."""
+        return replace(
+            self,
+            args={name: arg.with_numbers(change) for name, arg in self.args.items()},
+            grid=tuple(map(change, self.grid)),
+            options={name: change(expr) for name, expr in self.options.items()},
+            facts=tuple(map(change, self.facts)),
+        )
+
     def uses(self) -> list[str]:
         """Return the buffers that it reads, and every variable that a back end may read."""
         exprs = [*self.grid, *self.options.values(), *self.facts]
@@ -72,6 +109,7 @@ class Launch(HostStatement):
                 exprs.append(arg.value)
             else:
                 exprs += [*arg.buffer_shape, arg.offset, *arg.shape, *arg.strides]
+                exprs += arg.checked.numbers() if arg.checked else ()
         symbols = [name for name in host.variables(exprs) if not name.startswith(host.CONFIG)]
         buffers = [arg.buffer for arg in self.tensors().values() if not arg.fresh]
         return [*buffers, *symbols, *(name for name, _ in self.names)]

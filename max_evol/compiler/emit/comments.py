@@ -1,4 +1,4 @@
-"""Carries the user's comments from a kernel's source into its port.
+"""Carries the user's comments from a source into its port.
 
 The printer tags each statement with its line in the source. A comment then stands as a call of
 `_comment`, which a syntax tree keeps, until the port's text is complete.
@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from max_evol.compiler.ir.core import SourceComment
+from max_evol.compiler.ir.host import Assign
 
 _TAG = re.compile(r"( *)(.*)  #@(\d+)")
 _CALL = re.compile(r"(?m)^( *)_comment\((.*)\)$(\n$)*")
@@ -32,6 +33,11 @@ def commented(lines: Iterable[str], comments: Sequence[SourceComment]) -> Iterat
                 pending.remove(comment)
                 yield from (f"{indent}_comment({text!r})" for text in comment.lines)
         yield line
+
+
+def as_calls(assignment: Assign) -> list[str]:
+    """Write a host statement's comment. It names the variables, since the statement may yet go."""
+    return [f"_comment({line!r}, {assignment.definitions()})" for line in assignment.comment]
 
 
 def is_comment(statement: ast.stmt) -> bool:

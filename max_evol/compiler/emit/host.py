@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from max_evol.compiler.emit.comments import as_calls
 from max_evol.compiler.emit.generated import GeneratedCode
 from max_evol.compiler.emit.launchers import Launchers
+from max_evol.compiler.emit.partial_sums import with_sums_in_launches
 from max_evol.compiler.emit.traced_floats import needs_value
 from max_evol.compiler.ir import host
 from max_evol.compiler.ir.host_printer import format_function, signature_tree, statement_tree
@@ -32,21 +34,32 @@ def write_function(
     function: Function, write_launch: Callable[[Launch], list[str]], launchers: Launchers
 ) -> FunctionText:
     """Write a function, without the assignments that neither it nor its launches need."""
-    found = (statement for statement in host.walk(function.body) if isinstance(statement, Launch))
-    launches = {launch: GeneratedCode("\n".join(write_launch(launch))) for launch in found}
-    body = _without_settled(function.body)
+    summed: dict[Launch, frozenset[str]] = {}
+    body = with_sums_in_launches(_without_settled(function.body), summed)
+    read = {name for statement in host.walk(body) for name in statement.uses()}
+    found = [statement for statement in host.walk(body) if isinstance(statement, Launch)]
+    calls = {each: launchers.reuse(each, read) for each in found if each not in summed}
+    launches = {
+        launch: GeneratedCode("\n".join(calls.get(launch) or write_launch(launch)))
+        for launch in found
+    }
     shorter, launches = _without_unused(body, launches)
     used = _used(shorter, launches)
     # A launch function's rules for sharding may read sizes that its own lines do not.
-    launches = {
-        launch: GeneratedCode("\n".join(launchers.outline(launch, code, used)))
+    launches |= {
+        launch: GeneratedCode("\n".join(launchers.outline(launch, code, used, sums)))
         for launch, code in launches.items()
+        if not calls.get(launch)
+        for sums in [summed.get(launch, frozenset())]
     }
     body, launches = _without_unused(body, launches)
     passes_on = any("config" in code.names for code in launches.values())
     prologue = ["config = config or Config()"] if passes_on or _tuned(body, launches) else []
     written = functools.partial(
-        format_function, replace(function, body=body), lambda x: launches[x].lines
+        format_function,
+        replace(function, body=body),
+        lambda x: launches[x].lines,
+        format_comment=as_calls,
     )
     text = written(prologue)
     if fixed := _static_floats(function, text):

@@ -101,8 +101,11 @@ class LaunchWriter:
         Pallas widens whole addresses by itself. With `flat_too`, the kernel also computes with
         offsets into whole arrays.
         """
-        sizes = [self.sizes(ref) for ref in refs if ref.is_wide]
-        sizes += [[static.product(each)] for each in sizes if flat_too]
+        wide = [ref for ref in refs if ref.is_wide]
+        sizes = [self.sizes(ref) for ref in wide]
+        if flat_too:  # no dimension is longer than its array, so that alone decides
+            whole = [[static.product(ref.arg.buffer_shape)] for ref in wide]
+            sizes = [*sizes, *whole] if follows_x64 else whole
         # Only a flat array may have a 64-bit index.
         ranked = (each if follows_x64 or len(each) > 1 else [1, *each] for each in sizes)
         shapes = dict.fromkeys(str(self.shape(each)) for each in ranked)

@@ -1,11 +1,13 @@
 """Gives each launch a function of its own, which JAX's transformations can run on any part."""
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from max_evol.compiler.analysis.partitioning import Partition, splits
+from max_evol.compiler.analysis.free_axes import free_axes
+from max_evol.compiler.analysis.partitioning import Partition
 from max_evol.compiler.emit.definitions import is_made_up
 from max_evol.compiler.emit.generated import GeneratedCode
 from max_evol.compiler.emit.kernel import without_ptr
@@ -18,10 +20,22 @@ from max_evol.compiler.emit.tidy.launches import (
 )
 from max_evol.compiler.emit.traced_floats import launch_floats
 from max_evol.compiler.emit.trees import bindings, reads, written
+from max_evol.compiler.emit.twins.instances import instance_of
 from max_evol.compiler.ir import host, static
 from max_evol.compiler.ir.program import Launch
-from max_evol.compiler.ir.static import Expr
+from max_evol.compiler.ir.static import Expr, Sym
 from max_evol.compiler.syntax import call, tuple_of
+
+
+@dataclass(frozen=True)
+class _LaunchFunction:
+    """How to call the function of a launch, in terms of that launch's variables."""
+
+    launch: Launch
+    name: str
+    arrays: list[str]
+    keywords: dict[str, str]  # the variable that each takes
+    results: list[str]
 
 
 @dataclass
@@ -36,9 +50,32 @@ class Launchers:
     # The free axes of each launch function in words, by the name of its kernel.
     sharding: dict[str, list[str]] = field(default_factory=dict)
     _names: dict[str, str] = field(default_factory=dict)  # by text
+    _defined: list[_LaunchFunction] = field(default_factory=list)
 
-    def outline(self, launch: Launch, code: GeneratedCode, used: Collection[str]) -> list[str]:
-        """Define a function with a launch's lines, and return the lines that call it."""
+    def reuse(self, launch: Launch, used: Collection[str]) -> list[str] | None:
+        """Return the lines that call an earlier launch's function, if one does what this needs."""
+        for known in self._defined:
+            if not (found := instance_of(known.launch, launch)):
+                continue
+            results = [found.buffers[name] for name in known.results]
+            if any(name in used and name not in results for name in launch.definitions()):
+                continue
+            names, held = {expr: name for name, expr in launch.names}, dict(known.launch.names)
+            values = {
+                keyword: static.code(static.substitute(held.get(x, Sym(x)), found.numbers), names)
+                for keyword, x in known.keywords.items()
+            }
+            called = call(known.name, *(found.buffers[name] for name in known.arrays), **values)
+            return [*self.checks(launch), f"{_targets(results)} = {called}"]
+        return None
+
+    def outline(
+        self, launch: Launch, code: GeneratedCode, used: Collection[str], summed: frozenset[str]
+    ) -> list[str]:
+        """Define a function with a launch's lines, and return the lines that call it.
+
+        It returns each of the `summed` buffers as the sum over its first axis.
+        """
         nodes = ast.walk(ast.parse("\n".join(code.lines)))
         bound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         results = [x for x in dict.fromkeys(launch.definitions()) if x in bound and x in used]
@@ -46,7 +83,7 @@ class Launchers:
             return code.lines
         buffers = dict.fromkeys(arg.buffer for arg in launch.tensors().values() if not arg.fresh)
         arrays = [name for name in buffers if name in code.names]
-        ways = [split for split in splits(launch) if self._can_test(split)]
+        ways = [split for split in free_axes(launch, summed) if self._can_test(split)]
         sizes = {name for split in ways for name in split.sizes}
         # What the host has derived from a size is derived again, from the part's.
         derived = {
@@ -62,14 +99,25 @@ class Launchers:
             x for x in known if x in needed and x not in (*buffers, *measured.unnamed, "config")
         ]
         statics += ["config"] if "config" in needed else []
-        listed = tuple_of(results) if len(results) == 1 else ", ".join(results)
         lines = [f"{name} = {static.code(expr)}" for name, expr in derived.items()]
-        body = ast.parse("\n".join([*lines, *code.lines, f"return {listed}"]))
+        returned = tuple_of(f"jnp.sum({x}, axis=0)" if x in summed else x for x in results)
+        body = ast.parse("\n".join([*lines, *code.lines, f"return {returned}"]))
         floats = launch_floats(launch, body, statics)
         tested = _variables(each for split in ways for each in split.conditions)
         floats = [name for name in floats if name not in tested]
-        rules = [_rule(split, arrays, results, statics, measured) for split in ways]
-        decorator = call("_launcher", *rules, traceable=tuple(floats) or None)
+        common = (
+            [c for c in ways[0].conditions if all(c in w.conditions for w in ways)]
+            if ways[1:]
+            else []
+        )
+        when = functools.partial(_condition, arrays=arrays, statics=statics, measured=measured)
+        rules = [
+            _rule(
+                way, arrays, results, measured, when([c for c in way.conditions if c not in common])
+            )
+            for way in ways
+        ]
+        decorator = call("_launcher", *rules, when=when(common), traceable=tuple(floats) or None)
         signature = ", ".join([*arrays, *(["*", *statics] if statics else [])])
         (function,) = ast.parse(f"@{decorator}\ndef _({signature}): ...").body
         assert isinstance(function, ast.FunctionDef)
@@ -85,14 +133,23 @@ class Launchers:
             self.texts[function.name] = written(function)
             words = _described(ways, [*arrays, *results], plain)
             self.sharding.setdefault(kernel, []).append(words)
-        called = call(self._names[key], *arrays, *(f"{plain.get(x, x)}={x}" for x in statics))
-        return [*self.checks(launch), f"{listed} = {called}"]
+        keywords = {plain.get(x, x): x for x in statics}
+        if not summed:
+            self._defined.append(
+                _LaunchFunction(launch, self._names[key], arrays, keywords, results)
+            )
+        called = call(self._names[key], *arrays, **keywords)
+        return [*self.checks(launch), f"{_targets(results)} = {called}"]
 
     def _can_test(self, split: Partition) -> bool:
         """Whether `Config` has each tuned value that the conditions read."""
         names = (name for each in split.conditions for name in static.symbols(each))
         tuned = (name.removeprefix(host.CONFIG) for name in names if name.startswith(host.CONFIG))
         return all(name in self.tuned for name in tuned)
+
+
+def _targets(names: list[str]) -> object:
+    return tuple_of(names) if len(names) == 1 else ", ".join(names)
 
 
 def _variables(exprs: Iterable[Expr]) -> list[str]:
@@ -129,19 +186,23 @@ def _array_sizes(launch: Launch, arrays: list[str]) -> ArraySizes:
     return ArraySizes(texts, {size for size in sizes if is_made_up(size, shapes)})
 
 
+def _condition(
+    conditions: list[Expr], arrays: list[str], statics: list[str], measured: ArraySizes
+) -> str | None:
+    if not conditions:
+        return None
+    test = measured.in_condition([static.code(each).at_least(3) for each in conditions], statics)
+    parameters = [name for name in (*arrays, *statics) if reads(test)[name]]
+    return f"lambda {', '.join([*parameters, '**_'])}: {ast.unparse(test)}"
+
+
 def _rule(
     split: Partition,
     arrays: list[str],
     results: list[str],
-    statics: list[str],
     measured: ArraySizes,
+    when: str | None,
 ) -> object:
-    when = None
-    if split.conditions:
-        tests = [static.code(each).at_least(3) for each in split.conditions]
-        test = measured.in_condition(tests, statics)
-        parameters = [name for name in (*arrays, *statics) if reads(test)[name]]
-        when = f"lambda {', '.join([*parameters, '**_'])}: {ast.unparse(test)}"
     inputs, outputs = (tuple_of(map(split.axes.get, names)) for names in (arrays, results))
     sizes = tuple_of(repr(size) for size in split.sizes if size not in measured.unnamed)
     return call("_Split", sizes=sizes, inputs=inputs, outputs=outputs, when=when)

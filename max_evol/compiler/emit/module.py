@@ -3,7 +3,8 @@
 import functools
 import re
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ruff import find_ruff_bin
@@ -17,13 +18,16 @@ from max_evol.compiler.emit.host import taken_names, write_constant, write_funct
 from max_evol.compiler.emit.kernel import KernelText
 from max_evol.compiler.emit.launchers import Launchers
 from max_evol.compiler.emit.names import free_name
+from max_evol.compiler.emit.suffixes import Suffixes, flags_of
 from max_evol.compiler.emit.summary import write_summary
 from max_evol.compiler.emit.tidy.hosts import tidy_hosts
 from max_evol.compiler.emit.tidy.kernels import tidy_kernel
+from max_evol.compiler.emit.trees import reads
 from max_evol.compiler.emit.twins.flags import merge_flags
 from max_evol.compiler.emit.twins.float_types import merge_float_types
 from max_evol.compiler.emit.twins.functions import KernelTraits, PortFunctions
-from max_evol.compiler.ir.program import Launch, Program, ScalarArg, launches
+from max_evol.compiler.emit.twins.platforms import merge_platforms, platform_branches
+from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.refusals import Refusals
 from max_evol.compiler.syntax import indented
@@ -62,14 +66,16 @@ class ModuleWriter:
     needs_x64: bool = False
     has_64_bits: bool = True  # whether the target's kernels can have them
     _kernels: dict[str, KernelText] = field(default_factory=dict)
-    _first_types: dict[str, dict[str, str]] = field(default_factory=dict)  # of each kernel's arrays
-    _first_flags: dict[str, Mapping[str, bool]] = field(default_factory=dict)
     _traits: dict[str, KernelTraits] = field(default_factory=dict)  # of each of `_kernels`
 
     @functools.cached_property
     def host_names(self) -> set[str]:
         """The names that the host code takes, which a new variable must avoid."""
         return {*taken_names(self.program, _expect()), "config", "Config", "forward"}
+
+    @functools.cached_property
+    def _suffixes(self) -> Suffixes:
+        return Suffixes(self.program)
 
     @functools.cached_property
     def _variables(self) -> set[str]:
@@ -93,7 +99,7 @@ class ModuleWriter:
         for name, known in self._kernels.items():
             if self._traits[name].source == wish and known.named("") == text.named(""):
                 return name
-        wish += self._suffix(launch)
+        wish += self._suffixes.of(launch)
         # A check's message names its kernel, which must not cost the kernel that name.
         name = free_name(wish, (*self._variables, *self._kernels, *self._known_helpers))
         self._kernels[name], self._traits[name] = text, _traits(launch)
@@ -110,7 +116,7 @@ class ModuleWriter:
                 lines = unless_empty(statement, launch(statement))
             return lines
 
-        launchers = Launchers(self._new_name, self._suffix, config, self._item_checks)
+        launchers = Launchers(self._new_name, self._suffixes.of, config, self._item_checks)
         # Forward kernels come first, and get the plain names.
         pullbacks = [name for function in program.functions for name in function.pullbacks]
         training = {*pullbacks, *(function.backward for function in program.functions)}
@@ -126,7 +132,11 @@ class ModuleWriter:
         read.update(*(code.tuned for code in outlined))
         fields = [f"{n}: {type(v).__name__} = {v!r}" for n, v in config.items() if n in read]
         own = kernels | launchers.texts | {f.name: written[f.name].text for f in program.functions}
-        own = self._tidied(own, [*launchers.texts], pullbacks)
+        own, stand_ins = self._tidied(own, [*launchers.texts], pullbacks)
+        kernels = _documented_once(
+            {name: with_real_comments(own[name]) for name in own if name in self._traits},
+            self._traits,
+        )
         used = {"dataclasses", *(["np"] if program.constants else [])}
         used.update(*(GeneratedCode(text).names for text in own.values()))
         helpers = self._helpers(used)
@@ -134,10 +144,13 @@ class ModuleWriter:
         parts = [
             "\n".join(["@dataclasses.dataclass(frozen=True)", "class Config:", *indented(fields)]),
             *map(write_constant, program.constants),
-            *_documented_once(with_real_comments(own[name]) for name in own if name in kernels),
+            *(text for name, text in kernels.items() if name not in stand_ins),
             *(text for name, text in helpers.items() if name in _DECORATING),
-            *(text for name, text in own.items() if name not in kernels),
+            *(with_real_comments(text) for name, text in own.items() if name not in kernels),
             *([f"forward = {program.forward}"] if program.forward != "forward" else []),
+            *["# These stand in on a CPU, for kernels that Pallas cannot interpret."]
+            * bool(stand_ins),
+            *(kernels[name] for name in stand_ins),
             "# The rest is not particular to these kernels.",
             *(text for name, text in helpers.items() if name not in _DECORATING),
         ]
@@ -186,28 +199,13 @@ class ModuleWriter:
             *wide * (self.needs_x64 or self.program.needs_x64),
         ]
 
-    def _suffix(self, launch: Launch) -> str:
-        """Return what sets a launch apart from the others of its kernel, as a name's ending."""
-        tensors = launch.tensors()
-        types = {name: arg.dtype for name, arg in tensors.items()}
-        first = self._first_types.setdefault(launch.kernel.name, types)
-        new = next((types[n] for n in types if first.get(n, types[n]) != types[n]), None)
-        others = (each for each in launches(self.program) if each.kernel.name == launch.kernel.name)
-        numbers = {name for each in others for name in each.args.keys() - each.tensors().keys()}
-        traced = any(arg.by_value and name in numbers for name, arg in tensors.items())
-        flags = _traits(launch).flags
-        usual = self._first_flags.setdefault(launch.kernel.name, flags)
-        turned = (
-            f"_{'' if on else 'not_'}{n.lower()}"
-            for n, on in flags.items()
-            if usual.get(n, on) != on
-        )
-        return "_traced" * traced + (f"_{new}" if new else "") + next(turned, "")
-
     def _tidied(
         self, texts: dict[str, str], launchers: list[str], pullbacks: list[str]
-    ) -> dict[str, str]:
-        """Return the port's functions, with those merged that differ in a type or a flag."""
+    ) -> tuple[dict[str, str], list[str]]:
+        """Return the port's functions, with those merged that differ in a type or a flag.
+
+        The list has the kernels among them that only a CPU runs.
+        """
         functions = PortFunctions(texts, self._traits, [*launchers, *pullbacks])
         sources = [launch.kernel.name for launch in launches(self.program)]
         if len(set(sources)) < len(sources):
@@ -217,7 +215,25 @@ class ModuleWriter:
         for name in (name for name in trees if name in self._kernels):
             tidy_kernel(trees[name])
         tidy_hosts({n: trees[n] for n in trees if n not in (*self._kernels, *launchers)}, pullbacks)
-        return functions.texts()
+        stand_ins = self._name_stand_ins(functions)
+        for name in (name for name in launchers if name in trees):
+            merge_platforms(trees[name])
+        return functions.texts(), stand_ins
+
+    def _name_stand_ins(self, functions: PortFunctions) -> list[str]:
+        """Name each kernel that only a CPU runs after the one that it stands in for."""
+        trees, twins, on_cpu = functions.trees, dict[str, str](), Counter[str]()
+        for _, branch in (found for tree in trees.values() for found in platform_branches(tree)):
+            sides = reads(*branch.body), reads(*branch.orelse)
+            tuned, plain = ([name for name in side if name in self._traits] for side in sides)
+            twins |= dict(zip(plain, tuned, strict=False))
+            on_cpu += sides[1]
+        everywhere, names = reads(*trees.values()), list[str]()
+        for name in (name for name in twins if on_cpu[name] == everywhere[name]):
+            names.append(self._new_name(f"{twins[name]}_on_cpu", functions.trees))
+            functions.rename(name, names[-1])
+            self._traits[names[-1]] = self._traits[name]
+        return names
 
 
 def _import_order(line: str) -> tuple[bool, list[str]]:
@@ -225,24 +241,21 @@ def _import_order(line: str) -> tuple[bool, list[str]]:
 
 
 def _traits(launch: Launch) -> KernelTraits:
-    numbers = {name: arg.value for name, arg in launch.args.items() if isinstance(arg, ScalarArg)}
-    flags = {name: value for name, value in numbers.items() if isinstance(value, bool)}
     dtypes = tuple(arg.dtype for arg in launch.tensors().values() if not arg.by_value)
-    return KernelTraits(launch.kernel.name, dtypes, flags)
+    return KernelTraits(launch.kernel.name, dtypes, flags_of(launch))
 
 
-def _documented_once(kernels: Iterable[str]) -> Iterator[str]:
-    """Refer to the first kernel that has a docstring of several lines, in place of a repeat."""
-    first: dict[str, str] = {}
-    for text in kernels:
-        found = re.match(r'def (\w+)\(.*\n    ("""(?s:.*?)""")', text)
-        if (
-            found
-            and "\n" in found[2]
-            and (name := first.setdefault(found[2], found[1])) != found[1]
-        ):
-            text = text.replace(found[2], f'"""`{name}`, for other arguments."""', 1)
-        yield text
+def _documented_once(kernels: dict[str, str], traits: Mapping[str, KernelTraits]) -> dict[str, str]:
+    """Refer to a kernel's first form for a docstring of several lines, in place of a repeat."""
+    first: dict[tuple[str, str], str] = {}
+    for name, text in kernels.items():
+        found = re.match(r'def \w+\(.*\n    ("""(?s:.*?)""")', text)
+        if found and "\n" in found[1]:
+            other = first.setdefault((traits[name].source, found[1]), name)
+            kernels[name] = (
+                text if other == name else text.replace(found[1], f'"""See `{other}`."""')
+            )
+    return kernels
 
 
 def _expect() -> str:

@@ -5,13 +5,13 @@ n_rows = x_dim0 * x_dim1           ->      n_rows = x_dim0 * x_dim1
 kernel[x_dim0 * x_dim1](x)                 kernel[n_rows](x)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from max_evol.compiler.emit.definitions import is_made_up
 from max_evol.compiler.host.liveness import Variables
 from max_evol.compiler.ir import host, static
-from max_evol.compiler.ir.program import Launch, ScalarArg, Statement, TensorArg
+from max_evol.compiler.ir.program import Launch, Statement
 from max_evol.compiler.ir.static import Call, Expr, Sym
 
 
@@ -49,7 +49,7 @@ def _is_joinable(launch: Launch, size: Expr) -> bool:
     symbols, traced = set(static.symbols(size)), launch.hints.values()
     if not all(symbols <= hints.keys() and static.evaluate(size, hints) > 0 for hints in traced):
         return False
-    rest = replace(_rewritten(launch, lambda expr: _replaced(expr, size, Sym("size"))), names=())
+    rest = replace(launch.with_numbers(lambda expr: _replaced(expr, size, Sym("size"))), names=())
     return names.isdisjoint(rest.uses())
 
 
@@ -67,7 +67,7 @@ def _with_size(launch: Launch, size: Expr, name: str) -> Launch:
         (held, _replaced(expr, size, Sym(name))) for held, expr in launch.names if held != name
     )
     return replace(
-        _rewritten(launch, lambda expr: _replaced(expr, size, Sym(name))),
+        launch.with_numbers(lambda expr: _replaced(expr, size, Sym(name))),
         hints={
             case: {n: x for n, x in hints.items() if n not in gone}
             | {name: static.evaluate(size, hints)}
@@ -75,26 +75,6 @@ def _with_size(launch: Launch, size: Expr, name: str) -> Launch:
         },
         sizes=(*(each for each in launch.sizes if each not in gone), name),
         names=tuple(pair for pair in names if gone.isdisjoint(static.symbols(pair[1]))),
-    )
-
-
-def _rewritten(launch: Launch, change: Callable[[Expr], Expr]) -> Launch:
-    def argument(arg: TensorArg | ScalarArg) -> TensorArg | ScalarArg:
-        if isinstance(arg, ScalarArg):
-            return replace(arg, value=change(arg.value))
-        whole, shape, strides = (
-            tuple(map(change, each)) for each in (arg.buffer_shape, arg.shape, arg.strides)
-        )
-        return replace(
-            arg, buffer_shape=whole, offset=change(arg.offset), shape=shape, strides=strides
-        )
-
-    return replace(
-        launch,
-        args={name: argument(arg) for name, arg in launch.args.items()},
-        grid=tuple(map(change, launch.grid)),
-        options={name: change(expr) for name, expr in launch.options.items()},
-        facts=tuple(map(change, launch.facts)),
     )
 
 

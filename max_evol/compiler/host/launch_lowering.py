@@ -10,10 +10,10 @@ from max_evol.compiler.host.autograd import BACKWARD
 from max_evol.compiler.host.naming import NameScope, unique
 from max_evol.compiler.host.recorder import TraceState
 from max_evol.compiler.host.statements import KernelLaunch, LaunchSample
-from max_evol.compiler.ir import Kernel, grid_size, static, walk
-from max_evol.compiler.ir.host import variables
+from max_evol.compiler.ir import Arange, If, Kernel, find, grid_size, static, walk
+from max_evol.compiler.ir.host import CONFIG, variables
 from max_evol.compiler.ir.program import Branch, Launch, ScalarArg, Statement, TensorArg
-from max_evol.compiler.ir.static import Expr, Number
+from max_evol.compiler.ir.static import Expr, Number, Sym
 from max_evol.failure import Failure, FailureError
 
 
@@ -152,6 +152,9 @@ class LaunchLowering:
         if key not in self._kernels:
             self._kernels[key] = lower_kernel(recorded.function, args, hints, sizes)
         kernel = self._kernels[key]
+        if lengths := [name for name in _tile_lengths(kernel, args) if name not in sizes]:
+            # Triton has no tile of length 0, so a division by one needs no care for signs.
+            return self._lower(recorded, args, hints, (*sizes, *lengths))
         narrowed: list[str] = []
         tensors = ((name, arg) for name, arg in args.items() if isinstance(arg, TensorArg))
         for name in (n for n, arg in tensors if arg.by_value and arg.dtype == "int64"):
@@ -166,6 +169,16 @@ class LaunchLowering:
                 None
             )
         return kernel
+
+
+def _tile_lengths(kernel: Kernel, args: dict[str, Any]) -> list[str]:
+    """Return the host's variables that are the length of a tile, outside any branch."""
+    optional = {inner for op in find(kernel.body, If) for inner in walk(op)}
+    lengths = (op.result.shape[0] for op in find(kernel.body, Arange) if op not in optional)
+    given = (args.get(length.name) for length in lengths if isinstance(length, Sym))
+    values = (arg.value for arg in given if isinstance(arg, ScalarArg))
+    names = (value.name for value in values if isinstance(value, Sym))
+    return [name for name in dict.fromkeys(names) if not name.startswith(CONFIG)]
 
 
 def _wide_products(kernel: Kernel) -> int:

@@ -28,6 +28,7 @@ from max_evol.compiler.host import (
 )
 from max_evol.compiler.host.addresses import AddressTable, DataPointer
 from max_evol.compiler.host.arrays import TensorView
+from max_evol.compiler.host.checked_ranges import checked_range
 from max_evol.compiler.host.ops import views
 from max_evol.compiler.host.ops.registry import dtype_name, static_number
 from max_evol.compiler.host.recorder import RUNNING, current
@@ -287,8 +288,10 @@ def _base(view: TensorView, pointers: list[TensorView]) -> TensorView:
 
 def _pointer(view: TensorView, base: TensorView, written: bool) -> TensorArg:
     arrays.expose(view.storage)
+    recorder, buffer = current(), arrays.read(base).name
+    may_be_checked = recorder.passed and view.dtype in ("int32", "int64") and not written
     return TensorArg(
-        buffer=arrays.read(base).name,
+        buffer=buffer,
         dtype=view.dtype,
         buffer_shape=base.shape,
         offset=view.offset,
@@ -297,4 +300,5 @@ def _pointer(view: TensorView, base: TensorView, written: bool) -> TensorArg:
         fresh=written and view.storage.fresh,
         by_value=view.item,
         fill=view.storage.fill if view.dtype == view.root.dtype else None,
+        checked=checked_range(recorder.steps, recorder.passed, buffer) if may_be_checked else None,
     )

@@ -106,6 +106,7 @@ class Patches(contextlib.ExitStack):
             self._imported = True
         elif event == "return" and RUNNING:
             RUNNING[-1].read_names(frame)
+            RUNNING[-1].codes[code] = None
         elif not self._importing:
             if code not in self._seen:
                 self._seen.add(code)

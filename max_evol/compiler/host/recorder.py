@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from max_evol.compiler.host import algebra, user_code
@@ -73,6 +73,8 @@ class TraceRecorder:
         self.quoted: list[Expr] = []  # the values in the message of an error being raised
         self.adopted: dict[object, Any] = {}  # real tensors, and the constants made of them
         self.keywords: dict[str, Any] = {}  # the stand-ins for the host values that it takes
+        self.codes: dict[CodeType, None] = {}  # of the user's functions whose bodies it holds
+        self.passed: list[tuple[Assign, bool]] = []  # each check of values, and its outcome
         self._forced = list(forced)
         self._known: list[Expr] = []
         self._pins: dict[Expr, Number] = {}

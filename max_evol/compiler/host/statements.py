@@ -103,14 +103,4 @@ def is_symbolic(value: object) -> bool:
 
 
 def _changed(arg: Any, change: Change) -> Any:
-    if isinstance(arg, ScalarArg):
-        return replace(arg, value=change(arg.value))
-    if not isinstance(arg, TensorArg):
-        return arg
-    return replace(
-        arg,
-        buffer_shape=tuple(map(change, arg.buffer_shape)),
-        offset=change(arg.offset),
-        shape=tuple(map(change, arg.shape)),
-        strides=tuple(map(change, arg.strides)),
-    )
+    return arg.with_numbers(change) if isinstance(arg, TensorArg | ScalarArg) else arg

@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from max_evol.capture.integer_ranges import all_fit
 from max_evol.capture.load import Loaded, load
@@ -10,6 +11,7 @@ from max_evol.capture.records import Capture, Case
 from max_evol.capture.spec import in_cell
 from max_evol.compiler.analysis.result_widths import results_fit
 from max_evol.compiler.host import function_builder, results
+from max_evol.compiler.host.comments import with_comments
 from max_evol.compiler.host.naming import parameter_name
 from max_evol.compiler.host.program_passes import run_program_passes
 from max_evol.compiler.host.recorder import TraceState
@@ -150,6 +152,7 @@ def _program(loaded: Loaded, cases: list[Case], options: _TraceOptions) -> Progr
     kernels = [tuned.name for tuned in trace_state.tunings.values()]
     in_place = {traced.name: _written_in_place(traced) for traced in (*traced_functions, root)}
     functions = run_program_passes(written if forward else [*written, entry], in_place, kernels)
+    functions = _commented(functions, [*traced_functions, root])
     exprs = (expr for function in functions for expr in expressions(function.body))
     used = {expr.name for expr in exprs if isinstance(expr, GlobalName)}
     constants = [constant for constant in trace_state.constants.values() if constant.name in used]
@@ -190,6 +193,25 @@ def _functions(
         if not lowering.stale:
             return traced_functions, written
         trace_state.notes = notes
+
+
+def _commented(functions: list[Function], traced: list[TracedFunction]) -> list[Function]:
+    """Give each comment to one function, and to one for training only if no other has it."""
+    codes = {
+        each.name: dict.fromkeys(
+            c for runs in each.variants.values() for r in runs for c in r.codes
+        )
+        for each in traced
+    }
+    whole = {
+        name: str(f.backward) for f in functions for name in (f.backward, *f.pullbacks) if name
+    }
+    placed: set[Any] = set()
+    done = {
+        f.name: with_comments(f, codes[whole.get(f.name, f.name)], placed)
+        for f in sorted(functions, key=lambda each: each.name in whole)
+    }
+    return [done[function.name] for function in functions]
 
 
 def _written_in_place(traced: TracedFunction) -> set[str]:

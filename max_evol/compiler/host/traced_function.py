@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from max_evol.compiler.host import arguments, merge, results, user_code, user_raises
@@ -31,6 +32,7 @@ class FunctionRun:
     parameters: dict[ArgumentPath, TensorView] = field(default_factory=dict)
     hints: dict[str, Any] = field(default_factory=dict)
     form: object = None
+    codes: tuple[CodeType, ...] = ()  # of the user's functions whose bodies it holds
     edits: bool = False  # whether it changed a list or a dict that it was passed
 
 
@@ -78,6 +80,7 @@ class TracedFunction:
             if not RUNNING:
                 trace_state.forget()
         run.steps, run.labels, run.hints = tuple(recorder.steps), recorder.labels, recorder.hints
+        run.codes = tuple(recorder.codes)
         return run
 
     def keep(self, run: FunctionRun) -> list[FunctionRun]:

@@ -99,6 +99,24 @@ def passing_outcome() -> bool | None:
     return passing != negated.pop() if len(negated) == 1 else None
 
 
+def tests_one_thing() -> bool:
+    """Return whether the current check fails as soon as any one of its comparisons does."""
+    current = statement(*position())
+    assert isinstance(current, ast.Assert | ast.If)
+    joint = ast.And if isinstance(current, ast.Assert) else ast.Or
+    is_joint = isinstance(current.test, ast.BoolOp) and isinstance(current.test.op, joint)
+    terms = current.test.values if is_joint else [current.test]  # type: ignore[attr-defined]
+    inner = (term.operand if isinstance(term, ast.UnaryOp) else term for term in terms)
+    return all(
+        len(term.ops) == 1
+        if isinstance(term, ast.Compare)
+        else isinstance(term, ast.Call) and getattr(term.func, "attr", "") in ("all", "any")
+        for term in inner
+    ) and not any(
+        isinstance(node, ast.BoolOp | ast.IfExp) for term in terms for node in ast.walk(term)
+    )
+
+
 def is_in_message() -> bool:
     """Return whether the text that the user's code builds is only raised, printed or logged."""
     frame, current = next(user_frames(), None), statement(*position())

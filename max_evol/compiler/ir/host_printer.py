@@ -13,6 +13,7 @@ from max_evol.compiler.ir.program import Branch, Function, Launch, Statement, Tu
 from max_evol.compiler.ir.static import Call, Number, Sym
 
 type LaunchFormatter = Callable[[Launch], Sequence[str]]
+type CommentFormatter = Callable[[host.Assign], Sequence[str]]
 
 UNARY = {"-": ast.USub, "~": ast.Invert, "not": ast.Not}
 BOOLEAN = {"and": ast.And, "or": ast.Or}
@@ -51,10 +52,13 @@ ANNOTATIONS = {
 
 
 def format_function(
-    function: Function, format_launch: LaunchFormatter, prologue: Iterable[str] = ()
+    function: Function,
+    format_launch: LaunchFormatter,
+    prologue: Iterable[str] = (),
+    format_comment: CommentFormatter = lambda assignment: assignment.comment,
 ) -> str:
     """Print a function. `format_launch` gives a launch's lines, and `prologue` opens the body."""
-    lines = [*prologue, *_format_block(function.body, format_launch)]
+    lines = [*prologue, *_format_block(function.body, format_launch, format_comment)]
     if function.docstring:
         lines.insert(0, syntax.docstring(function.docstring))
     parameters = ast.unparse(signature_tree(function))
@@ -68,13 +72,19 @@ def format_expr(expr: HostExpr) -> str:
     return ast.unparse(_tree(expr))
 
 
-def _format_block(body: Iterable[Statement], format_launch: LaunchFormatter) -> list[str]:
+def _format_block(
+    body: Iterable[Statement], format_launch: LaunchFormatter, format_comment: CommentFormatter
+) -> list[str]:
     lines: list[str] = []
     for statement in body:
+        if isinstance(statement, host.Assign):
+            lines += format_comment(statement)
         if isinstance(statement, Launch):
             lines += format_launch(statement)
         elif isinstance(statement, Branch):
-            then, otherwise = (_format_block(block, format_launch) for block in statement.blocks())
+            then, otherwise = (
+                _format_block(block, format_launch, format_comment) for block in statement.blocks()
+            )
             lines += [f"if {format_expr(statement.test)}:", *syntax.indented(then)]
             lines += ["else:", *syntax.indented(otherwise)] if statement.otherwise else []
         elif isinstance(statement, host.Return) and _is_several(statement.value):

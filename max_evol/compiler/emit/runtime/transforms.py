@@ -22,11 +22,19 @@ class _Split(NamedTuple):
     when: Callable = lambda *_, **__: True
 
 
-def _launcher(*splits: _Split, traceable: tuple = ()) -> Callable:
-    """Lets a launch run under `vmap` and on a mesh, and with some of its floats traced."""
+def _launcher(
+    *splits: _Split, when: Callable = lambda **_: True, traceable: tuple = ()
+) -> Callable:
+    """Lets a launch run under `vmap` and on a mesh, and with some of its floats traced.
+
+    Every split needs `when`, besides its own.
+    """
+
+    def narrowed(split: _Split) -> _Split:
+        return split._replace(when=lambda **given: when(**given) and split.when(**given))
 
     def call(launch: Callable, floats: tuple, /, *arrays: Any, **numbers: Any) -> tuple:
-        return _split_numbers(launch, splits, floats, arrays, numbers)
+        return _split_numbers(launch, [*map(narrowed, splits)], floats, arrays, numbers)
 
     return lambda launch: functools.wraps(launch)(functools.partial(call, launch, traceable))
 

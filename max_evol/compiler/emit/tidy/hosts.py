@@ -27,6 +27,31 @@ def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[s
         for block in all_blocks(function):
             _group_fixed_arguments(block)
             _read_sizes_in_place(block)
+            _drop_stray_comments(block)
+        replace_nodes(function, _without_comparison_to_bool)
+
+
+def _drop_stray_comments(block: list[ast.stmt]) -> None:
+    """Drop each comment whose assignment has gone. It names that one's variables."""
+    following: set[str] = set()
+    for at, statement in reversed(list(enumerate(block))):
+        match statement:
+            case ast.Expr(ast.Call(ast.Name("_comment"), [_, about] as args)):
+                del args[1]
+                if following.isdisjoint(ast.literal_eval(about)):
+                    del block[at]
+            case _:
+                following = bindings(statement) if isinstance(statement, ast.Assign) else set()
+
+
+def _without_comparison_to_bool(node: ast.AST) -> ast.AST | None:
+    """`(n > 64) == True`, as a kernel's guard has it, is `n > 64`."""
+    match node:
+        case ast.Compare(
+            ast.Compare() as test, [ast.Eq() | ast.NotEq() as op], [ast.Constant(bool(to))]
+        ):
+            return test if to == isinstance(op, ast.Eq) else ast.UnaryOp(ast.Not(), test)
+    return None
 
 
 def _drop_unused_residuals(pullback: ast.FunctionDef, callers: Collection[ast.FunctionDef]) -> None:

@@ -65,6 +65,14 @@ class PortFunctions:
                     callee.id = tree.name
         return tree.name
 
+    def rename(self, name: str, new: str) -> None:
+        """Rename a function, which keeps its place."""
+        self.trees[name].name, self._before[new] = new, ""
+        self.trees = {tree.name: tree for tree in self.trees.values()}
+        for node in (node for tree in self.trees.values() for node in ast.walk(tree)):
+            if isinstance(node, ast.Name) and node.id == name:
+                node.id = new
+
     def texts(self) -> dict[str, str]:
         return {
             name: self._texts[name] if ast.dump(tree) == self._before[name] else written(tree)

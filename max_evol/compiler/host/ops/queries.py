@@ -20,7 +20,7 @@ from max_evol.compiler.host.ops.registry import (
 from max_evol.compiler.host.recorder import current
 from max_evol.compiler.host.scalars import SymbolicShape, unwrap
 from max_evol.compiler.ir import dtypes
-from max_evol.compiler.ir.host import apply
+from max_evol.compiler.ir.host import Assign, apply
 from max_evol.compiler.ir.static import Expr, product
 
 _CUDA = torch.device("cuda", 0)
@@ -161,6 +161,12 @@ def truth(input: TensorView) -> bool:
             "Use torch.where, or pass the choice as an argument"
         )
     _leave_out_check()
+    last = current().steps[-1] if current().steps else None
+    is_last = (
+        isinstance(last, Assign) and not input.parent and last.target == input.storage.variable
+    )
+    if is_last and isinstance(last, Assign) and user_code.tests_one_thing():
+        current().passed.append((last, outcome))
     return outcome
 
 

@@ -1,7 +1,7 @@
 """The simple statements of the host IR, and walks over a body of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from max_evol.compiler.ir.host.nodes import Change, HostExpr, HostNode
@@ -32,6 +32,7 @@ class Assign(HostStatement):
     OPERANDS = ("value",)
     target: HostExpr  # a variable, `DISCARD`, or a `TupleOf` targets
     value: HostExpr
+    comment: tuple[str, ...] = field(default=(), compare=False)  # the user's lines about it
 
     def definitions(self) -> list[str]:
         return variables([self.target])

@@ -14,6 +14,7 @@ from max_evol.compiler.emit.tidy.hosts import tidy_hosts
 from max_evol.compiler.emit.tidy.kernels import tidy_kernel
 from max_evol.compiler.emit.tidy.launches import ArraySizes
 from max_evol.compiler.emit.trees import written
+from max_evol.compiler.emit.twins.platforms import merge_platforms
 from max_evol.compiler.ir.program import Program
 from tests.compiler.transformed import imported
 
@@ -150,3 +151,86 @@ def test_the_docstring_says_once_what_holds_for_several_names():
     text = write_summary(Program("a.py", None, (), "forward"), "Pallas", notes, sharding)
     assert "- Slow: each of `q` and `k` is copied.\n- Slow: `k` moves by rows.\n" in text
     assert "and so is every one for `backward_kernel`." in " ".join(text.split())
+
+
+def test_a_launchers_comments_stand_once_above_what_they_are_about(workbench):
+    text = workbench.text("tests/kernels/gradients/shared_rows.py", "gpu-triton")
+    lines = [line.strip() for line in text.splitlines()]
+    for comment, start in [
+        ("# An ignored row keeps this zero.", "loss_2 = "),
+        ("# The label's own logit is subtracted.", "picked = "),
+    ]:
+        assert lines.count(comment) == 1 and lines[lines.index(comment) + 1].startswith(start)
+    assert "_comment" not in text
+
+
+TRAINED = """
+@triton.jit
+def kernel(x_ptr, y_ptr, T, BT: tl.constexpr):
+    at = (tl.cdiv(T, BT) - 1 - tl.program_id(0)) * BT + tl.arange(0, BT)
+    tl.store(y_ptr + at, 2 * tl.load(x_ptr + at, at < T), at < T)
+
+def doubled(x, chunk):
+    y = torch.empty_like(x)
+    kernel[(triton.cdiv(x.numel(), chunk),)](x, y, x.numel(), chunk)
+    return y
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return doubled(x, 128)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return doubled(dy.contiguous(), {})
+
+def run(x):
+    return Doubling.apply(x)
+
+def get_inputs():
+    return [torch.randn(300)]
+"""
+
+
+@pytest.mark.parametrize(("chunk", "count"), [(128, 1), (256, 2)])
+def test_training_calls_the_launch_of_inference_where_that_was_traced_for_it(
+    workbench, tmp_path, chunk, count
+):
+    text = workbench.text(workbench.case_file(TRAINED.format(chunk)), "gpu-triton")
+    assert text.count("\ndef launch_") == count and "abs(" not in text.partition("\nclass _")[0]
+    (path := tmp_path / f"trained_{chunk}.py").write_text(text)
+    x = np.arange(200, dtype="f")
+    y, pull_back = jax.vjp(imported(path).forward, x)
+    np.testing.assert_array_equal([y, *pull_back(-x)], [2 * x, -2 * x])
+
+
+def test_a_kernel_and_its_stand_in_for_a_cpu_share_one_launch(workbench):
+    text = workbench.text("examples/matmul.py", "gpu", warpgroups=3, BM=128)
+    own = text.partition("\n# The rest")[0]
+    assert own.count("plgpu.kernel(") == 1
+    assert own.index("_kernel(") < own.index("\ndef launch_") < own.index("_kernel_on_cpu(")
+
+
+@pytest.mark.parametrize("cpu", [False, True])
+def test_each_platform_keeps_its_own_launch_when_the_two_are_merged(cpu):
+    text = """
+    def f(x, y, kernel):
+        if not _on_cpu():
+            n = 2
+            size = x * n
+            out = plgpu.kernel("tuned", grid=size, name=kernel, threads=3)(x, y * n)
+            out = out, kernel
+        else:
+            n = 1
+            size = x * n
+            out = plgpu.kernel("plain", grid=size, name=kernel)(x, y, *[n])
+            out = out, kernel
+        return out
+    """
+    plgpu = SimpleNamespace(kernel=lambda *a, **k: lambda *operands: (a, k, operands))
+    found, merged = [], function(text)
+    merge_platforms(merged)
+    for tree in (function(text), merged):
+        exec(written(tree), names := {"plgpu": plgpu, "_on_cpu": lambda: cpu})
+        found.append(names["f"](5, 7, "k"))
+    assert found[0] == found[1] and written(merged).count("plgpu.kernel") == 1

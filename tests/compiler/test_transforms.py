@@ -47,6 +47,19 @@ def test_sharded_rows_need_only_the_sum_for_a_shared_weight(elsewhere, norm, kin
     assert elsewhere(transformed.on_mesh, norm, kind, ROWS, manual) == {"all-reduce"}
 
 
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        ("gpu", "Auto"),
+        ("gpu-triton", "Explicit"),
+        pytest.param("tpu", "Auto", marks=pytest.mark.slow),
+    ],
+)
+def test_rows_that_a_loop_shares_out_or_a_label_indexes(elsewhere, written, target, kind):
+    path = written("tests/kernels/gradients/shared_rows.py", target)
+    assert elsewhere(transformed.shared_rows, path, kind) == {"all-reduce"}
+
+
 def test_checkpoint_inside_a_shard_map_over_explicit_axes(elsewhere, norm):
     assert elsewhere(transformed.on_mesh, norm, "Explicit", ROWS, True, True) == {"all-reduce"}
 

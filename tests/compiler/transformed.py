@@ -252,3 +252,21 @@ def refuses_a_second_derivative(path):
     first = jax.grad(lambda x: imported(path).forward(x, W).sum())
     with pytest.raises(NotImplementedError, match="this kernel has no derivative"):
         jax.grad(lambda x: first(x).sum())(X)
+
+
+def shared_rows(path, kind):
+    """Checks a step of shared_rows.py's loss with its rows sharded, and returns its collectives."""
+
+    def plain(x, w, labels):
+        picked = jnp.take_along_axis(x, jnp.maximum(labels, 0)[:, None], 1)[:, 0]
+        return jnp.where(labels == -100, 0, (x * x * w).sum(1) - picked)
+
+    def step(loss):
+        return jax.value_and_grad(lambda *args: loss(*args).mean(), (0, 1))
+
+    args, mesh = (X, W, np.array([3, -100, 255, 0, 7, 7, -100, 100])), mesh_of(kind)
+    rows, whole = (NamedSharding(mesh, spec) for spec in (P(("a", "b")), P()))
+    placed = jax.device_put(args, (rows, whole, rows))
+    compiled = jax.jit(step(imported(path).forward)).lower(*placed).compile()
+    assert_close(compiled(*placed), step(plain)(*args))
+    return collectives(compiled)

@@ -47,7 +47,8 @@ def _commented(
     done: list[Statement] = []
     for statement in body:
         if isinstance(statement, host.Assign):
-            found = [each for each in pending if not each[1].isdisjoint(statement.definitions())]
+            names = {n for own in statement.definitions() for n in (own, re.sub(r"_\d+$", "", own))}
+            found = [each for each in pending if each[1] & names]
             pending = [each for each in pending if each not in found]
             placed.update(found)
             statement = replace(statement, comment=tuple(x for lines, _ in found for x in lines))

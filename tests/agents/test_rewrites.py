@@ -78,6 +78,7 @@ def test_what_the_optimizer_sees(shop, serve):
         "The port's launches, in order: `scale_kernel` 4 ms, `sum_kernel` 1 ms",
         "The source's launches, in order: `scale_kernel` 2 ms",
         "255 registers, 96 bytes spilled",
+        "Hardware counters of `scale_kernel`: 8 programs.",
         "# What is fast on a GPU",
         "return plgpu.load(x_ref)",
         "def _checked(x):\n    'Raises for a wrong rank.'\n    ...",
@@ -86,6 +87,14 @@ def test_what_the_optimizer_sees(shop, serve):
     assert "def sum_kernel" not in first
     lineage = second.partition("# The rewrites that made this version")[2]
     assert "Design 1, of `scale_kernel`: Read once: 3 ms, from 5" in lineage
+
+
+def test_a_profiler_that_fails_is_tried_once_and_stops_nothing(shop, serve):
+    shop.hooks["counters"] = lambda _: refuse("benchmark", "unavailable", "no permission")
+    server, events = serve([rewrite("work(2.0)"), DONE]), []
+    assert verdicts(shop.optimize(progress=events.append))[0] == "delivered"
+    assert (len(shop.taken("counters")), "counters" in asked(server, "optimizer")[0]) == (1, False)
+    assert any("no hardware counters: no permission" in each.text for each in events)
 
 
 def test_the_compilers_reasons_and_the_plans_ideas_are_seen(world, serve, monkeypatch):
@@ -164,6 +173,36 @@ def test_a_lucky_timing_does_not_survive_the_last_comparison(shop, serve):
     result = shop.optimize()
     assert (verdicts(result)[0], shop.delivered) == ("passed", PORT)
     assert result.timing.sha256 == result.sha256
+
+
+def test_a_backward_kernel_is_rewritten_where_it_is_the_slow_one(shop, serve):
+    shop.add_gradients()
+    shop.port.write_text(shop.port.read_text().replace("work(4.0)", "work(2.0)"))
+    shop.roofline = 3.0  # which `forward` has reached
+    server = serve([rewrite("work(1.0)", kernel="grad_kernel"), DONE])
+    result = shop.optimize()
+    first = asked(server, "optimizer")[0]
+    assert "# The kernel `grad_kernel`" in first
+    assert "in a training step, in order: `scale_kernel` 2 ms, `sum_kernel` 1 ms, `grad_" in first
+    assert (verdicts(result)[0], "work(6.0)" in shop.delivered) == ("delivered", False)
+    shown = " ".join(" ".join(map(_plain, summary.lines(result))).split())
+    assert "3 ms, from the tuned port's 3; a training step 4 ms, from 9" in shown
+
+
+def test_a_gain_forward_that_slows_training_is_not_delivered(shop, serve):
+    shop.add_gradients()
+    shop.port.write_text(shop.port.read_text().replace("work(6.0)", "work(0.5)"))
+    serve([rewrite("work(0.1)", "spill_residuals()"), DONE])
+    result = shop.optimize()
+    assert (verdicts(result)[0], "spill" in shop.delivered) == ("passed", False)
+
+
+def test_a_training_step_that_cannot_be_timed_leaves_the_forward_kernels(shop, serve):
+    shop.add_gradients()
+    shop.hooks["training"] = lambda _: refuse("benchmark", "memory")
+    serve([rewrite("work(2.0)"), DONE])
+    best = shop.optimize().designs[0]
+    assert (best.verdict, best.kernel, best.training_ms) == ("delivered", "scale_kernel", None)
 
 
 def test_two_gains_are_crossed(shop, serve):

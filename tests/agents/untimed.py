@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from max_evol.agents import model_optimizer
-from max_evol.graph import context
+from max_evol.graph import context, design_bench
 from max_evol.graph.contracts import Evolved
 from max_evol.graph.steps import tuning
 from max_evol.tools.bench.records import CallProfile, Measurement, Timing
@@ -19,13 +19,19 @@ def _profile(entry, training=False):
     return CallProfile({"the kernel": 2.0}, 0), CallProfile({"the kernel": 1.6}, 0)
 
 
+def _kernel_times(path, **_):
+    return {"the kernel": 2.0}
+
+
 def _unsearched(given, *_):
     return Evolved(summary="", module=given.module, proof=given.proof, timing=given.timing)
 
 
 def one_generation(monkeypatch):
-    bench = SimpleNamespace(measure=_measure, profile=_profile)
+    bench = SimpleNamespace(measure=_measure, profile=_profile, kernel_times=_kernel_times)
     monkeypatch.setattr(context, "Bench", lambda *_: bench)
+    counters = SimpleNamespace(read=lambda *_: {})
+    monkeypatch.setattr(design_bench, "CounterReader", lambda *_: counters)
     monkeypatch.setattr(tuning, "_obstacle", lambda *_: None)
     monkeypatch.setattr(tuning, "_on_a_gpu", _unsearched)
     monkeypatch.setattr(

@@ -2,6 +2,8 @@
 
 import textwrap
 
+import jax
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from max_evol.compiler.emit.partial_sums import with_sums_in_launches
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.program import launches
 from tests.compiler.conftest import HEAD, TAIL
-from tests.compiler.host.harness import traced
+from tests.compiler.host.harness import ported, traced
 
 
 @pytest.fixture
@@ -107,6 +109,33 @@ def test_a_share_that_may_not_cover_the_rows_is_tested(axes):
 )
 def test_a_result_that_can_tell_how_the_rows_were_shared_does_not(axes, changes):
     assert axes(ROWS.format(**USUAL | changes), *MATRICES) == ()
+
+
+HEADS = """
+@triton.jit
+def kernel(x, partial, M, H, R, D: tl.constexpr):
+    p, at = tl.program_id(0), tl.program_id(1) * D + tl.arange(0, D)
+    total = tl.zeros([D], tl.float32)
+    for row in range(p * R, min(p * R + R, M)):
+        total += tl.load(x + row * H * D + at)
+    tl.store(partial + p * H * D + at, total)
+
+def run(x):
+    M, H, D = x.shape
+    partial = x.new_empty(5, H, D)
+    kernel[(5, H)](x, partial, M, H, triton.cdiv(M, 5), D)
+    return partial.sum(0)
+"""
+
+
+def test_an_axis_of_partial_sums_moves_up_when_they_are_summed(tmp_path):
+    (path := tmp_path / "case.py").write_text(f"{HEAD}{HEADS}{TAIL}{INPUTS}")
+    port = ported(traced(Source(str(path)), [torch.randn(20, 3, 8)], [torch.randn(33, 2, 8)]))
+    assert 'sizes=("M",), inputs=(0,), outputs=(None,)' in port.text
+    x = np.random.default_rng(0).standard_normal((4, 11, 3, 8), np.float32)
+    mapped = jax.jit(jax.vmap(port.forward))
+    assert "length=4" not in str(mapped.trace(x).jaxpr)
+    np.testing.assert_allclose(mapped(x), x.sum(1), atol=1e-5)
 
 
 PICKING = """

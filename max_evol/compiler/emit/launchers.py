@@ -105,19 +105,8 @@ class Launchers:
         floats = launch_floats(launch, body, statics)
         tested = _variables(each for split in ways for each in split.conditions)
         floats = [name for name in floats if name not in tested]
-        common = (
-            [c for c in ways[0].conditions if all(c in w.conditions for w in ways)]
-            if ways[1:]
-            else []
-        )
-        when = functools.partial(_condition, arrays=arrays, statics=statics, measured=measured)
-        rules = [
-            _rule(
-                way, arrays, results, measured, when([c for c in way.conditions if c not in common])
-            )
-            for way in ways
-        ]
-        decorator = call("_launcher", *rules, when=when(common), traceable=tuple(floats) or None)
+        rules = _rules(ways, arrays, {name: name in summed for name in results}, statics, measured)
+        decorator = call("_launcher", *rules, traceable=tuple(floats) or None)
         signature = ", ".join([*arrays, *(["*", *statics] if statics else [])])
         (function,) = ast.parse(f"@{decorator}\ndef _({signature}): ...").body
         assert isinstance(function, ast.FunctionDef)
@@ -196,16 +185,30 @@ def _condition(
     return f"lambda {', '.join([*parameters, '**_'])}: {ast.unparse(test)}"
 
 
-def _rule(
-    split: Partition,
+def _rules(
+    ways: list[Partition],
     arrays: list[str],
-    results: list[str],
+    results: Mapping[str, bool],
+    statics: list[str],
     measured: ArraySizes,
-    when: str | None,
-) -> object:
-    inputs, outputs = (tuple_of(map(split.axes.get, names)) for names in (arrays, results))
-    sizes = tuple_of(repr(size) for size in split.sizes if size not in measured.unnamed)
-    return call("_Split", sizes=sizes, inputs=inputs, outputs=outputs, when=when)
+) -> list[object]:
+    """Write each split, and last what they all need. `results` tells which are returned summed."""
+    when = functools.partial(_condition, arrays=arrays, statics=statics, measured=measured)
+    common = [
+        c for way in ways[1:2] for c in way.conditions if all(c in w.conditions for w in ways)
+    ]
+
+    def rule(split: Partition) -> object:
+        axes = ((split.axes.get(name), is_summed) for name, is_summed in results.items())
+        return call(
+            "_Split",
+            sizes=tuple_of(repr(size) for size in split.sizes if size not in measured.unnamed),
+            inputs=tuple_of(map(split.axes.get, arrays)),
+            outputs=tuple_of((a - 1 if a else None) if is_summed else a for a, is_summed in axes),
+            when=when([each for each in split.conditions if each not in common]),
+        )
+
+    return [*map(rule, ways), *([f"when={when(common)}"] if common else [])]
 
 
 def _described(ways: list[Partition], arrays: list[str], plain: Mapping[str, str]) -> str:

@@ -19,7 +19,9 @@ def with_sums_in_launches(
     while rest:
         statement, rest = rest[0], rest[1:]
         if isinstance(statement, Launch) and rest and isinstance(rest[-1], host.Return):
-            buffers = frozenset(n for n in statement.definitions() if _is_only_summed(n, rest))
+            floats = {a.buffer for a in statement.tensors().values() if a.dtype == "float32"}
+            written = floats.intersection(statement.definitions())
+            buffers = frozenset(name for name in written if _is_only_summed(name, rest))
             if buffers and free_axes(statement, buffers) != free_axes(statement):
                 summed[statement] = buffers
                 rest = _without_sums(rest, buffers)

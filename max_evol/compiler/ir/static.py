@@ -107,6 +107,10 @@ def call(op: str, *args: Expr) -> Expr:
         return first
     if type(first) is int and (op, first) in (("add", 0), ("mul", 1)):
         return last
+    if op == "floordiv" and first == last:
+        return 1
+    if op in ("min", "max") and len(args) == 2 and first == last:
+        return first
     if op in ("and", "or") and is_number(first):
         return last if bool(first) == (op == "and") else first
     if op == "not" and isinstance(first, Call) and first.op in _OPPOSITE:

@@ -81,12 +81,7 @@ def call_of(frame: FrameType) -> FrameCall | None:
     found: Any = frame.f_globals.get(name)
     if not callable(found) or method != "forward" * isinstance(found, type):
         return None
-    given = inspect.getargvalues(frame)
-    args = {key: given.locals[key] for key in given.args[: code.co_argcount]}
-    more = given.locals[given.varargs] if given.varargs else ()
-    args |= {f"{given.varargs}_{at}": value for at, value in enumerate(more)}
-    keywords = {key: given.locals[key] for key in given.args[code.co_argcount :]}
-    keywords |= given.locals[given.keywords] if given.keywords else {}
+    args, keywords = _arguments(frame)
     if not method:
         return FrameCall(name, found, args, keywords)
     first, rest = next(iter(args.values()), None), dict([*args.items()][1:])
@@ -100,3 +95,28 @@ def call_of(frame: FrameType) -> FrameCall | None:
     extra = [*rest.items()][len(getattr(first, "needs_input_grad", rest)) :]
     are_defaults = not keywords and all(k in known and v is known[k].default for k, v in extra)
     return FrameCall(name, found.apply, rest, keywords, len(extra) * are_defaults)
+
+
+def method_call_of(frame: FrameType) -> FrameCall | None:
+    """Return the call of any other method, as one of `Class.method` with its object first."""
+    name, _, method = frame.f_code.co_qualname.partition(".")
+    owner = frame.f_globals.get(name)
+    if not isinstance(owner, type) or issubclass(owner, torch.autograd.Function):
+        return None
+    found = vars(owner).get(method)
+    is_method = inspect.isfunction(found) or isinstance(found, staticmethod | classmethod)
+    if not is_method or method.startswith("__"):
+        return None
+    args, keywords = _arguments(frame)
+    if isinstance(found, classmethod) and args.pop(next(iter(args), ""), None) is not owner:
+        return None
+    return FrameCall(name, getattr(owner, method), args, keywords)
+
+
+def _arguments(frame: FrameType) -> tuple[dict[str, Any], dict[str, Any]]:
+    code, given = frame.f_code, inspect.getargvalues(frame)
+    args = {key: given.locals[key] for key in given.args[: code.co_argcount]}
+    more = given.locals[given.varargs] if given.varargs else ()
+    args |= {f"{given.varargs}_{at}": value for at, value in enumerate(more)}
+    keywords = {key: given.locals[key] for key in given.args[code.co_argcount :]}
+    return args, keywords | (given.locals[given.keywords] if given.keywords else {})

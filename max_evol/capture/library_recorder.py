@@ -54,11 +54,15 @@ class _OpenCall:
     shares_memory: bool = False
     files: set[str] = field(default_factory=set)  # those on the way to its launches
 
+    @property
+    def is_method(self) -> bool:
+        return "." in self.function and not self.function.endswith(".apply")
+
 
 class LibraryRecorder:
     """Keeps a few distinct calls of each outermost function of a folder that launches a kernel.
 
-    A module's `forward` counts only for the launches that it makes outside any such function.
+    A method, such as `forward`, counts only for the launches that it makes outside any such function.
     """
 
     def __init__(self, folder: Path, output: Path) -> None:
@@ -96,12 +100,15 @@ class LibraryRecorder:
         return vars(self._thread).setdefault("open", [])
 
     def _enter(self, frame: FrameType) -> None:
-        inside = self._open and not self._open[-1].function.endswith(".forward")
+        inside = self._open and not self._open[-1].is_method
         if inside or frame.f_globals["__name__"] == "__main__" or torch_autograd.in_backward():
             return
-        if not (made := frames.call_of(frame)):
+        if made := frames.call_of(frame):
+            function = made.name + ".apply" * (frame.f_code.co_qualname != made.name)
+        elif all(each.problem for each in self._open) and (made := frames.method_call_of(frame)):
+            function = frame.f_code.co_qualname
+        else:
             return
-        function = made.name + ".apply" * (frame.f_code.co_qualname != made.name)
         if isinstance(made.function, torch.nn.Module):
             made = replace(made, args={"module": made.function, **made.args})
             function = f"{made.name}.forward"

@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -28,8 +30,14 @@ def around_tolist(wrap: _Wrap) -> contextlib.AbstractContextManager[object]:
 def around_integer_draws(wrap: _Wrap) -> Iterator[None]:
     """Wrap `INTEGER_DRAWS` for a block. They draw the same numbers in each such block."""
     own = {random: random.Random(0), np.random: np.random.RandomState(0)}
+    names = {name for module, name in INTEGER_DRAWS if module in own}
+    modules = (m for m in list(sys.modules.values()) if type(m) is ModuleType)
+    holders = [m for m in modules if not vars(m).keys().isdisjoint(names)]
     with contextlib.ExitStack() as stack:
         for module, name in INTEGER_DRAWS:
             draw = getattr(own[module], name) if module in own else lambda: _SEED
-            stack.enter_context(mock.patch.object(module, name, wrap(draw)))
+            real, wrapped = getattr(module, name), wrap(draw)
+            # Any module may have it from `from random import randint`.
+            for holder in (module, *(m for m in holders if vars(m).get(name) is real)):
+                stack.enter_context(mock.patch.object(holder, name, wrapped))
         yield

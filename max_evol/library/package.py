@@ -81,7 +81,8 @@ class Package:
 
     def _mirrors(self, launchers: Sequence[LauncherResult]) -> dict[str, str]:
         """Return a module for each of the source's, with the same public names."""
-        imports, classes = collections.defaultdict(list), collections.defaultdict(list)
+        imports, aliases = collections.defaultdict(list), collections.defaultdict(list)
+        classes: dict[str, dict[str, str]] = collections.defaultdict(dict)
         for launcher in launchers:
             if not launcher.passed and not self.is_edited(self.port_of(launcher)):
                 continue
@@ -91,12 +92,13 @@ class Package:
             if method:
                 alias = f"_{identifier(launcher.name)}"
                 imports[home].append(f"from {port} import forward as {alias}")
-                classes[home].append(f"class {owner}:\n    {method} = staticmethod({alias})")
+                known = classes[home].get(owner, f"class {owner}:")
+                classes[home][owner] = f"{known}\n    {method} = staticmethod({alias})"
             else:
                 imports[home].append(f"from {port} import {self._entry(launcher)} as {own}")
             for file, name in others:
                 if file == home:
-                    classes[home].append(
+                    aliases[home].append(
                         f"{name.partition('.')[0]} = {owner if '.' in name else own}"
                     )
                     continue
@@ -111,11 +113,10 @@ class Package:
         for file in sorted({"__init__.py", *packages, *imports}):
             head = [
                 f'"""The launchers of {Path(file).as_posix()!r}, in JAX."""',
-                "\n".join(sorted(imports[file])),
+                "\n".join(sorted(set(imports[file]))),
             ]
-            texts[f"{self.name}/{file}"] = (
-                "\n\n\n".join(["\n\n".join(head).strip(), *classes[file]]) + "\n"
-            )
+            parts = ["\n\n".join(head).strip(), *classes[file].values(), *aliases[file]]
+            texts[f"{self.name}/{file}"] = "\n\n\n".join(dict.fromkeys(parts)) + "\n"
         return texts
 
     def _entry(self, launcher: LauncherResult) -> str:

@@ -137,7 +137,8 @@ class _Job:
 
     def _port(self, recording: Recording) -> LauncherResult:
         file = Path(recording.file).relative_to(self.folder)
-        name = ".".join([*file.with_suffix("").parts, recording.function.partition(".")[0]])
+        own = recording.function.removesuffix(".apply").removesuffix(".forward")
+        name = ".".join([*file.with_suffix("").parts, own])
         outlines = sorted(call.outline for call in recording.calls)
         state = recording.digest, sorted(recording.files.values()), outlines, self.conditions
         fingerprint, before = files.digest(repr(state).encode()), self.known.get(name)

@@ -47,6 +47,37 @@ def refused(capture):
     return refused
 
 
+@pytest.fixture
+def port(tmp_path, monkeypatch):
+    """Port a source on its own calls alone, and check that the port matches on each."""
+    import jax
+
+    from max_evol.capture import data, gradient_cases, run
+    from max_evol.capture.forward_cases import CaseCollector
+    from max_evol.capture.spec import parse_source
+    from max_evol.compiler.host.trace import trace
+    from tests.compiler.host import harness
+
+    def own_calls(collector, bench):
+        example = collector.own_calls()
+        if example.run.first.launches.differentiable:
+            gradient_cases.at_example(collector.kept, example)
+
+    monkeypatch.setattr(CaseCollector, "collect", own_calls)
+
+    def port(source, *inputs, **more):
+        captured = run.capture(parse_source(str(source), inputs, **more), str(tmp_path / "data"), 1)
+        module = harness.ported(trace(captured))
+        module.captured = captured
+        for case in (case for case in captured.cases if not case.gradient):
+            arrays, entry = data.load(case.inputs_file), getattr(module, case.entry or "forward")
+            got = jax.jit(lambda a, c=case, f=entry: f(*(data.build(t, a) for t in c.args)))(arrays)
+            harness.assert_same(got, data.build(case.outputs, data.load(case.reference_file)))
+        return module
+
+    return port
+
+
 @pytest.fixture(params=["evaluated", pytest.param("compiled", marks=pytest.mark.gpu)])
 def launch(request, write):
     """Runs a kernel's body on named arguments, and returns them as the kernel left them.

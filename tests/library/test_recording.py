@@ -54,6 +54,23 @@ class Pool(torch.nn.Module):
     def forward(self, x):
         kernel[(1,)](x, self.edges, x, 1.0, x.shape[1])
 
+class Pooler:
+    def __init__(self):
+        self.edges, self.scale = torch.tensor([0, 2]), 2.0
+
+    def pool(self, x):
+        self._launch(x)
+
+    def _launch(self, x):
+        kernel[(1,)](x, self.edges, x, self.scale, x.shape[1])
+
+    @classmethod
+    def once(cls, x, edges):
+        kernel[(1,)](x, edges, x, 1.0, x.shape[1])
+
+    def through(self, x):
+        return sums(x, self.edges)
+
 class Backward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -186,6 +203,20 @@ def test_no_large_tensor_outlives_its_call(recorded, monkeypatch, request):
         assert memory() is None
 
     recorded(run)
+
+
+def test_a_method_is_a_launcher_if_it_launches_by_itself(recorded, tmp_path):
+    def run(library):
+        for method in (library.Pooler().pool, library.Pooler().through):
+            method(torch.randn(2, 4))
+        library.Pooler.once(torch.randn(2, 4), torch.tensor([0, 2]))
+
+    seen = recorded(run)
+    found = {each.function: each for each in seen.launchers.values()}
+    assert [*found] == ["Pooler.pool", "sums", "Pooler.once"] and not seen.left_out
+    assert found["Pooler.once"].names == ("x", "edges")
+    fields, x = drawn(found["Pooler.pool"], tmp_path)[1]
+    assert (fields["edges"].tolist(), fields["scale"], x.shape) == ([0, 2], 2.0, (2, 4))
 
 
 def test_what_cannot_be_recorded_is_named(recorded):

@@ -27,7 +27,7 @@ from max_evol.compiler.host import (
     tuning,
     user_code,
 )
-from max_evol.compiler.host.ops import sparse
+from max_evol.compiler.host.ops import decomposition, sparse
 from max_evol.compiler.host.ops.catalog import FACTORIES, OPS
 from max_evol.compiler.host.recorder import RUNNING, TracedValue
 
@@ -177,7 +177,9 @@ class _Operations(TorchFunctionMode):
 def _traced(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def function(*args: Any, **kwargs: Any) -> Any:
-        asked = name in FACTORIES and user_code.is_user_file(sys._getframe(1).f_code.co_filename)
+        caller = sys._getframe(1).f_code.co_filename
+        is_defining = RUNNING and decomposition.is_running()
+        asked = name in FACTORIES and (is_defining or user_code.is_user_file(caller))
         if RUNNING and (asked or _holds_stand_in([*args, *kwargs.values()])):
             return tensors.dispatch(name, args, kwargs)
         return real(*args, **kwargs)

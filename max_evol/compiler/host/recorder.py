@@ -46,6 +46,8 @@ class TraceState:
     config_index: int = 0
     gradients: bool = False  # whether the port is to be differentiated
     within: str | None = None  # "forward" or "backward", inside a `torch.autograd.Function`
+    # The operations whose definitions by PyTorch are being traced, the outermost first.
+    definitions: list[Any] = field(default_factory=list)
     forget: Callable[[], None] = lambda: None  # undoes what a run left in the user's globals
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from max_evol.compiler.host import algebra, user_code
 from max_evol.compiler.host.recorder import TracedValue, TraceRecorder, check_owner, current
 from max_evol.compiler.host.statements import is_symbolic
-from max_evol.compiler.ir.static import Expr, call, product
+from max_evol.compiler.ir.static import Call, Expr, Sym, call, product
 
 QUOTE = "\ue000"  # surrounds the index of a value in an error's message
 
@@ -54,7 +54,12 @@ class SymbolicNumber(TracedValue):
     def __bool__(self) -> bool:
         expr = unwrap(self)
         current().read_names()
-        return current().decide(expr if self._type is bool else algebra.build("ne", expr, 0))
+        test = expr if self._type is bool else algebra.build("ne", expr, 0)
+        # PyTorch's definitions have shortcuts for empty tensors, which a port has no use for.
+        is_zero = isinstance(test, Call) and test.op in ("eq", "ne") and test.args[1] == 0
+        is_size = is_zero and _is_product_of_sizes(test.args[0])  # type: ignore[union-attr]
+        is_shortcut = is_size and current().trace_state.definitions
+        return current().decide(test, "assumption" if is_shortcut else "branch")
 
     def __index__(self) -> int:
         return operator.index(pinned(self))
@@ -129,6 +134,12 @@ class SymbolicShape(tuple[Any, ...]):
 
     def __add__(self, other: Any) -> Any:
         return SymbolicShape((*self, *other))
+
+
+def _is_product_of_sizes(expr: Expr) -> bool:
+    if isinstance(expr, Call):
+        return expr.op in ("mul", "max") and all(map(_is_product_of_sizes, expr.args))
+    return isinstance(expr, Sym) and expr.name.startswith(algebra.SIZE)
 
 
 def is_scalar(value: object) -> bool:

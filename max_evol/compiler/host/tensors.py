@@ -8,7 +8,6 @@ import torch
 from max_evol.capture import caches
 from max_evol.capture.host_values import DRAWS
 from max_evol.compat import torch_tracing
-from max_evol.compat.torch_decompositions import ending_at
 from max_evol.compat.torch_dispatch import without_function_modes
 from max_evol.compiler.host import (
     arrays,
@@ -68,7 +67,8 @@ class Tensor(torch.Tensor, TracedValue):
         if not callable(getattr(torch.Tensor, name)):
             raise user_code.refuse(f"Tensor.{name} is not supported")
         method = f"Tensor.{name}" if f"Tensor.{name}" in OPS else name
-        return lambda *args, **kwargs: dispatch(method, (self, *args), kwargs)
+        own = getattr(torch.Tensor, name)
+        return lambda *args, **kwargs: dispatch(method, (self, *args), kwargs, own)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "data":
@@ -175,10 +175,10 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = "Tensor.where"
     if torch_tracing.operator_name(function).startswith("aten::"):
         name = name.partition(".")[0]  # a row takes the arguments of every overload
-    return dispatch(name.removesuffix(".default"), args, kwargs)
+    return dispatch(name.removesuffix(".default"), args, kwargs, function)
 
 
-def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def dispatch(name: str, args: Any, kwargs: dict[str, Any], function: Any = None) -> Any:
     """Trace an operation through its row in the table, in place or with `out=` if so asked."""
     current().read_names()
     if name in DRAWS:
@@ -189,7 +189,7 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     in_place = name not in OPS and name.endswith("_") and name[:-1] in OPS
     row = OPS.get(name[:-1] if in_place else name)
     if row is None:
-        return _decomposed(name, args, kwargs)
+        return _decomposed(name, args, kwargs, function)
     with without_function_modes():
         device = (kwargs["device"],) if name == "to" and "device" in kwargs else ()
         positional = from_user((*args, *device))
@@ -197,6 +197,7 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         target = positional[0] if in_place else named.pop("out", None)
         result = row(*positional, **named)
         constant_folding.remember(result, name, positional, named)
+        decomposition.follow(name[:-1] if in_place else name, (positional, named), (result, target))
         if name in ("eq", "ne", "equal") and _is_cotangent_and_one(positional):
             result.unless_one = name == "ne"
         if in_place and name in _RESHAPING:
@@ -206,21 +207,21 @@ def dispatch(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return to_user(result if target is None else _store(name, target, result))
 
 
-def _decomposed(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _decomposed(name: str, args: Any, kwargs: dict[str, Any], function: Any) -> Any:
     """Trace an operation that has no row through PyTorch's definition, or refuse it."""
     if name in _DATA_SIZED:
         raise decomposition.unsupported(name, "its result's size depends on the data")
     in_place = name.endswith("_") and not name.endswith("__")
     named = {key: value for key, value in kwargs.items() if key != "out"}
     target = args[0] if in_place else kwargs.get("out")
-    definition = decomposition.definition_for(name[:-1] if in_place else name, args, named)
-    if definition is None:
-        raise decomposition.unsupported(name)
-    given = filter(is_traced, torch_tracing.tree_leaves((args, kwargs)))
-    if any(is_differentiated(view_of(tensor).dtype) for tensor in given):
-        raise decomposition.unsupported(name, "its definition has other derivatives at ties")
-    with ending_at(OPS, dispatch):
-        result = definition()
+    given = map(view_of, filter(is_traced, torch_tracing.tree_leaves((args, kwargs))))
+    # Inside another definition, that one follows what has gradients.
+    varying = {v.storage for v in given if is_differentiated(v.dtype)}
+    varying = set() if decomposition.is_running() else varying
+    definition = decomposition.Definition(
+        name[:-1] if in_place else name, dispatch, is_traced, varying
+    )
+    result = definition.trace(function if target is None else None, args, named)
     if target is None:
         return result
     with without_function_modes():

@@ -229,15 +229,39 @@ DECOMPOSED = [
     "torch.rsub(x, y)",
     "torch.heaviside(x, y)",
     "torch.addr(x, y[:, 0], z[0])",
+    "F.scaled_dot_product_attention(x[None], y[None], z[None], is_causal=True)",
+    "F.scaled_dot_product_attention(x, y, z, x @ y.T > 1, scale=0.3)",
+    "F.cosine_similarity(x, y)",
 ]
 
 
-@pytest.mark.parametrize("text", sampled(DECOMPOSED, "F.mish(x)", "torch.hstack([x, y])"))
+@pytest.mark.parametrize("text", sampled(DECOMPOSED, "F.mish(x)", DECOMPOSED[-3]))
 def test_an_operation_without_a_row_takes_pytorchs_definition(text):
     port, random = jax.jit(port_of(text, gradients=False)), np.random.default_rng(0)
     args = (*random.choice(FINITE, (3, *SHAPE)), *filled(SHAPE))
     with jax.enable_x64(True):
         assert_results(leaves(port(*args)), in_pytorch(function_of(text), args)[0])
+
+
+COMPOSITE = [
+    "F.cross_entropy(x[:3], i)",
+    "F.cross_entropy(x[:3], i, ignore_index=1, label_smoothing=0.1, reduction='none')",
+    "F.interpolate(x[None], scale_factor=2)",
+    "F.interpolate(x[None, None], (len(i) + 4, x.shape[1] - 2), mode='bilinear')",
+    "F.interpolate(x[None], 9, mode='linear', align_corners=True)",
+    "F.adaptive_avg_pool2d(x[None, None], 1)",
+    "torch.hstack([x, y])",
+]
+
+
+@pytest.mark.parametrize("text", sampled(COMPOSITE, *COMPOSITE[1:4:2]))
+def test_a_smooth_definition_has_pytorchs_gradients_at_other_sizes(text):
+    args = (*np.random.default_rng(0).choice(FINITE, (3, *SHAPE)), *filled(SHAPE))
+    results, gradients = in_pytorch(function_of(text), args)
+    with jax.enable_x64(True):
+        got = with_gradients(port_of(text, gradients=True))(*args)
+    assert_results(got[1], results)
+    np.testing.assert_allclose(got[0], gradients, 1e-6, 1e-9)
 
 
 def doubled_real_parts(x):
@@ -268,6 +292,8 @@ def test_a_tiny_divisor_has_finite_derivatives_in_float32():
         ("x.type(torch.FloatTensor)", "only with a dtype"),
         ("x.norm('nuc')", "Frobenius"),
         ("torch.lgamma(x)", "`lgamma` is not supported"),
+        ("F.max_pool2d(x[None], 2)", "`max_pool2d` is not supported.*PyTorch has no definition"),
+        ("F.scaled_dot_product_attention(x, y, z, dropout_p=0.5)", "not supported"),
         ("F.embedding(i, x, max_norm=1)", "max_norm"),
         ("F.pad(x, (-1, 1), mode='reflect')", "crops"),
         ("x.scatter(0, m, 2, reduce='add')", "this form of `scatter`"),
@@ -284,6 +310,7 @@ def test_an_argument_that_is_not_honoured_is_refused(text, message):
         ("F.embedding(i, x, None, None, 2.0, True)", "scale_grad_by_freq"),
         ("x.scatter_reduce(0, m, y, 'prod')", "scatter_reduce"),
         ("F.hardtanh(x)", "hardtanh"),
+        ("F.cosine_similarity(x, y)", "at ties"),
         ("x.requires_grad_(False) * y", "requires_grad_"),
     ],
 )

@@ -185,7 +185,10 @@ def arange(
         return arrays.new(apply("jnp.asarray", value, type_of(name)), [count], name)
     shown = [start, end, step] if step != 1 else [start, end] if start != 0 else [end]
     counted = natural if dtypes.is_float(name) else name
-    value = apply("jnp.arange", *shown, dtype=type_of(counted))
+    # `interpolate` splits a position into an index and a fraction. XLA may compute it apart for
+    # each, with other rounding, and be off by a whole element. NumPy computes it once.
+    library = "np" if current().trace_state.definitions else "jnp"
+    value = apply(f"{library}.arange", *shown, dtype=type_of(counted))
     return arrays.new(arrays.cast(value, counted, name), [count], name)
 
 

@@ -62,7 +62,7 @@ class _OpenCall:
 class LibraryRecorder:
     """Keeps a few distinct calls of each outermost function of a folder that launches a kernel.
 
-    A method, such as `forward`, counts only for the launches that it makes outside any such function.
+    A method, such as `forward`, counts only for its launches outside any such function.
     """
 
     def __init__(self, folder: Path, output: Path) -> None:

@@ -74,10 +74,10 @@ class _Outline(torch.Tensor):
     """A dense tensor with no elements, which holds the caller's stand-in."""
 
     held: Any
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise NotImplementedError(f"{func} is called outside `run_composite`")
 
 
@@ -140,8 +140,8 @@ def cpp_definition(operator: Any) -> Callable[..., Any] | None:
     """Return the C++ code that defines an ATen operator by others, if that is what PyTorch runs."""
     if _COMPOSITE in operator.py_kernels or not operator.has_kernel_for_dispatch_key(_COMPOSITE):
         return None
-    return operator.decompose  # type: ignore[no-any-return]
+    return operator.decompose
 
 
 def python_definition(operator: Any) -> Callable[..., Any] | None:
-    return decomposition_table.get(operator) or operator.py_kernels.get(_COMPOSITE)  # type: ignore[no-any-return]
+    return decomposition_table.get(operator) or operator.py_kernels.get(_COMPOSITE)

@@ -43,6 +43,7 @@ class Launches:
     choice: int = 0  # which of `_representatives` an autotuner takes
     coverage: CoverageRecorder | None = None
     races: RaceDetector | None = None
+    skipped: bool = False  # only the launcher's own code runs
     choices: int = 1
     work: int = 0
     programs: int = 0  # that the evaluator ran
@@ -115,8 +116,10 @@ def _is_unfit(error: BaseException | None) -> bool:
 def _launch(
     launches: Launches, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
 ) -> object:
-    bound = bind(function, args, kwargs)
     result: object = StandIn(function, kwargs)
+    if launches.skipped:
+        return result
+    bound = bind(function, args, kwargs)
     if grid is None:
         return result
     if launches.compiled:

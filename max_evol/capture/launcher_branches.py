@@ -1,12 +1,16 @@
 """The ways that a launcher's Python goes, such as to another kernel for rows past 4,096."""
 
+import contextlib
 import linecache
 import sys
 from types import CodeType
 
 from max_evol.capture import compared_constants
+from max_evol.capture.call import CallInputs, call
+from max_evol.capture.input_validity import SEARCH_WORK
+from max_evol.capture.launch import Launches
 from max_evol.capture.reference import ReferenceRun
-from max_evol.capture.ttir.state import Mode
+from max_evol.failure import FailureError
 
 type Jump = tuple[CodeType, int, int]  # with the offsets that it goes from and to
 
@@ -27,8 +31,11 @@ def names(jump: Jump, limit: int) -> bool:
     return str(limit) in linecache.getline(code.co_filename, line or 0).replace("_", "")
 
 
-def taken(run: ReferenceRun) -> set[Jump]:
-    """Call the source again, and return each jump in its own files that a condition decided."""
+def taken(run: ReferenceRun, inputs: CallInputs) -> set[Jump]:
+    """Return each jump that a condition in the source's files decides on these inputs.
+
+    No kernel is built or run, since one may unroll by the size that is tried.
+    """
     jumps, monitoring, files = set(), sys.monitoring, compared_constants.files_of(run)
 
     def note(code: CodeType, origin: int, destination: int) -> None:
@@ -39,7 +46,8 @@ def taken(run: ReferenceRun) -> set[Jump]:
     try:
         monitoring.register_callback(_TOOL, monitoring.events.BRANCH, note)
         monitoring.set_events(_TOOL, monitoring.events.BRANCH)
-        run.run(Mode())
+        with contextlib.suppress(FailureError):
+            call(run.loaded, inputs, Launches(budget=SEARCH_WORK, skipped=True))
     finally:
         monitoring.set_events(_TOOL, 0)
         monitoring.free_tool_id(_TOOL)

@@ -1,6 +1,7 @@
 """Searches for other sizes that the source accepts."""
 
 import contextlib
+import functools
 import itertools
 import math
 import random
@@ -166,22 +167,27 @@ class SizeSearch:
             for index in list(self.axes)[-_MAX_EXTENTS:][::-1]
             if max(self._longest(*axis) for axis in self.axes[index]) <= limit
         ]
-        known = launcher_branches.taken(self.example) if tries else set()
+        taken = functools.partial(launcher_branches.taken, self.example)
+        known = taken(self.example.inputs) if tries else set()
 
         def past(index: int, limit: int) -> ReferenceRun | None:
-            def turns(_: ReferenceRun, run: ReferenceRun) -> str | None:
-                new = launcher_branches.taken(run) - known
-                decided = {jump for jump in new if launcher_branches.names(jump, limit)}
-                known.update(decided)
-                return None if decided else "the launcher goes the same way"
+            def turns(inputs: CallInputs) -> bool:
+                return any(launcher_branches.names(jump, limit) for jump in taken(inputs) - known)
 
-            return self._alone("threshold", index, limit + 1, (turns, *input_validity.EXTENT))
+            run = self._alone("threshold", index, limit + 1, input_validity.EXTENT, turns)
+            known.update(taken(run.inputs) if run else ())
+            return run
 
         runs = itertools.starmap(past, tries[:_MAX_TRIES])
         yield from itertools.islice(filter(None, runs), _MAX_THRESHOLDS)
 
     def _alone(
-        self, name: str, index: int, size: int, checks: tuple[ValidityCheck, ...]
+        self,
+        name: str,
+        index: int,
+        size: int,
+        checks: tuple[ValidityCheck, ...],
+        is_wanted: Callable[[CallInputs], bool] = bool,
     ) -> ReferenceRun | None:
         """Try one size with the others as they are if that is cheap, and then with them small."""
 
@@ -196,7 +202,7 @@ class SizeSearch:
         tried: list[list[int]] = []
         for values in (values for values in options() if values not in tried):
             tried.append(values)
-            if found := self._try(name, values, checks, _EXTENT_WORK):
+            if found := self._try(name, values, checks, _EXTENT_WORK, is_wanted):
                 self._seen.add(_shapes(found.reference.inputs.args))
                 return found.reference
         return None
@@ -305,12 +311,13 @@ class SizeSearch:
         values: list[int],
         checks: tuple[ValidityCheck, ...] = input_validity.OTHER_SIZE,
         budget: int = input_validity.MAX_VARIATION_WORK,
+        is_wanted: Callable[[CallInputs], bool] = bool,
     ) -> AcceptedSizes | None:
         try:
             if self._elements(values) > _MAX_ELEMENTS:
                 raise RejectedError("too large to check")
             inputs = self._inputs(values)
-            if _shapes(inputs.args) in self._seen:
+            if _shapes(inputs.args) in self._seen or not is_wanted(inputs):
                 return None
             return AcceptedSizes(
                 values, input_validity.admitted(self.example, inputs, checks, budget)

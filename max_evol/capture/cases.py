@@ -1,6 +1,7 @@
 """The calls that a port must reproduce, each written to disk with the source's answer."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -106,6 +107,7 @@ class CaseSet:
         forward: Case | None = None,
     ) -> KeptCall:
         """Store a run as a case. One with a backward pass is that of a call like `forward`."""
+        name = self._unused(name)
         case = store(self.folder, name, purpose, self.next_seed() if seed is None else seed, run)
         if forward:
             case = replace(case, gradient=gradient_of(forward, case))
@@ -153,6 +155,12 @@ class CaseSet:
     def reached(self) -> set[Side]:
         """Return the sides that a case with finite inputs has reached."""
         return {side for side, names in self._reached_by.items() if set(names) - {*_NOT_FINITE}}
+
+    def _unused(self, name: str) -> str:
+        """Number a name that is taken, as when two sizes lengthen one axis. It names files too."""
+        taken = {case.name for case in self.cases}
+        names = (f"{name}_{number}" if number > 1 else name for number in itertools.count(1))
+        return next(each for each in names if each not in taken)
 
     def next_seed(self) -> int:
         return self.seed + len(self.cases)

@@ -37,6 +37,8 @@ def differentiate(
     with torch.enable_grad():
         returned = tensors.within(run(tensors.mapped(_writable, args)))
     results = {key: t for key, t in zip(keys, returned, strict=False) if t.requires_grad}
+    if not results and any(tensor.is_complex() for tensor in given.values()):
+        raise refusal("unsupported", "the gradients of complex arguments are not checked")
     if not results:
         raise refusal("source", "no result depends on an argument through autograd")
     with tensors.unobserved():

@@ -24,11 +24,12 @@ def thresholds(run: ReferenceRun) -> list[int]:
     return sorted({c for c in constants if type(c) is int and _LEAST <= c <= _MOST}, reverse=True)
 
 
-def names(jump: Jump, limit: int) -> bool:
-    """Say whether a jump's condition is on a line that has this number."""
+def names(jump: Jump, limits: list[int]) -> bool:
+    """Say whether a jump's condition is on a line that has one of these numbers."""
     code, origin, _ = jump
     line = next(line for start, end, line in code.co_lines() if start <= origin < end)
-    return str(limit) in linecache.getline(code.co_filename, line or 0).replace("_", "")
+    text = linecache.getline(code.co_filename, line or 0).replace("_", "")
+    return any(str(limit) in text for limit in limits)
 
 
 def taken(run: ReferenceRun, inputs: CallInputs) -> set[Jump]:

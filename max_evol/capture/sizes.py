@@ -161,19 +161,20 @@ class SizeSearch:
 
     def past_thresholds(self) -> Iterator[ReferenceRun]:
         """Yield runs just past a number that the source compares with, where its launcher turns."""
+        limits = launcher_branches.thresholds(self.example)
         tries = [
             (index, limit)
-            for limit in launcher_branches.thresholds(self.example)
+            for limit in limits
             for index in list(self.axes)[-_MAX_EXTENTS:][::-1]
             if max(self._longest(*axis) for axis in self.axes[index]) <= limit
         ]
         taken = functools.partial(launcher_branches.taken, self.example)
         known = taken(self.example.inputs) if tries else set()
 
-        def past(index: int, limit: int) -> ReferenceRun | None:
-            def turns(inputs: CallInputs) -> bool:
-                return any(launcher_branches.names(jump, limit) for jump in taken(inputs) - known)
+        def turns(inputs: CallInputs) -> bool:
+            return any(launcher_branches.names(jump, limits) for jump in taken(inputs) - known)
 
+        def past(index: int, limit: int) -> ReferenceRun | None:
             run = self._alone("threshold", index, limit + 1, input_validity.EXTENT, turns)
             known.update(taken(run.inputs) if run else ())
             return run

@@ -90,3 +90,12 @@ def test_a_clamp_with_its_bounds_out_of_order_is_not_compared(capture, write, bo
     example = capture(write(rows(line), model())).cases[0]
     compared = data.load(example.reference_file).get("out.defined", True)
     assert (compared == defined(data.load(example.inputs_file)["arg0"])).all()
+
+
+def test_two_sizes_that_lengthen_one_axis_give_two_cases(capture, write):
+    inputs = "[torch.cat([torch.randn(3, 40), torch.randn(5, 40)])]"
+    bench = "def get_bench_inputs():\n    return [torch.randn(3000, 40)]\n"
+    cases = capture(write(rows(), model(inputs), bench)).extents
+    shapes = {c.name: data.load(c.inputs_file)["arg0"].shape for c in cases}
+    assert {"extent0_0", "extent0_0_2"} <= shapes.keys()
+    assert all(shapes[case.name] == case.args[0].shape for case in cases)

@@ -45,7 +45,10 @@ def under_pytest(capture: Capture, runs: list[RecordedOutputs]) -> list[OutputCo
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         pytest.main([*options, f"--confcutdir={test.parent}", str(test)], plugins=[replay])
     if replay.passed != len(runs) and not any(found.problem for found in replay.findings):
-        message = "the generated test did not run to its end"
+        cause = (
+            replay.errors[0] if replay.errors else f"{replay.passed} of {len(runs)} cases passed"
+        )
+        message = f"the generated test did not run to its end: {cause}"
         evidence = {"output": printed.getvalue()[-4000:]}
         raise FailureError(Failure("numerics", "unchecked", message, evidence=evidence))
     return replay.findings
@@ -88,6 +91,7 @@ class _Replay:
     runs: dict[tuple[str, bool], RecordedOutputs]
     findings: list[OutputComparison] = field(default_factory=list)
     passed: int = 0
+    errors: list[str] = field(default_factory=list)
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         items[:] = [item for item in items if _call_of(item) in self.runs]
@@ -95,6 +99,8 @@ class _Replay:
             item.module.run_port = self._outputs
 
     def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
+        if call.excinfo:
+            self.errors.append(call.excinfo.exconly()[:300])
         if call.when == "call":
             self.passed += call.excinfo is None
             for label, result in item.user_properties:

@@ -22,7 +22,7 @@ from max_evol.tools.verify.records import (
 from max_evol.tools.verify.workers import LadderWorkers
 
 _GPU_ALONE = "inline assembly runs on a GPU alone"
-_GRACE = 5.0  # seconds
+_GRACE, _HANG = 5.0, 20.0  # seconds
 
 type _Run = Literal["device", "interpreter", "simulator"]
 
@@ -75,12 +75,14 @@ class NumericsCheck:
             arguments = self._job, without_answers(cases), "numerics"
             runs = self._run("on_device", list[RecordedOutputs], *arguments)
             self._agreements += self._require(self._compared(runs, len(cases)), "device")
+        began = time.monotonic()
         too_long = self._simulate()
+        simulated_in = time.monotonic() - began
         if self._workers.on_candidate("lowering:has_small_tiles", bool, self._job, step="numerics"):
             self._simulate_small_tiles()
         self._interpret(too_long, delivering)
         if not self._on_hardware:
-            self._simulate_held_out()
+            self._simulate_held_out(max(_HANG, 2 * simulated_in))
             self._notes += outputs.short_of(self._capture.bench, self._compared_cases())
         if lines := ", ".join(map(str, sorted(self._unreached))):
             self._notes.append(
@@ -153,25 +155,28 @@ class NumericsCheck:
             raise FailureError(Failure("numerics", "structure", message))
         return simulation.too_long
 
-    def _simulate_held_out(self) -> None:
-        """Simulate the held-out cases, the cheapest first, and name those that cannot be."""
-        pending = sorted((c for c in self._cases.values() if c.held_out), key=hazard_cases.cost)
+    def _simulate_held_out(self, ample: float) -> None:
+        """Simulate the held-out cases, the cheapest first, and name those that cannot be.
+
+        One that is no larger than a small case, and does not end in `ample` seconds, hangs.
+        """
+        largest = max(map(hazard_cases.cost, self._small))
         seconds = self._workers.timeouts.simulating_extents
-        deadline, why = time.monotonic() + seconds, f"{seconds:g} s are too few to simulate it"
-        while pending and (left := deadline - time.monotonic()) > 0:
+        deadline = time.monotonic() + seconds
+        for case in sorted((c for c in self._cases.values() if c.held_out), key=hazard_cases.cost):
+            why, left = f"{seconds:g} s are too few to simulate it", deadline - time.monotonic()
             try:
-                self._simulate_one(pending[0], left)
+                if left > 0:
+                    self._simulate_one(case, left)
+                    continue
             except FailureError as error:
-                failure = error.failure
-                if failure.kind not in ("timeout", "memory", "unchecked"):
+                failure, hangs = error.failure, left >= ample and hazard_cases.cost(case) <= largest
+                if failure.kind in ("memory", "unchecked"):
+                    why = failure.message
+                elif failure.kind != "timeout" or hangs:
                     raise
-                why = why if failure.kind == "timeout" else failure.message
-                break
-            del pending[0]
-        self._notes += [
-            f"{outputs.NOT_CHECKED} the case {case.name} ({outputs.sizes(case)}): {why}."
-            for case in pending
-        ]
+            note = f"{outputs.NOT_CHECKED} the case {case.name} ({outputs.sizes(case)}): {why}."
+            self._notes.append(note)
 
     def _simulate_one(self, case: Case, seconds: float) -> None:
         arguments = self._job, without_answers([case]), None, seconds

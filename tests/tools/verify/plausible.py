@@ -321,10 +321,16 @@ SOURCES = {
             """,
             """
             def run(x):
-                return launch(x, torch.empty_like(x), 0.5 if x.shape[1] <= 2048 else 0.25)
+                return launch(x, torch.empty_like(x), scale_for(x.shape[1]))
+
+            def scale_for(n):
+                if n <= 2048:
+                    return 0.5
+                return 0.25 if n <= 8192 else 0.125
             """,
         ),
         "[torch.randn(6, 40)]",
-        knows_one_side=(" if x.shape[1] <= 2048 else 0.25", ""),
+        skips_the_middle=("0.25 if n <= 8192 else 0.125", "0.125"),
+        skips_the_last=("0.25 if n <= 8192 else 0.125", "0.25"),
     ),
 }

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from max_evol.tools.verify.ladder import LadderTimeouts
 from tests.compiler.sampling import sampled
 from tests.tools.verify.plausible import SOURCES
 from tests.tools.verify.rig import VERDICTS, failure_of
@@ -40,3 +41,14 @@ def test_a_port_that_loses_a_single_row_fails(rig):
     wrong = rig.write(f"{right}\ndef forward(x):\n    return softmax(x).squeeze()\n")
     failure = failure_of(rig.ladder(VERDICTS / "softmax.py").numerics, wrong)
     assert failure.evidence["case"] == "one_row"
+
+
+@pytest.mark.slow
+def test_a_port_that_hangs_only_in_a_held_out_case_fails(rig):
+    spin = "    x += jax.lax.while_loop(lambda _: pl.num_programs(0) == 1, abs, 0.0)\n"
+    right = (VERDICTS / "softmax__good_masked.py").read_text()
+    ladder = rig.ladder(VERDICTS / "softmax.py", patience=LadderTimeouts(simulating_extents=30))
+    if ladder.on_hardware:
+        pytest.skip("it would hang the card")
+    failure = failure_of(ladder.numerics, rig.write(right, ("    weight =", f"{spin}    weight =")))
+    assert (failure.kind, failure.evidence["case"]) == ("timeout", "one_row")

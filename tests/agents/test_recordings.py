@@ -10,12 +10,22 @@ from pathlib import Path
 import pytest
 
 from max_evol import api
-from max_evol.compiler import build
+from max_evol.agents import replies
+from max_evol.agents.llm import journal
 from max_evol.tools.search.kernel_units import PortText
 from tests.agents import untimed
 
 ROOT = Path(__file__).parents[2]
 RECORDINGS = Path(__file__).parent / "recordings"
+# Beside each of these is the compiler's port, as it was tuned on a GPU and shown to the model.
+REWRITES = RECORDINGS / "rewrites"
+REWRITTEN = {
+    "bias_gradient": "bias_gradient_kernel",
+    "conv1d": "conv1d_kernel",
+    "layer_norm": "layer_norm_kernel",
+    "long_decode": "decode_kernel",
+    "lora_gradient": "lora_gradient_kernel",
+}
 
 
 def replay(name, source, target):
@@ -58,20 +68,25 @@ def test_a_repair(name, source, kind):
 
 
 @pytest.mark.slow
-def test_three_rewrites_pass_the_ladder(monkeypatch):
-    """The model was shown made-up times, and none is taken here, so none of them can win.
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_two_rewrites_of_a_tuned_port_pass_the_ladder(monkeypatch, name):
+    """No time is taken here, so neither can win. docs/rewrites.md has their times on a GPU."""
+    untimed.one_generation(monkeypatch, slowest=REWRITTEN[name])
+    source, port = ROOT / f"examples/rewriting/{name}.py", REWRITES / f"{name}_port.py.txt"
+    result = api.optimize(source, port, model=f"replay:{REWRITES / name}.json", seed=1)
+    assert [(each.verdict, each.repairs) for each in result.designs] == [("passed", 0)] * 2
 
-    The port gets the kernel and the launch that the model was shown, and today's helpers.
-    """
-    untimed.one_generation(monkeypatch)
-    shown, emit = (RECORDINGS / "rewrites_unit.py.txt").read_text(), build.emit
-    monkeypatch.setattr(build, "emit", lambda *given: PortText(emit(*given)).spliced(shown))
-    model = f"replay:{RECORDINGS}/rewrites.json"
-    result = api.port(ROOT / "examples/rms_norm.py", target="gpu", model=model, budget=3000, seed=1)
-    assert [(each.verdict, each.repairs) for each in result.designs] == [("passed", 0)] * 3
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_a_recorded_rewrite_changes_only_its_kernel(name):
+    port = PortText((REWRITES / f"{name}_port.py.txt").read_text())
+    exchanges = journal.read(REWRITES / f"{name}.json")
+    unit = port.unit(REWRITTEN[name])
+    codes = {port.accepted(unit, replies.applied(each.reply.text, port)) for each in exchanges}
+    assert unit.launchers and len({port.code, *codes}) == 3
 
 
 def test_a_recording_names_no_folder():
-    texts = [path.read_text() for path in RECORDINGS.glob("*.json")]
+    texts = [path.read_text() for path in RECORDINGS.rglob("*.json")]
     assert texts
     assert [text for text in texts if any(f"/{top}/" in text for top in ("home", "tmp"))] == []

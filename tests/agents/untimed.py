@@ -7,6 +7,7 @@ from max_evol.graph import context, design_bench
 from max_evol.graph.contracts import Evolved
 from max_evol.graph.steps import tuning
 from max_evol.tools.bench.records import CallProfile, Measurement, Timing
+from max_evol.tools.search import designs
 from max_evol.tools.verify.ladder import Ladder
 from max_evol.tools.verify.records import Numerics
 
@@ -15,20 +16,17 @@ def _measure(path, work, *, sha256):
     return Measurement(sha256, "NVIDIA H100", Timing(2.0, 0.0, 8), Timing(1.6, 0.0, 8), 0.8)
 
 
-def _profile(entry, training=False):
-    return CallProfile({"the kernel": 2.0}, 0), CallProfile({"the kernel": 1.6}, 0)
-
-
-def _kernel_times(path, **_):
-    return {"the kernel": 2.0}
-
-
 def _unsearched(given, *_):
     return Evolved(summary="", module=given.module, proof=given.proof, timing=given.timing)
 
 
-def one_generation(monkeypatch):
-    bench = SimpleNamespace(measure=_measure, profile=_profile, kernel_times=_kernel_times)
+def one_generation(monkeypatch, slowest="the kernel"):
+    profile = CallProfile({slowest: 2.0}, 0)
+    bench = SimpleNamespace(
+        measure=_measure,
+        profile=lambda *_, **__: (profile, profile),
+        kernel_times=lambda *_, **__: profile.kernels,
+    )
     monkeypatch.setattr(context, "Bench", lambda *_: bench)
     counters = SimpleNamespace(read=lambda *_: {})
     monkeypatch.setattr(design_bench, "CounterReader", lambda *_: counters)
@@ -38,3 +36,4 @@ def one_generation(monkeypatch):
         Ladder, "recheck", lambda _, f: Numerics("checked", "cpu", f.sha256, (), ())
     )
     monkeypatch.setattr(model_optimizer, "PATIENCE", 1)
+    monkeypatch.setattr(designs, "TUNING_TRIALS", 0)

@@ -23,6 +23,7 @@ _NOISE = 0.05  # of the output's size: past this, the source's answer is mostly 
 _MOSTLY = 0.25  # of an output's elements: far more than ever fall on a tie
 _VANISHED = 2.0**-12  # of an output's usual size
 _BEYOND_ROUNDING = 16  # times the source's own error
+_AS_MUCH = 0.9
 _MASKED_GROWTH = 16
 _MIN_TRIES, _MAX_TRIES = 4, 32
 # A change of this share of an element's size is far above any rounding, in 16 bits and in 32.
@@ -66,6 +67,16 @@ def admitted(
         too_slow = failure.kind == "limit"
         raise RejectedError("too slow to check" if too_slow else failure.message + line) from None
     return variation
+
+
+def accepted(
+    example: ReferenceRun, inputs: CallInputs, checks: tuple[ValidityCheck, ...]
+) -> ReferenceRun | None:
+    """Return the run on a guess, if it is about as cheap as the example and passes every check."""
+    try:
+        return admitted(example, inputs, checks, max(SEARCH_WORK, 4 * example.first.launches.work))
+    except RejectedError:
+        return None
 
 
 def affordable_tries(base: ReferenceRun) -> int:
@@ -251,6 +262,23 @@ def _ignores_input(example: ReferenceRun, variation: ReferenceRun) -> str | None
     return "the source ignores part of its input"
 
 
+def _ignores_more(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    """Reject sizes at which the kernels pass over the new part of a buffer."""
+    before, after = example.shares_read(), variation.shares_read()
+    pairs = zip(before, after, strict=False)
+    if len(before) != len(after) or any(new < _AS_MUCH * old for old, new in pairs):
+        return "the source ignores part of its input"
+    return None
+
+
+def _needs_64_bits(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    def fit(run: ReferenceRun) -> bool:
+        keys = (key for key, t in run.first.outputs.items() if t.dtype == torch.int64)
+        return all(np.abs(_defined(run, key)).max(initial=0) < 2**31 for key in keys)
+
+    return "an output no longer fits in 32 bits" if fit(example) and not fit(variation) else None
+
+
 def _reads_in_part(example: ReferenceRun, variation: ReferenceRun) -> str | None:
     """Reject a new array that is too large, unless it is a vector that an index may pick from."""
     indexed = any(not tensor.is_floating_point() for tensor in example.inputs.tensors())
@@ -345,6 +373,9 @@ _ANY_SIZE: tuple[ValidityCheck, ...] = (
 OTHER_SIZE: tuple[ValidityCheck, ...] = (_larger_tiles, *_ANY_SIZE)
 # Its tiles may be of any size, since a port need not compile for it.
 EXTENT: tuple[ValidityCheck, ...] = (_too_many_programs, *_ANY_SIZE)
+ONE_ROW: tuple[ValidityCheck, ...] = (*EXTENT, _is_noise, _saturates)
+UNTIED: tuple[ValidityCheck, ...] = (_ignores_more, _other_writes, *EXTENT, _races)
+WIDE: tuple[ValidityCheck, ...] = (_needs_64_bits,)
 _FOUND: tuple[ValidityCheck, ...] = (
     _more_undefined,
     _races,
@@ -359,6 +390,10 @@ PADDED: tuple[ValidityCheck, ...] = (_makes_nan, _more_undefined, _is_noise, _di
 OTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
     *(_other_writes, _changes_nothing, _overflows, _ignores_input),
     *_FOUND,
+)
+FURTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
+    *(_other_writes, _changes_no_bit, _overflows, _ignores_input),
+    *(_undefined, _races, _is_noise, _disputed, _depends_on_config),
 )
 OTHER_GRADIENT_ARGUMENT: tuple[ValidityCheck, ...] = (_other_shapes, *OTHER_ARGUMENT)
 CHANGED: tuple[ValidityCheck, ...] = (_changes_no_bit,)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -16,6 +17,7 @@ from max_evol.agents.llm import tokens
 from max_evol.agents.llm.messages import Message
 from max_evol.cli import summary
 from max_evol.knowledge.library import Library
+from max_evol.tools.search import designs
 from tests.agents.loopback import Raw, Say
 from tests.agents.scripted import asked, by_agent, edit, plan
 from tests.agents.workshop import PORT, Workshop, design_of, rewrite
@@ -151,6 +153,18 @@ def test_a_design_is_tuned_before_it_is_judged(shop, serve):
     assert (design.verdict, design.untuned_ms, design.ms) == ("delivered", 9.0, 3.0)
     assert "rows: int = 32" in shop.delivered
     assert shop.taken("numerics")[1:] == [shop.delivered]
+
+
+def test_tuning_does_not_follow_gains_within_the_noise():
+    def rate(code):
+        idle, rows = map(int, re.findall(r"= (\d+)", code))
+        tried.append((idle, rows))
+        return designs.Rating(rows - idle / 1000)
+
+    code, tried = "class Config:\n    idle: int = 1\n    rows: int = 8\n", []
+    best, _ = designs.tuned(code, designs.Rating(8.0), code, rate, 60)
+    assert best == code.replace("8", "2")
+    assert tried == [(2, 8), (1, 16), (1, 4), (2, 4), (1, 2), (2, 2)]
 
 
 def test_a_tuned_value_that_breaks_a_design_is_taken_back(shop, serve):

@@ -15,7 +15,7 @@ from max_evol.tools.bench.tpu_records import TpuReport
 from max_evol.tools.search.hill_climb import Rank, climb
 from max_evol.tools.search.text_space import TextSpace
 
-TUNING_TRIALS = 8  # for each design
+TUNING_TRIALS = 16  # for each design
 _GAIN = 1.02
 _LIMIT = re.compile(r"vmem|limit")  # such a value makes a kernel fit, and never makes it faster
 
@@ -157,24 +157,27 @@ def tuned(
     code: str, rating: Rating, used_in: str, rate: Callable[[str], Rating], seconds: float
 ) -> tuple[str, Rating]:
     """Return a module with the best values found for those that `used_in` names, and its rating."""
-    space, found = TextSpace(code), dict[str, Rating]()
+    space, best = TextSpace(code), (code, rating)
     names = set(re.findall(r"\w+", used_in))
     knobs = [k for k in space.knobs if k.name.split("#")[0] in names and not _LIMIT.search(k.name)]
 
     def rank(schedule: Schedule, mutation: str) -> Rank | None:
+        """Only a clear gain moves the climb, or noise would spend its trials on an idle value."""
+        nonlocal best
         trial = space.write(schedule)
         try:
-            found[trial] = rate(trial)
+            found = rate(trial)
         except FailureError as error:
             if error.failure.kind == "unavailable":
                 raise
             return None
-        return found[trial].rank
+        if not found.beats(best[1]):
+            return None
+        best = trial, found
+        return found.rank
 
-    for schedule in climb(Schedule(), rating.rank, knobs, [], rank, seconds, TUNING_TRIALS)[:1]:
-        if found[best := space.write(schedule)].beats(rating):
-            return best, found[best]
-    return code, rating
+    climb(Schedule(), rating.rank, knobs, [], rank, seconds, TUNING_TRIALS)
+    return best
 
 
 def without_values(code: str) -> str:

@@ -303,7 +303,8 @@ class Dot(Op):
     """A matrix product, plus a third operand where a pass has fused one in."""
 
     NAME = "dot"
-    precision: Literal["tf32", "full"]
+    # Of float32. "split" sums three products of the high and low parts, as tf32x3 and bf16x3 do.
+    precision: Literal["tf32", "split", "full"]
 
     def check(self, types: TypeChecker) -> None:
         types.count(self.args, 2, 3)

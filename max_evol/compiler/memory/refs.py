@@ -112,10 +112,15 @@ def recover_refs(
                 for op in own
             ]
     for ref in refs.values():
-        _Shaper(ref, indexing, addressing).choose()
-        for access in ref.accesses:
-            access.pattern = classify(access.offset, access.dims, indexing.atoms)
+        shape_ref(ref, indexing, addressing)
     return list(refs.values())
+
+
+def shape_ref(ref: Ref, indexing: Indexing, addressing: Addressing) -> None:
+    """Choose a ref's shape, and with it the pattern of each access."""
+    _Shaper(ref, indexing, addressing).choose()
+    for access in ref.accesses:
+        access.pattern = classify(access.offset, access.dims, indexing.atoms)
 
 
 class _Shaper:

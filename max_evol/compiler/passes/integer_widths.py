@@ -32,7 +32,7 @@ def wide_operation(body: Block) -> Op | None:
 
     An index fits its array, so a product that only addresses memory needs none. One that is stored
     or folded back into a smaller range may be there to pass 32 bits, and so may a product of data
-    that is compared, or a sum of data that is stored.
+    that is compared, or a sum of data that is stored. Dividing an index folds nothing.
     """
     ops = list(ir.walk(body))
     for op in ops:
@@ -53,9 +53,13 @@ def wide_operation(body: Block) -> Op | None:
         op for op in accesses if isinstance(op, ir.Atomic | ir.Update) and op.combiner == "cas"
     )
     stored += [op.args[-1] for op in swaps]  # what they compare with memory
+    offsets = [op.offset for op in ir.find(body, ir.FlatAccess)]
+    offsets += [index for op in ir.find(body, ir.RefAccess) for index in op.indices]
+    indices = _summands(ops, offsets) - data.keys()
     used_as = (
         ([*sources, *_long_sums(ops, data)], stored),
-        (products, _arguments(folds)),
+        (products, _arguments([op for op in folds if op.fn != "idiv"])),
+        ([op for op in products if op.result not in indices], _arguments(folds)),
         ([op for op in products if loaded.keys() & op.args], _arguments(trips)),
         ([op for op in products if data.keys() & op.args], _arguments(compared)),
     )
@@ -67,11 +71,21 @@ def wide_operation(body: Block) -> Op | None:
 
 
 def measures_offsets(body: Block) -> bool:
-    """Whether a flat offset is compared, or bounds a loop. Each dimension fitting is not enough."""
+    """Whether a flat offset is compared, divided or a loop's bound, and so must fit as a whole."""
     ops = list(ir.walk(body))
-    measures = [op for op in ops if op.fn in (*ir.COMPARISONS, "min", "max")]
+    measures = [op for op in ops if op.fn in (*ir.COMPARISONS, "min", "max", "idiv")]
     bounds = [bound for op in ops if isinstance(op, ir.Loop) for bound in op.args[:2]]
     return not reach(ops, _products(ops)).keys().isdisjoint([*_arguments(measures), *bounds])
+
+
+def _summands(ops: list[Op], offsets: list[Value]) -> set[Value]:
+    """Return the values that these offsets are sums and multiples of, and so are no larger."""
+    found = set(offsets)
+    for op in reversed(ops):
+        grows = op.fn in ("add", "mul", "cast") or isinstance(op, ir.Rearranging)
+        if grows and op.result in found:
+            found.update(op.args)
+    return found
 
 
 def _arguments(ops: list[Op]) -> list[Value]:

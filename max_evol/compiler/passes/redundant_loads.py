@@ -49,16 +49,18 @@ def hoist_invariant(block: Block, wanted: Sequence[Op]) -> list[Op]:
     return taken
 
 
-def scalar_slice(block: Block, values: list[Value]) -> list[Op] | None:
+def scalar_slice(block: Block, values: list[Value], *, vectors: bool = False) -> list[Op] | None:
     """Return the block's own operations behind `values`, in order, if all are safe to run again.
 
-    Those are scalar, and read nothing that the kernel writes.
+    Those are scalar, and read nothing that the kernel writes. With `vectors`, they may also have
+    one axis, if they come from no buffer.
     """
     wanted, found = set(values), []
     for op in reversed(block.ops):
         if wanted.intersection(op.results):
             inner = list(ir.walk(op))
-            tiles = any(value.shape for each in inner for value in (*each.args, *each.results))
+            ranks = (len(value.shape) for each in inner for value in (*each.args, *each.results))
+            tiles = max(ranks) > vectors or any(each.IS_VIEW for each in inner)
             if (
                 tiles
                 or ir.has_effect(op)

@@ -155,6 +155,16 @@ def test_products(sizes, dtype, transposed, block):
     check(block, lambda *tiles: products._matmul(*tiles, transposed, exact), [*given, acc], want)
 
 
+@pytest.mark.parametrize("block", BLOCKS[2:6] if ON_CARD else BLOCKS[2:3], ids=str)
+@pytest.mark.parametrize("size", sample([16, 64]))
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_split_product_keeps_the_bits_that_tf32_drops(side, size, block):
+    a, b = (drawn((size, size), "float32") for _ in range(2))
+    a, b = (a + 4099, b.T) if side else (a, b.T + 4099)
+    acc = drawn((size, size), "float32")
+    check(block, lambda *tiles: products._matmul(*tiles, split=True), [a, b, acc], acc + a @ b)
+
+
 @pytest.mark.parametrize("block", BLOCKS[2:6:2] if ON_CARD else BLOCKS[2:3], ids=str)
 @pytest.mark.parametrize("run", [8, 2, 1])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

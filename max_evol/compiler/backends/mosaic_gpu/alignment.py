@@ -8,16 +8,39 @@ from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.ir import dtypes
 from max_evol.compiler.ir.static import Expr, call
 from max_evol.compiler.memory.access_patterns import Dim
+from max_evol.compiler.memory.refs import Access
 from max_evol.compiler.refusals import RefusedError
 
 _LEAST_SWIZZLE_BYTES = 32
+_WARP_ROWS = 16
 
 
 def align_copies(kernel: GpuKernel) -> None:
     """Note each copy's requirements, and the multiples that the host pads each dimension to."""
     for op in ir.walk(kernel.body):
-        if isinstance(op, TileIn | TileOut):
+        if isinstance(op, TileIn | TileOut) and len(op.buffer.shape) == 2:
+            least = _LEAST_SWIZZLE_BYTES // dtypes.size(op.buffer.dtype)
+            wide = call("ge", op.buffer.shape[1], least)
+            kernel.require(wide, "a tile's row has 32 bytes or more", op.line)
+        if isinstance(op, TileIn) and op.rows:
+            kernel.require_multiple(
+                op.buffer.shape[0], _WARP_ROWS, "a warp copies 16 rows", op.line
+            )
+        elif isinstance(op, TileIn | TileOut):
             _align(kernel, op)
+
+
+def starts_anywhere(kernel: GpuKernel, access: Access) -> bool:
+    """Whether, in some traced call, a tile may start where no copy by TMA can."""
+    dims = [dim for dim in access.dims if dim.lanes]
+    steps = TILE_ROWS, COPY_BYTES // dtypes.size(access.ref.arg.dtype)
+    return any(
+        value % step
+        for dim, step in zip(dims[::-1], steps[::-1], strict=False)
+        for term in dim.start.each()
+        if (factor := _static_factor(kernel, term, dim.length)) is not None
+        for value in kernel.indexing.examples(factor)
+    )
 
 
 def _align(kernel: GpuKernel, op: TileIn | TileOut) -> None:
@@ -27,8 +50,6 @@ def _align(kernel: GpuKernel, op: TileIn | TileOut) -> None:
     steps: list[Expr] = [COPY_BYTES // size]
     if len(places) == 2:
         steps = [TILE_ROWS, buffer.width()]
-        wide = call("ge", buffer.shape[1], _LEAST_SWIZZLE_BYTES // size)
-        kernel.require(wide, "a tile's row has 32 bytes or more", op.line)
     elif isinstance(op, TileOut):
         _check_row_end(kernel, op, op.dims[-1])
     for d, step, length in zip(places, steps, op.extents, strict=True):

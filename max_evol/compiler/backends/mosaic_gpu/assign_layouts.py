@@ -3,9 +3,16 @@
 from typing import Any
 
 from max_evol.compiler import ir
-from max_evol.compiler.backends.mosaic_gpu import reductions, wgmma
+from max_evol.compiler.backends.mosaic_gpu import gathers, reductions, wgmma
 from max_evol.compiler.backends.mosaic_gpu.layout_assigner import LayoutAssigner
-from max_evol.compiler.backends.mosaic_gpu.ops import Fetch, TileIn, TileOut, TileStore
+from max_evol.compiler.backends.mosaic_gpu.ops import (
+    Fetch,
+    TileGather,
+    TileIn,
+    TileOut,
+    TileScatter,
+    TileStore,
+)
 from max_evol.compiler.backends.mosaic_gpu.register_layout import SCALAR, RegisterLayout
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.ir import Op, Value, static
@@ -22,7 +29,13 @@ def assign_layouts(kernel: GpuKernel) -> None:
     mixes rows asks for all of them, so the split needs no other condition to be right.
     """
     assigner = LayoutAssigner(
-        kernel, {ir.Reduce: reductions.reduce, ir.Dot: wgmma.dot, TileIn: _fetch}
+        kernel,
+        {
+            ir.Reduce: reductions.reduce,
+            ir.Dot: wgmma.dot,
+            TileIn: _fetch,
+            TileGather: gathers.gather,
+        },
     )
     assigner.rebuild(_store)
 
@@ -33,19 +46,25 @@ def _fetch(assigner: LayoutAssigner, op: TileIn, layout: RegisterLayout) -> Valu
 
 
 def _store(assigner: LayoutAssigner, op: Op) -> None:
-    builder, (*starts, value) = assigner.builder, op.args
-    layout = SCALAR
-    if axes := assigner.axes(value):
-        kind = "matrix" if len(axes) == 2 else reductions.natural_kind(assigner, value)
-        layout = assigner.whole(value, axes, kind, kind in ("matrix", "row"))
-    new = op.on([*map(assigner.get, starts), assigner.full(value, layout)])
-    if isinstance(new, TileStore):
-        new = _with_buffer(assigner, new, value, layout)
+    builder = assigner.builder
+    new, layout = (
+        gathers.scatter(assigner, op) if isinstance(op, TileScatter) else _whole(assigner, op)
+    )
     if layout.split or assigner.kernel.options.computing == 1:
         builder.append(new)
     else:
         with builder.when(builder.binary("eq", assigner.warpgroup, 0)):
             builder.append(new)
+
+
+def _whole(assigner: LayoutAssigner, op: Op) -> tuple[Op, RegisterLayout]:
+    """Return the store of one element or of a whole tile, and the layout of its value."""
+    (*starts, value), layout = op.args, SCALAR
+    if axes := assigner.axes(value):
+        kind = "matrix" if len(axes) == 2 else reductions.natural_kind(assigner, value)
+        layout = assigner.whole(value, axes, kind, kind in ("matrix", "row"))
+    new = op.on([*map(assigner.get, starts), assigner.full(value, layout)])
+    return _with_buffer(assigner, new, value, layout) if isinstance(new, TileStore) else new, layout
 
 
 def _with_buffer(

@@ -53,7 +53,7 @@ _LANE_KNOBS = "drop_fill", "num_stages", "warps", "prefetch"
 
 _RUNTIME = (
     *("gpu", "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_lanes", "gpu_moves", "gpu_functions"),
-    *("gpu_products", "gpu_swaps", "arithmetic", "host"),
+    *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_gathers", "arithmetic", "host"),
 )
 _IMPORTS = {
     "plgpu": "from jax.experimental.pallas import mosaic_gpu as plgpu",

@@ -15,8 +15,8 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
     smem_bytes,
 )
 from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuKernel, GpuOptions
-from max_evol.compiler.ir import static
-from max_evol.compiler.ir.program import Launch, Program, launches
+from max_evol.compiler.ir import dtypes, static
+from max_evol.compiler.ir.program import Launch, Program, TensorArg, launches
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.schedule import Schedule
@@ -29,7 +29,7 @@ def is_by_lane(launch: Launch, schedule: Schedule, x64: bool) -> bool:
 
     A schedule that sets a knob which only tiles have asks for tiles.
     """
-    if schedule.addressing == "flat" or x64:
+    if schedule.addressing == "flat" or (x64 and _has_64_bits(launch, schedule)):
         return True
     options = GpuOptions.of(schedule.values, launch.prefix)
     asks_for_tiles = options != GpuOptions(drop_fill=options.drop_fill)
@@ -37,16 +37,23 @@ def is_by_lane(launch: Launch, schedule: Schedule, x64: bool) -> bool:
     return bool(asked or tile_obstacles(launch))
 
 
+def _has_64_bits(launch: Launch, schedule: Schedule) -> bool:
+    """Whether a launch has a part in its port's x64, beyond what keeps it from tiles anyway."""
+    tensors = (arg for arg in launch.args.values() if isinstance(arg, TensorArg))
+    return schedule.wide_integers or any(dtypes.BITS[arg.dtype] == 64 for arg in tensors)
+
+
 def prefers_lanes(launch: Launch) -> bool:
     """Whether the plain port is by lane: data that no product takes needs no shared memory.
 
-    Nor does it pad or transpose an array outside its kernel, at the benchmark's size.
+    Nor does it pad or transpose an array outside its kernel, at the benchmark's size, or take one
+    off TMA.
     """
     if not ir.find(launch.kernel.body, ir.Dot) or tile_obstacles(launch):
         return True
     kernel = lowered_by_tile(launch, GpuOptions())
     symbols = bench_symbols(launch, next(iter(launch.configs), {}) | PLAIN)
-    return bool(kernel.turned) or pads(kernel, symbols)
+    return bool(kernel.turned or kernel.flat) or pads(kernel, symbols)
 
 
 def pads(kernel: GpuKernel, symbols: Mapping[str, Number]) -> bool:

@@ -31,6 +31,11 @@ def place(access: Access) -> _Place:
     )
 
 
+def flat_place(access: Access) -> _Place:
+    """Return the attributes of one that takes a tile of offsets into a flat array."""
+    return {**place(access), "index": ("array",)}
+
+
 def sizes(kernel: GpuKernel, ref: Ref) -> list[Poly]:
     atoms = kernel.indexing.atoms
     return [atoms.of_expr(size) for size in ref.sizes(atoms, from_array=False)]

@@ -11,7 +11,12 @@ from collections.abc import Iterator
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
 from max_evol.compiler.analysis.indexing import Indexing
-from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, pads, tile_obstacles
+from max_evol.compiler.backends.mosaic_gpu.choice import (
+    SMEM_BYTES,
+    is_by_lane,
+    pads,
+    tile_obstacles,
+)
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     BenchSizes,
     first_lane_values,
@@ -29,6 +34,7 @@ from max_evol.compiler.ir.static import Number
 from max_evol.compiler.passes import program_mapping
 from max_evol.compiler.passes.coarsening import coarsen_loops, coarsened_steps
 from max_evol.compiler.refusals import RefusedError
+from max_evol.compiler.schedule import Schedule
 
 type KnobChanges = dict[str, Number]
 
@@ -53,7 +59,8 @@ def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) 
     if not (main := next(timed, None)):
         return {}
     products = _looped_products(main)
-    for values in _by_tile(main, products) if products and not x64 else ():
+    has_tiles = products and not is_by_lane(main, Schedule(), x64)
+    for values in _by_tile(main, products) if has_tiles else ():
         own = {name: value for name, value in values.items() if name in offered}
         if all(tile_obstacles(launch) or _fits(launch, own) for launch in launches):
             return own
@@ -75,7 +82,7 @@ def _configs(launch: Launch, products: list[ir.Dot]) -> list[KnobChanges]:
 
 
 def _by_tile(launch: Launch, products: list[ir.Dot]) -> Iterator[KnobChanges]:
-    for config in [] if tile_obstacles(launch) else _configs(launch, products):
+    for config in _configs(launch, products):
         for style in _styles(launch, config, products):
             yield CHEAP | {"by_lane": False, "store_columns": 64} | config | style
 

@@ -23,7 +23,8 @@ def _needed_order(kernel: GpuKernel, ref: Ref, flow: "_Flow") -> Ordering:
     name = ref.name
     writes = [access for access in ref.accesses if not access.is_load]
     only_stores = all(isinstance(access.op, ir.Store) for access in ref.accesses)
-    parameters = {access.op.parameter for access in ref.accesses if only_stores and writes[1:]}
+    may_be_apart = only_stores and (writes[1:] or ref in kernel.flat)
+    parameters = {access.op.parameter for access in ref.accesses if may_be_apart}
     apart = independent_accesses(kernel.body, kernel.indexing, parameters)
     meetings = [
         (write, later)
@@ -31,6 +32,10 @@ def _needed_order(kernel: GpuKernel, ref: Ref, flow: "_Flow") -> Ordering:
         if {type(write.op), type(later.op)} != {ir.Atomic} and later.op not in apart
         if flow.may_meet(write, later)
     ]
+    if ref in kernel.flat and writes and (meetings or not only_stores):
+        # Nothing orders the accesses of different threads.
+        message = f"`{name}` is stored by lane, and may be accessed twice at one place"
+        raise RefusedError(message, writes[0].op.line)
     for write, later in meetings:
         # A copy lands when it is waited for. Nothing orders a thread's own store before a copy,
         # or empties the cache through which a thread would read what a copy wrote.

@@ -1,17 +1,22 @@
 """Writes a kernel for Mosaic GPU."""
 
 import functools
+import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.backends.mosaic_gpu import ops
+from max_evol.compiler.backends.mosaic_gpu.adjacency import Adjacency
+from max_evol.compiler.backends.mosaic_gpu.gathers import PAIR
+from max_evol.compiler.backends.mosaic_gpu.smem import COPY_BYTES
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.backends.mosaic_gpu.support import FUNCTIONS
 from max_evol.compiler.emit.kernel import KernelText, finish, spell
 from max_evol.compiler.emit.names import Names
 from max_evol.compiler.emit.operations import LOWERING_RULES, reduction
 from max_evol.compiler.emit.printer import LoweringRule, PallasPrinter
-from max_evol.compiler.ir import Op, Opcode, Value
+from max_evol.compiler.ir import Op, Opcode, Value, dtypes
 from max_evol.compiler.ir.static import Expr
 from max_evol.compiler.syntax import Code, binary, call, tuple_of
 
@@ -26,6 +31,7 @@ _LAYOUTS = {
 
 class _Printer(PallasPrinter):
     refs: list[str]
+    row_barriers: Collection[str]
 
     def region(self, op: Op) -> list[str]:
         if not isinstance(op, ops.AccumulatorScope):
@@ -59,7 +65,40 @@ def _element(p: _Printer, op: ir.RefAccess) -> str:
     return f"{p.refs[op.ref]}[{', '.join(_index(p, op, []))}]"
 
 
+def run_length(p: PallasPrinter, runs: Adjacency | None, longest: int) -> object:
+    """Write how many neighbours one instruction moves, or return None for one."""
+    if runs is None:
+        return None
+    symbolic = [p.static(n) for n in runs.multiples if not isinstance(n, int)]
+    longest = math.gcd(longest, *(n for n in runs.multiples if isinstance(n, int)))
+    return None if longest == 1 else call("math.gcd", longest, *symbolic) if symbolic else longest
+
+
+def _by_lane(helper: str) -> LoweringRule:
+    def rule(p: _Printer, op: ops.TileGather | ops.TileScatter) -> Code:
+        args = p.refs[op.ref], *map(p.text, op.args), _LAYOUTS[op.layout]
+        return call(helper, *args, run=run_length(p, op.runs, PAIR))
+
+    return rule
+
+
+def _copy_rows(p: _Printer, op: ops.CopyIn) -> Code:
+    starts, limit, *slot = op.args
+    source = p.refs[op.ref], p.text(starts), p.text(limit)
+    target = _at(p, op.buffer.name, slot), op.barrier, *map(p.text, slot)
+    run = run_length(p, op.rows, COPY_BYTES // dtypes.size(op.buffer.dtype))
+    return call("_copy_rows", *source, *target, width=p.static(op.buffer.width()), run=run)
+
+
+def _wait(p: _Printer, op: ops.Wait) -> Code:
+    if op.barrier in p.row_barriers:
+        return call("_await_rows", op.barrier, *map(p.text, op.args))
+    return call("plgpu.barrier_wait", _at(p, op.barrier, op.args))
+
+
 def _copy_in(p: _Printer, op: ops.CopyIn) -> Code:
+    if op.rows:
+        return _copy_rows(p, op)
     source = f"{p.refs[op.ref]}.at[{', '.join(_index(p, op, op.extents))}]"
     # Without zero fill a row is one plain copy, of any length. It stops at the array's end.
     mode = "plgpu.OOBFillMode.UNDEFINED" if len(op.buffer.shape) == 1 else None
@@ -174,7 +213,10 @@ _RULES: dict[Opcode, LoweringRule] = {
     ops.DotBefore: lambda p, op: call("_dot_before", *map(p.text, op.args)),
     ops.Fence: lambda p, op: call("lax.optimization_barrier", p.packed(op.args)),
     ops.SchedulingBarrier: lambda p, op: call("_keep_wait_below"),
-    ops.Wait: lambda p, op: call("plgpu.barrier_wait", _at(p, op.barrier, op.args)),
+    ops.TileGather: _by_lane("_load_lanes"),
+    ops.TileScatter: _by_lane("_store_lanes"),
+    ops.InitBarriers: lambda p, op: call("_init_barriers", op.buffer.name, op.arrivals),
+    ops.Wait: _wait,
     ops.Arrive: lambda p, op: call("plgpu.barrier_arrive", _at(p, op.barrier, op.args)),
     ops.Meet: lambda p, op: call("_meet", op.barrier),
     ops.EverySlot: lambda p, op: call("_every_slot", f"plgpu.barrier_{op.action}", op.barrier),
@@ -197,5 +239,5 @@ def write_kernel(kernel: GpuKernel) -> KernelText:
     ]
     names = Names(kernel.body, kernel.names, (*refs, *spelling.values()))
     printer = _Printer(_RULES, names, spelling)
-    printer.refs = kernel.ref_names
+    printer.refs, printer.row_barriers = kernel.ref_names, kernel.row_barriers
     return finish(source, printer, refs, printer.block(kernel.body), parameters, spelling)

@@ -1,5 +1,6 @@
 """Computes the values of a kernel in the register layouts that their users ask for."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -34,6 +35,8 @@ class LayoutAssigner:
         self._built: dict[tuple[Value, RegisterLayout], Value] = {}
         self._places: dict[int, list[Op]] = defaultdict(list)  # by the id of an op or a block
         self._controls: dict[Op, Op] = {}
+        self._unfed: list[Callable[[], None]] = []  # each builds the inputs of a new carry
+        self.staged: dict[tuple[Value, RegisterLayout], tuple[Value, SmemBuffer]] = {}
         self._indices = self._index_tiles()
         self.warpgroup = self.builder.named(self.builder.new("int32"), "warpgroup")
 
@@ -46,6 +49,8 @@ class LayoutAssigner:
                 with self.builder.inside(self._places[id(op)]):
                     self.builder.line = op.line
                     store(self, op)
+        while self._unfed:
+            self._unfed.pop(0)()
         first = WarpgroupId([], [self.warpgroup])
         self.kernel.body.ops = [first, *self._assembled(self.kernel.body)]
 
@@ -63,9 +68,8 @@ class LayoutAssigner:
         """Return the tiles made from `arange` alone, which are cheaper to remake than to keep."""
         found: set[Value] = set()
         for op in ir.walk(self.kernel.body):
-            plain = (
-                len(op.results) == 1 and not op.blocks and not isinstance(op, TileIn | ir.Reduce)
-            )
+            is_computed = not isinstance(op, ir.RefAccess | ir.Reduce)
+            plain = len(op.results) == 1 and not op.blocks and is_computed
             sources = (arg in found or not arg.shape for arg in op.args)
             if plain and op.result.shape and "float" not in op.result.dtype and all(sources):
                 found.add(op.result)
@@ -99,6 +103,15 @@ class LayoutAssigner:
             return new
         splat = self.builder.add(Splat([new], layout=layout.kind), new.dtype, layout.sizes)
         return self._named(splat, value)
+
+    def offsets(self, value: Value, layout: RegisterLayout) -> Value:
+        """Return offsets in a layout, masked in the rows that were added to a short tile."""
+        builder, new = self.builder, self.full(value, layout)
+        rows = value.shape[layout.axes[0] or 0]
+        if layout.sizes[0] == rows or (layout.split and self.kernel.options.computing > 1):
+            return new
+        row = builder.add(Iota(axis=0, layout=layout.kind), "int32", layout.sizes)
+        return builder.select(builder.binary("lt", row, rows), new, builder.constant(-1), new.shape)
 
     def _named(self, new: Value, old: Value) -> Value:
         if old.id in self.builder.names and bool(new.shape) == bool(old.shape):
@@ -139,12 +152,17 @@ class LayoutAssigner:
         """Return the copy that `op` stands for, made once however it is then read."""
         if (op.result, SCALAR) not in self._built:
             with self.builder.inside(self._places[id(op)]):
-                new = op.on(map(self.get, op.args))
+                new = op.on(self._row_operands(op) if op.rows else map(self.get, op.args))
                 self._built[op.result, SCALAR] = self.builder.add(
                     new, op.result.dtype, op.result.shape
                 )
                 new.line = op.line
         return self._built[op.result, SCALAR]
+
+    def _row_operands(self, op: TileIn) -> list[Value]:
+        starts, limit = op.args
+        layout = RegisterLayout("row", self.axes(starts), (self._padded(op.result.shape[0]),))
+        return [self.offsets(starts, layout), self.get(limit)]
 
     def own_copy(self, buffer: SmemBuffer) -> list[Value]:
         """Give each computing warpgroup a copy of a buffer, and return the index of this one's."""
@@ -196,11 +214,12 @@ class LayoutAssigner:
                 checked_by_port=True,
             )
             return kernel.named_static("OWN_ROWS", call("floordiv", rows, count))
-        known = kernel.on_host(rows)
+        return self._padded(rows, "OWN_ROWS")
+
+    def _padded(self, rows: Expr, name: str = "HELD_ROWS") -> Expr:
+        known = self.kernel.on_host(rows)
         enough = isinstance(known, int) and known >= WARPGROUP_ROWS
-        return (
-            rows if enough else kernel.named_static("OWN_ROWS", call("max", rows, WARPGROUP_ROWS))
-        )
+        return rows if enough else self.kernel.named_static(name, call("max", rows, WARPGROUP_ROWS))
 
     def _control(self, op: Op) -> Op:
         """Return the new loop or branch for an old one. It gains carries as they are asked for."""
@@ -223,7 +242,6 @@ class LayoutAssigner:
             return
         i = op.results.index(value) if value in op.results else op.blocks[0].params.index(value) - 1
         slot = len(new.results)
-        # Its place is taken before its inputs are built, since those may ask for other carries.
         pairs = [(op.results[i], new.results)]
         if isinstance(op, ir.Loop):
             pairs.append((op.blocks[0].params[i + 1], new.blocks[0].params))
@@ -233,6 +251,11 @@ class LayoutAssigner:
             self._built[old, layout] = values[-1]
         for block in new.blocks:
             block.yields.append(value)
+        # Its inputs may depend on the value that is being built, so they wait until that is done.
+        self._unfed.append(functools.partial(self._feed, op, i, slot, layout))
+
+    def _feed(self, op: Op, i: int, slot: int, layout: RegisterLayout) -> None:
+        new, self.builder.line = self._controls[op], op.line
         if isinstance(op, ir.Loop):
             with self.builder.inside(self._places[id(op)]):
                 init = op.args[i + 2]

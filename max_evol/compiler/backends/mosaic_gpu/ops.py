@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from max_evol.compiler import ir
-from max_evol.compiler.backends.mosaic_gpu.register_layout import LayoutKind
+from max_evol.compiler.backends.mosaic_gpu.adjacency import Adjacency
+from max_evol.compiler.backends.mosaic_gpu.register_layout import LayoutKind, RegisterLayout
 from max_evol.compiler.backends.mosaic_gpu.smem import SmemBuffer
 from max_evol.compiler.ir import Op, TypeChecker, Value
 from max_evol.compiler.ir.static import Expr
@@ -18,9 +19,13 @@ class UsesSmem(Op):
 
 @dataclass(eq=False, kw_only=True)
 class TileCopy(ir.RefAccess, UsesSmem):
-    """A copy by TMA from global into shared memory."""
+    """A copy from global into shared memory, by TMA.
+
+    With `rows` it is by `cp.async`, and takes each row's offset and then the rows' length.
+    """
 
     copied: Expr | None = None  # how much of a row's buffer it fills, if not all
+    rows: Adjacency | None = None
 
     @property
     def extents(self) -> list[Expr]:
@@ -73,6 +78,40 @@ class TileOut(TileStore, UsesSmem):
     NAME = "tile_out"
     extents: list[Expr] = field(repr=False)
     phase: Expr = 0  # the static part of a row's start
+
+
+@dataclass(eq=False, kw_only=True)
+class _ByLane(ir.RefAccess):
+    """An access at a tile of offsets into a flat array. A negative one masks its lane."""
+
+    runs: Adjacency | None
+    layout: LayoutKind = "matrix"
+
+    def hold_as(self, layout: RegisterLayout) -> None:
+        self.layout = layout.kind
+        if layout.kind == "row" or (self.runs and self.runs.axis != layout.axes[-1]):
+            self.runs = None  # a thread holds no neighbours
+
+
+@dataclass(eq=False, kw_only=True)
+class TileGather(_ByLane, ir.Read):
+    NAME = "gather_tile"
+
+
+@dataclass(eq=False, kw_only=True)
+class TileScatter(_ByLane, ir.Write):
+    NAME = "scatter_tile"
+
+
+@dataclass(eq=False, kw_only=True)
+class InitBarriers(UsesSmem):
+    """Make a buffer into the barriers that copies by `cp.async` arrive at."""
+
+    NAME = "init_barriers"
+    arrivals: int
+
+    def check(self, types: TypeChecker) -> None:
+        types.count([*self.args, *self.results], 0)
 
 
 class Slot(UsesSmem):

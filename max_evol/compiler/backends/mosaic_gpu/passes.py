@@ -11,10 +11,13 @@ from max_evol.compiler.backends.mosaic_gpu.async_products import (
     split_products,
 )
 from max_evol.compiler.backends.mosaic_gpu.block_mapping import map_programs_to_blocks
+from max_evol.compiler.backends.mosaic_gpu.early_loads import hoist_small_loads
+from max_evol.compiler.backends.mosaic_gpu.flat_refs import choose_flat_refs, flatten_refs
 from max_evol.compiler.backends.mosaic_gpu.hazards import order_accesses
 from max_evol.compiler.backends.mosaic_gpu.overlap import overlap_products
 from max_evol.compiler.backends.mosaic_gpu.pipeline import (
     drop_unused_buffers,
+    init_row_barriers,
     mark_conditional_buffers,
     pipeline_loads,
 )
@@ -66,12 +69,14 @@ def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKerne
     kernel = run(GpuKernel, launch, options)
     body = kernel.body
     run(turn_small_arrays, kernel)
+    run(choose_flat_refs, kernel)
     run(name_tile_starts, kernel)
     run(mark_nan_propagation, kernel)
     if not kernel.has_matrices:
         run(choose_vector_lengths, kernel)
     run(refuse_missing_operations, kernel)
     run(order_accesses, kernel)
+    run(flatten_refs, kernel)
     run(choose_strategies, kernel, STRATEGIES)
     run(lower_accesses, kernel, lower_other)
     if options.skip_masks:
@@ -86,6 +91,7 @@ def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKerne
     run(share_subexpressions, body)
     run(remove_dead_code, body)
 
+    run(hoist_small_loads, kernel)
     run(mark_conditional_buffers, kernel)
     run(mark_accumulating_loops, kernel)
     if options.async_products:
@@ -104,6 +110,7 @@ def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKerne
     run(drain_stores, kernel)
     if options.warpgroups > 1:
         run(branch_on_role, kernel, producer)
+    run(init_row_barriers, kernel)
     run(fold_constants, body)
     run(remove_dead_code, body)
     run(drop_unused_buffers, kernel)

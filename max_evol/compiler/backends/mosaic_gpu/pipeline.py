@@ -12,6 +12,7 @@ from max_evol.compiler.backends.mosaic_gpu.ops import (
     CommitSmem,
     CopyIn,
     Fetch,
+    InitBarriers,
     Slot,
     TileIn,
     UsesSmem,
@@ -19,10 +20,14 @@ from max_evol.compiler.backends.mosaic_gpu.ops import (
     WgmmaWait,
     Window,
 )
+from max_evol.compiler.backends.mosaic_gpu.smem import SmemBuffer
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.ir import Block, Op, Value
 from max_evol.compiler.ir.static import Expr, call
 from max_evol.compiler.passes.redundant_loads import scalar_slice
+
+_ROW_SLOTS = 8  # the barriers that `_init_barriers` makes
+_ROW_BARRIER_WORDS = 128  # for those, and a byte for each thread
 
 
 @dataclass(eq=False)
@@ -61,7 +66,7 @@ class Ring:
             kernel.require(
                 call("ge", stages, 2), "a wgmma in flight holds one stage", self.last.line
             )
-        return stages
+        return _at_most_passes(kernel, stages)
 
     def can_follow(self, other: "Ring") -> bool:
         """Whether it can take over the slots of an earlier ring, which has ended by then."""
@@ -70,10 +75,19 @@ class Ring:
         if any(block is other.block for _, block in self.around):
             return False
         return all(
-            (mine.ref, mine.copied) == (theirs.ref, theirs.copied)
+            (mine.ref, mine.copied, not mine.rows) == (theirs.ref, theirs.copied, not theirs.rows)
             and mine.buffer.is_like(theirs.buffer)
             for mine, theirs in zip(self.loads, other.loads, strict=True)
         )
+
+
+def _at_most_passes(kernel: GpuKernel, stages: Expr) -> Expr:
+    """Cut the slots of a kernel's only loop to its passes, which leaves room for other blocks."""
+    (loop, *others), defs = ir.find(kernel.body, ir.Loop), ir.defining_ops(kernel.body)
+    passes = ir.constant_of(loop.high, defs)
+    if others or passes is None or ir.constant_of(loop.low, defs) != 0:
+        return stages
+    return kernel.named_static("SLOTS", call("max", call("min", stages, passes), 1))
 
 
 def find_rings(block: Block, around: list[tuple[Op, Block]]) -> list[Ring]:
@@ -87,7 +101,8 @@ def find_rings(block: Block, around: list[tuple[Op, Block]]) -> list[Ring]:
         ]
         # What the kernel overwrites must have arrived before any later store.
         first, last = load if load.mutable else users[0], users[-1]
-        ring = rings.setdefault((first, last, load.in_flight), Ring(block, around, first, last))
+        key = first, last, load.in_flight, not load.rows
+        ring = rings.setdefault(key, Ring(block, around, first, last))
         ring.loads.append(load)
         ring.in_registers |= any(op.args[0] in views for op in ir.find(block, Fetch))
     nested = (find_rings(inner, [*around, (op, inner)]) for op in block.ops for inner in op.blocks)
@@ -121,12 +136,24 @@ def _take_over(ring: Ring, first: Ring) -> None:
 def _allocate(kernel: GpuKernel, ring: Ring) -> None:
     stem = "_".join(load.buffer.name.removesuffix("_smem") for load in ring.loads)
     ring.ready = kernel.name(f"{stem}_ready")
-    kernel.barriers[ring.ready] = len(ring.loads), ring.slots or 1
+    if ring.loads[0].rows:
+        kernel.buffers.append(SmemBuffer(ring.ready, "int32", [_ROW_BARRIER_WORDS]))
+        kernel.row_barriers[ring.ready] = kernel.buffers[-1], len(ring.loads)
+        few = call("le", ring.slots or 1, _ROW_SLOTS)
+        kernel.require(few, "rows are copied in eight stages at most", ring.first.line)
+    else:
+        kernel.barriers[ring.ready] = len(ring.loads), ring.slots or 1
     if ring.loops and kernel.options.warpgroups > 1:
         ring.free = kernel.name(f"{stem}_free")
         kernel.barriers[ring.free] = kernel.options.computing, ring.slots or 1
     for load in ring.loads:
         load.buffer.copies = [ring.slots] if ring.slots else []
+
+
+def init_row_barriers(kernel: GpuKernel) -> None:
+    """Begin the kernel, for every warpgroup, by making the barriers of its copies by rows."""
+    made = kernel.row_barriers.values()
+    kernel.body.ops[:0] = [InitBarriers(buffer=buffer, arrivals=n) for buffer, n in made]
 
 
 def mark_conditional_buffers(kernel: GpuKernel) -> None:
@@ -160,6 +187,7 @@ def copy_of(load: TileIn, ring: Ring, starts: list[Value], slot: list[Value]) ->
         index=load.index,
         buffer=load.buffer,
         copied=load.copied,
+        rows=load.rows,
         barrier=ring.ready,
     )
 
@@ -180,7 +208,7 @@ def pipeline_loads(kernel: GpuKernel) -> None:
     """
     rings = find_rings(kernel.body, [])
     for ring in rings:
-        needed = scalar_slice(ring.block, [arg for load in ring.loads for arg in load.args])
+        needed = _places(ring.block, ring.loads)
         used = {value for op in (*(needed or ()), *ring.loads) for value in ir.inputs(op)}
         if needed is None or any(load.in_turn for load in ring.loads):
             continue
@@ -194,11 +222,16 @@ def pipeline_loads(kernel: GpuKernel) -> None:
             _on_demand(ring)
 
 
+def _places(block: Block, loads: list[TileIn]) -> list[Op] | None:
+    """Return the operations that work out where some copies are from, if they can run early."""
+    return scalar_slice(block, [arg for load in loads for arg in load.args], vectors=True)
+
+
 def _on_demand(ring: Ring) -> None:
     """Issue each copy at the top of its block, if its place can be worked out there."""
     block = ring.block
     for load in ring.loads:
-        copy, needed = copy_of(load, ring, load.args, []), scalar_slice(block, load.args)
+        copy, needed = copy_of(load, ring, load.args, []), _places(block, [load])
         if needed is None or load.mutable:
             ir.insert(block, load, [copy])
             continue
@@ -221,7 +254,7 @@ def _ahead(kernel: GpuKernel, ring: Ring) -> None:
     builder, block, loop, slots = kernel.builder, ring.block, ring.loop, ring.slots
     assert loop and slots
     (low, high), index = loop.args[:2], block.params[0]
-    needed = scalar_slice(block, [arg for load in ring.loads for arg in load.args]) or []
+    needed = _places(block, ring.loads) or []
 
     def slot_of(step: Value) -> Value:
         return builder.binary("rem", builder.binary("sub", step, low), slots, name_hint="slot")

@@ -83,6 +83,8 @@ class GpuKernel(KernelLowering):
         self.multiples: dict[Ref, list[Expr]] = {ref: [1] * len(ref.shape) for ref in self.refs}
         # The host moves one dimension of these last: each ref as it was, and that dimension.
         self.turned: dict[Ref, tuple[Ref, int]] = {}
+        self.flat: dict[Ref, str] = {}  # those that TMA cannot serve, and why not
+        self.row_barriers: dict[str, tuple[SmemBuffer, int]] = {}  # for cp.async, with arrivals
         self.mapping = ProgramMapping()
         self.is_interpretable = True
         self._taken = {*self.indexing.bindings.names}

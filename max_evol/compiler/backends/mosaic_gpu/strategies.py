@@ -1,10 +1,13 @@
-"""How Mosaic GPU reaches memory: one element directly, or a whole tile by TMA."""
+"""How a kernel of whole tiles reaches memory: by TMA, by `cp.async`, or from each thread."""
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.poly import Poly
+from max_evol.compiler.backends.mosaic_gpu.alignment import starts_anywhere
+from max_evol.compiler.backends.mosaic_gpu.gathers import lanes_obstacle, lower_lanes
+from max_evol.compiler.backends.mosaic_gpu.row_copies import load_rows, rows_obstacle
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.backends.mosaic_gpu.tma_loads import load_element, load_tile, select
-from max_evol.compiler.backends.mosaic_gpu.tma_stores import store_element, store_tile
+from max_evol.compiler.backends.mosaic_gpu.tma_stores import split_mask, store_element, store_tile
 from max_evol.compiler.ir import Op, dtypes
 from max_evol.compiler.memory.access_patterns import Pattern
 from max_evol.compiler.memory.refs import Access
@@ -20,8 +23,10 @@ def _element_obstacle(kernel: GpuKernel, access: Access) -> str | None:
     return _ONLY_SUMS if isinstance(access.op, ir.Atomic) else None
 
 
-def _tma_obstacle(kernel: GpuKernel, access: Access) -> str | None:
+def tma_obstacle(kernel: GpuKernel, access: Access) -> str | None:
     op, ref, atoms = access.op, access.ref, kernel.indexing.atoms
+    if ref in kernel.flat:
+        return kernel.flat[ref]
     slices = [dim for dim in access.dims if dim.lanes]
     if isinstance(op, ir.Atomic):
         only_adds = (
@@ -39,7 +44,16 @@ def _tma_obstacle(kernel: GpuKernel, access: Access) -> str | None:
         loaded = [Poly.atom(atom) for atom in dim.start.atoms if atoms[atom].loaded]
         if not atoms.prover.holds(dim.start, [*kernel.indexing.facts(op), *loaded]):
             return f"a tile of `{ref.name}` may start before its row does"
+    if starts_anywhere(kernel, access):
+        return f"a tile of `{ref.name}` may start off the 8 rows and 16 bytes that copies align to"
+    is_masked = isinstance(op, ir.Store) and op.mask and kernel.indexing.axes(op.mask)
+    if is_masked and split_mask(kernel, access) is None:
+        return f"the store to `{ref.name}` is masked by more than the array's edges"
     return None
+
+
+def _lanes_obstacle(kernel: GpuKernel, access: Access) -> str | None:
+    return (lanes_obstacle if access.ref in kernel.flat else tma_obstacle)(kernel, access)
 
 
 def _lower_element(kernel: GpuKernel, access: Access) -> None:
@@ -52,7 +66,9 @@ def _lower_tma(kernel: GpuKernel, access: Access) -> None:
 
 STRATEGIES = (
     Strategy("direct access", _element_obstacle, _lower_element),
-    Strategy("TMA through shared memory", _tma_obstacle, _lower_tma),
+    Strategy("TMA through shared memory", tma_obstacle, _lower_tma),
+    Strategy("cp.async by rows, through shared memory", rows_obstacle, load_rows),
+    Strategy("straight to registers, lane by lane", _lanes_obstacle, lower_lanes),
 )
 
 

@@ -46,7 +46,7 @@ def load_tile(kernel: GpuKernel, access: Access) -> None:
         masked = bool(edges.beyond(kernel, access))
     elif op.mask:
         masked = not all(p is not None and holds(p, facts) for p in indexing.conditions[op.mask])
-    _finish(kernel, op, builder.move_axes(tile, range(-len(axes), 0), axes), masked)
+    finish_load(kernel, op, builder.move_axes(tile, range(-len(axes), 0), axes), masked)
 
 
 def _copied_length(kernel: GpuKernel, access: Access, length: Expr) -> Expr | None:
@@ -65,7 +65,7 @@ def load_element(kernel: GpuKernel, access: Access) -> None:
     builder, axes, op = kernel.builder, kernel.indexing.axes, access.op
     read, dtype = ir.Read(edges.starts(kernel, access), **edges.place(access)), op.result.dtype
     if op.mask is None:
-        _finish(kernel, op, builder.add(read, dtype), False)
+        finish_load(kernel, op, builder.add(read, dtype), False)
         return
     if axes(op.mask) or axes(op.args[2]):
         raise RefusedError("one element is loaded under a mask that varies", op.line)
@@ -73,10 +73,10 @@ def load_element(kernel: GpuKernel, access: Access) -> None:
     with builder.inside(then.ops):
         then.yields = [builder.add(read, dtype)]
     builder.append(ir.If([op.mask], [value], blocks=[then, Block(yields=op.args[2:])]))
-    _finish(kernel, op, value, False)
+    finish_load(kernel, op, value, False)
 
 
-def _finish(kernel: GpuKernel, op: ir.FlatAccess, value: Value, masked: bool) -> None:
+def finish_load(kernel: GpuKernel, op: ir.FlatAccess, value: Value, masked: bool) -> None:
     if value.shape != op.result.shape:
         value = kernel.builder.broadcast(value, op.result.shape)
     if masked:

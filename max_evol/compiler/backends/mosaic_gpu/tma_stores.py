@@ -33,8 +33,14 @@ def store_tile(kernel: GpuKernel, access: Access) -> None:
     )
     test = None if adds else op.mask
     if test and kernel.indexing.axes(test):
-        scalar = _split_mask(kernel, access, store)
+        scalar, end = split_mask(kernel, access) or ([], None)
         test = kernel.builder.test(scalar) if scalar else None
+        if end:
+            store.limit = kernel.builder.expr(end)
+            step = COPY_BYTES // dtypes.size(access.ref.arg.dtype)
+            kernel.require_multiple(
+                store.limit, step, "a copy ends on 16 bytes", checked_by_port=True
+            )
     with _guarded(kernel, test):
         kernel.builder.append(store)
 
@@ -68,20 +74,19 @@ def _addend(builder: IRBuilder, op: ir.Atomic) -> Value:
     return builder.select(op.mask, op.stored, nothing, op.offset.shape)
 
 
-def _split_mask(kernel: GpuKernel, access: Access, store: TileStore) -> list[Poly]:
-    """Return a mask's parts that hold for a whole tile or none of it, and set a row's limit."""
-    last, scalar, atoms, ref = access.dims[-1], [], kernel.indexing.atoms, access.ref
+def split_mask(kernel: GpuKernel, access: Access) -> tuple[list[Poly], Poly | None] | None:
+    """Return a mask's parts that hold for a whole tile or none of it, and where it ends a row.
+
+    It is None if the mask says more than that.
+    """
+    last, scalar, atoms, end = access.dims[-1], [], kernel.indexing.atoms, None
     is_row = sum(bool(dim.lanes) for dim in access.dims) == 1
     for part in edges.beyond(kernel, access):
         limit = None if part is None else part + last.start + last.lanes + 1
         if part is not None and not any(map(atoms.is_tile, part.atoms)):
             scalar.append(part)
-        elif limit and is_row and not store.limit and all(map(atoms.is_static, limit.atoms)):
-            store.limit, step = kernel.builder.expr(limit), COPY_BYTES // dtypes.size(ref.arg.dtype)
-            kernel.require_multiple(
-                store.limit, step, "a copy ends on 16 bytes", checked_by_port=True
-            )
+        elif limit and is_row and not end and all(map(atoms.is_static, limit.atoms)):
+            end = limit
         else:
-            message = f"the store to `{ref.name}` is masked by more than the array's edges"
-            raise RefusedError(message, access.op.line)
-    return scalar
+            return None
+    return scalar, end

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from max_evol.compiler import ir
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.ir import static
 from max_evol.compiler.memory.access_patterns import classify
@@ -13,9 +14,12 @@ _SMALL = 16  # times smaller than the largest array, so that the host's transpos
 def turn_small_arrays(kernel: GpuKernel) -> None:
     """Have the host move that dimension last, as for a row's statistics beside its heads.
 
-    store lse[%b, %t:+BT, %h]    ->    store lse[%b, %h, %t:+BT]
+        load lse[%b, %t:+BT, %h]    ->    load lse[%b, %h, %t:+BT]
+
+    Beside products that pays only for what a loop loads, since copies run ahead of their pass.
     """
-    example = kernel.indexing.bindings.examples[-1]
+    example, has_products = kernel.indexing.bindings.examples[-1], ir.find(kernel.body, ir.Dot)
+    looped = {op for _, loop in ir.loops(kernel.body) for op in ir.find(loop, ir.Load)}
 
     def size(ref: Ref) -> float:
         return static.evaluate(static.product(ref.arg.buffer_shape), example)
@@ -26,7 +30,8 @@ def turn_small_arrays(kernel: GpuKernel) -> None:
         if others or d in (-1, len(ref.shape) - 1) or ref.shape[d] is None:
             continue
         is_small = size(ref) * _SMALL <= max(map(size, kernel.refs))
-        if is_small and all(access.is_box for access in ref.accesses):
+        pays = not has_products or any(access.op in looped for access in ref.accesses)
+        if is_small and pays and all(access.is_box for access in ref.accesses):
             kernel.turned[ref] = replace(ref, shape=[*ref.shape]), d
             ref.shape.append(ref.shape.pop(d))
             for access in ref.accesses:

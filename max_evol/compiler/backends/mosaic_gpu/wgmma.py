@@ -48,7 +48,7 @@ def is_zero(value: Value, defs: dict[Value, Op]) -> bool:
 def dot(assigner: LayoutAssigner, op: ir.Dot, layout: RegisterLayout) -> Value:
     """Build a product. A transposed one is the product of the transposes, in the other order."""
     a, b = op.args[:2]
-    if len(a.shape) != 2 or a.dtype == "float64" or (a.dtype, op.precision) == ("float32", "full"):
+    if len(a.shape) != 2 or (a.dtype in ("float32", "float64") and op.precision != "tf32"):
         raise RefusedError("wgmma multiplies matrices of 16-bit floats, tf32, fp8 or int8", op.line)
     (left, inner), (right, other) = (a, -1), (b, -2)
     if layout.axes == (-1, -2):
@@ -83,7 +83,6 @@ def _operand(
     assigner: LayoutAssigner, user: Op, value: Value, layout: RegisterLayout, is_left: bool
 ) -> tuple[Value, SmemBuffer | None, bool]:
     """Return the operand, its buffer unless it is in registers, and whether that is transposed."""
-    builder = assigner.builder
     while (op := assigner.defs.get(value)) and len(moves := assigner.axes.moves(op) or {}) == 2:
         value, layout = op.args[0], layout.through({new: old for old, new in moves.items()}.get)
     turned = layout.axes != assigner.axes(value)
@@ -98,16 +97,26 @@ def _operand(
     # ptxas 13.0 overwrites a left operand that a loop keeps in registers. So it is staged, once.
     axes = assigner.axes(value)[:: -1 if misfit else 1]
     whole = layout if own_rows else assigner.entire(value, axes, "matrix")
-    buffer = assigner.kernel.buffer(
-        builder.names.get(value.id, "operand"), value.dtype, [*whole.sizes]
-    )
-    own = assigner.own_copy(buffer)
-    with assigner.beside(op if op and not op.blocks else None):
-        stage = Stage([assigner.full(value, whole), *own], buffer=buffer)
-        staged = builder.add(stage, value.dtype, whole.sizes)
-    builder.named(staged, f"{buffer.name.removesuffix('_smem')}_shared")
+    staged, buffer = assigner.staged.get((value, whole)) or _stage(assigner, value, whole)
     read = replace(layout, split=False) if own_rows else layout
     return _view(assigner, staged, buffer, read, turned), buffer, turned
+
+
+def _stage(
+    assigner: LayoutAssigner, value: Value, layout: RegisterLayout
+) -> tuple[Value, SmemBuffer]:
+    """Put a tile in shared memory. Where that is beside what makes it, all its users share it."""
+    builder, op = assigner.builder, assigner.defs.get(value)
+    name = builder.names.get(value.id, "operand")
+    buffer = assigner.kernel.buffer(name, value.dtype, [*layout.sizes])
+    own, maker = assigner.own_copy(buffer), op if op and not op.blocks else None
+    with assigner.beside(maker):
+        stage = Stage([assigner.full(value, layout), *own], buffer=buffer)
+        staged = builder.add(stage, value.dtype, layout.sizes)
+    builder.named(staged, f"{buffer.name.removesuffix('_smem')}_shared")
+    if maker:
+        assigner.staged[value, layout] = staged, buffer
+    return staged, buffer
 
 
 def window(assigner: LayoutAssigner, op: TileIn, layout: RegisterLayout) -> Value:

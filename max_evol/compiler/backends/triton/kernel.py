@@ -161,7 +161,7 @@ def _assembly(p: _Printer, op: Op, ptx: ir.Ptx) -> Code:
 
 def _dot(p: _Printer, op: ir.Dot) -> Code:
     a, b = map(p.text, op.args)
-    exact = op.args[0].dtype == "float32" and op.precision == "full"
+    exact = op.args[0].dtype == "float32" and op.precision != "tf32"
     if len(op.result.shape) == 2:
         return call("plgpu.dot", a, b, allow_tf32=False if exact else None)
     dot = "functools.partial(plgpu.dot, allow_tf32=False)" if exact else "plgpu.dot"

@@ -42,8 +42,12 @@ def _padded(array: jax.Array, multiples: tuple) -> jax.Array:
 
 def _swizzled(shape: tuple, dtype: Any, width: int) -> Any:
     """Shared memory in the layout that the tensor cores read, in tiles `width` elements wide."""
-    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, width)), swizzle))
+    return plgpu.SMEM(shape, dtype, transforms=_swizzle(dtype, width))
+
+
+def _swizzle(dtype: Any, width: int) -> tuple:
+    size = jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * size)
 
 
 def _traced(start: int) -> jax.Array:

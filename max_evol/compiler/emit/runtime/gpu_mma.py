@@ -154,7 +154,7 @@ def _emit_product(out: _Layout, acc: _Tile, a: _Tile, b: _Tile, *buffers: Any, *
     panels = right.width >= 32 and (not right.across or own * size >= right.width)
     on_hopper = _has_wgmma(out) and m >= 64 and own <= 256 and panels
     sums = dict(zip(out.slots, acc.values, strict=True))
-    (_by_wgmma if on_hopper else _by_mma)(sums, out, left, right, depth, kind)
+    (_by_wgmma if on_hopper and kind != "tf32x3" else _by_mma)(sums, out, left, right, depth, kind)
     return [sums[slot] for slot in out.slots]
 
 
@@ -176,13 +176,29 @@ def _ldmatrix(x: _Matrix, steps: list, warps: list, starts: list) -> dict:
     return {line: words for (line, _), words in zip(starts, loaded, strict=True)}
 
 
+def _parts(words: list) -> tuple[list, list]:
+    """Registers of float32 as their nearest tf32, and what that leaves."""
+    ptx = "cvt.rna.tf32.f32 $0, $2; sub.f32 $1, $2, $0;"
+    pairs = [mgpu_utils.inline_ptx(ptx, word, result_types=[word.type] * 2) for word in words]
+    return [high for high, _ in pairs], [low for _, low in pairs]
+
+
 def _by_mma(sums: dict, out: _Layout, a: Any, b: _Matrix, depth: int, kind: str) -> None:
     n, step, total = out.shape[1], 32 // b.size, "s32" if kind == "s8" else "f32"
     rows = sorted({slot // n & -16 for slot in out.slots})
     columns = sorted({slot % n & -8 for slot in out.slots})
     down, across = ([f(bit, n) for bit in out.threads[5:]] for f in (int.__floordiv__, int.__mod__))
-    ptx = f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{kind}.{kind}.{total}"
+    ptx = f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{kind[:4]}.{kind[:4]}.{total}"
     ptx += f" {_operands(0, 4)}, {_operands(4, 4)}, {_operands(8, 2)}, {_operands(10, 4)};"
+    zero = mgpu_utils.c(0, sums[0].type)
+    small = dict.fromkeys(sums, zero) if kind == "tf32x3" else {}
+
+    def add(to: dict, x: list, y: list, i: int, j: int) -> None:
+        slots = [(i + row) * n + j + column for row in (0, 8) for column in (0, 1)]
+        args = *x, *y[j // 8 % 2 * 2 :][:2], *(to[slot] for slot in slots)
+        new = mgpu_utils.inline_ptx(ptx, *args, result_types=[zero.type] * 4, convergent=True)
+        to.update(zip(slots, new, strict=True))
+
     for k in range(0, depth, step):
         if isinstance(a, _Tile):
             left = {i: _fragment(a, i, k) for i in rows}
@@ -190,11 +206,15 @@ def _by_mma(sums: dict, out: _Layout, a: Any, b: _Matrix, depth: int, kind: str)
             left = _ldmatrix(a, [(8, 0), (0, step // 2)], down, [(i, k) for i in rows])
         right = _ldmatrix(b, [(0, step // 2), (8 % n, 0)], across, [(j, k) for j in columns[::2]])
         for i, j in ((i, j) for i in rows for j in columns):
-            slots = [(i + row) * n + j + column for row in (0, 8) for column in (0, 1)]
-            old, half = [sums[slot] for slot in slots], j // 8 % 2 * 2
-            args, types = (*left[i], *right[j & -16][half : half + 2], *old), [old[0].type] * 4
-            new = mgpu_utils.inline_ptx(ptx, *args, result_types=types, convergent=True)
-            sums.update(zip(slots, new, strict=True))
+            x, y = left[i], right[j & -16]
+            if small:
+                (x, x_rest), (y, y_rest) = _parts(x), _parts(y)
+                add(small, x_rest, y, i, j)
+                add(small, x, y_rest, i, j)
+            add(sums, x, y, i, j)
+    for slot, rest in small.items():  # an infinity leaves NaN, and the large product has it all
+        is_number = mlir_arith.cmpf(mlir_arith.CmpFPredicate.ORD, rest, rest)
+        sums[slot] = mlir_arith.addf(sums[slot], mlir_arith.select(is_number, rest, zero))
 
 
 def _descriptor(x: _Matrix, groups: list, line: int, k: int) -> Any:

@@ -47,9 +47,17 @@ def _wait(pending: int) -> None:
 
 
 def _matmul(
-    a: Any, b: Any, acc: jax.Array, transposed: tuple = (False, False), exact: bool = False
+    a: Any,
+    b: Any,
+    acc: jax.Array,
+    transposed: tuple = (False, False),
+    exact: bool = False,
+    split: bool = False,
 ) -> jax.Array:
-    """`tl.dot`, of tiles or slots `(buffer, number)`. With `exact`, float32 is not cut to tf32."""
+    """`tl.dot`, of tiles or slots `(buffer, number)`.
+
+    float32 is cut to tf32, unless the product is `exact`, or `split` into three of tf32.
+    """
     staged, shape = tuple(isinstance(x, tuple) for x in (a, b)), acc.shape[1:]
     if not (block := _BLOCK.get()):
         a, b = ((x[0][x[1]] if slot else x[0]) for x, slot in zip((a, b), staged, strict=True))
@@ -59,7 +67,7 @@ def _matmul(
     kinds = {
         "float16": "f16",
         "bfloat16": "bf16",
-        "float32": None if exact else "tf32",
+        "float32": None if exact else "tf32x3" if split else "tf32",
         "int8": "s8",
     }
     in_registers = not (staged[0] or transposed[0]) and dtype.itemsize == 2

@@ -28,7 +28,9 @@ def _dot(
     b.broadcast_shapes(input.shape[-1:], other.shape[-2:-1])
     dtype = {"int8": "int32", "float64": "float64"}.get(input.dtype, "float32")
     tf32 = input_precision == "tf32" or (input_precision is None and allow_tf32 is not False)
-    op = ir.Dot([input, other], precision="tf32" if tf32 and input.dtype == "float32" else "full")
+    op = ir.Dot([input, other], precision="full")
+    if input.dtype == "float32" and (tf32 or input_precision in ("tf32x3", "bf16x3")):
+        op.precision = "tf32" if tf32 else "split"
     shape = (*input.shape[:-1], other.shape[-1])
     result: Operand = b.add(op, dtype, shape)
     if input.dtype not in ("int8", "bfloat16", "float32", "float64"):

@@ -12,6 +12,7 @@ from max_evol.tools.verify.simulator.block import ThreadBlock
 from max_evol.tools.verify.simulator.evaluate import HazardError, SimulatedCall
 from max_evol.tools.verify.simulator.host import HostRef
 from max_evol.tools.verify.simulator.lanes.block import LaneBlock, inline_code
+from max_evol.tools.verify.simulator.lanes.trust import is_tile_helper
 from max_evol.tools.verify.simulator.memory import GlobalBuffer, Grid, poison
 from max_evol.tools.verify.simulator.warpgroup import BlockProgram, SimulatedRef, Warpgroup
 
@@ -19,7 +20,8 @@ from max_evol.tools.verify.simulator.warpgroup import BlockProgram, SimulatedRef
 def launch(eqn: Any, operands: Sequence[Any], run: SimulatedCall) -> list[np.ndarray]:
     """Run each block of a Mosaic GPU kernel in turn, and return the outputs."""
     (mesh,), (kernel,) = eqn.params["meshes"], eqn.params["jaxprs"]
-    by_lane = LaneBlock(mesh, kernel, run) if inline_code(kernel) else None
+    by_tile = all(is_tile_helper(each.params["mgpu_fn"]) for each in inline_code(kernel))
+    by_lane = None if by_tile else LaneBlock(mesh, kernel, run)
     grid = Grid((*mesh.grid, *mesh.cluster, *(by_lane.programs if by_lane else ())))
     aliases = {out: source for source, out in eqn.params["input_output_aliases"].items()}
     names = walk.ref_names(kernel, len(operands), len(eqn.outvars))

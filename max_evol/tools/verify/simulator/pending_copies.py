@@ -12,6 +12,8 @@ from max_evol.tools.verify.simulator.memory import GlobalBuffer
 
 type _Verb = Literal["reads", "writes", "updates"]
 
+THREADS = "threads"  # the agent of stores by lane. No wait orders those
+
 
 @dataclass(frozen=True)
 class _PendingCopy:
@@ -48,6 +50,11 @@ class PendingCopies:
                 continue
             near = copy.offsets[0] <= high and low <= copy.offsets[-1]
             if near and np.isin(offsets, copy.offsets).any():
+                if copy.agent == THREADS:
+                    message = (
+                        f"a program {verb} {buffer}, which its `_store_lanes` may still be writing"
+                    )
+                    raise HazardError("race", message)
                 message = (
                     f"a program {verb} {buffer}, which its own copy to GMEM may still be writing"
                 )

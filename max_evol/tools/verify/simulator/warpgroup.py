@@ -1,5 +1,6 @@
 """What one warpgroup of a Mosaic GPU kernel can do."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,8 @@ from max_evol.tools.verify.simulator.block import (
 )
 from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator, SimulatedCall
 from max_evol.tools.verify.simulator.memory import ATOMICS, GlobalBuffer, poison
-from max_evol.tools.verify.simulator.pending_copies import PendingCopies
+from max_evol.tools.verify.simulator.pending_copies import THREADS, PendingCopies
+from max_evol.tools.verify.simulator.tile_helpers import run_inline
 from max_evol.tools.verify.simulator.views import OUTSIDE, RefView
 
 _NO_EFFECT = "set_max_registers async_prefetch print_layout delay griddepcontrol_wait"
@@ -41,7 +43,10 @@ class SimulatedRef:
     def at(self, tree: Any, leaves: Iterator[Any]) -> "SimulatedRef":
         """Apply the transforms in `tree`, taking their operands from `leaves`."""
         taken = [next(leaves) for _ in range(tree.num_leaves)] if tree else []
-        return SimulatedRef(self.memory, self.view.through(tree.unflatten(taken) if tree else ()))
+        return self.through(tree.unflatten(taken) if tree else ())
+
+    def through(self, transforms: Sequence[Any]) -> "SimulatedRef":
+        return SimulatedRef(self.memory, self.view.through(transforms))
 
     def allocated_with(self, transforms: Sequence[Any]) -> "SimulatedRef":
         return SimulatedRef(self.memory, self.view.allocated_with(transforms))
@@ -65,6 +70,7 @@ class BlockProgram:
     shared: list[SharedBuffer] = field(default_factory=list)
     pending_copies: PendingCopies = field(default_factory=PendingCopies)
     collective: dict[tuple[int, int], list[SimulatedRef]] = field(default_factory=dict)
+    row_barriers: dict[SharedBuffer, list[Any]] = field(default_factory=dict)  # of inline code
 
 
 class Warpgroup:
@@ -84,7 +90,7 @@ class Warpgroup:
             "swap": self._swap,
             "mgpu_atomic_store": self._atomic,
             "axis_index": self._axis_index,
-            "program_id": lambda eqn: self._program.ids[eqn.params["axis"]],
+            "program_id": lambda eqn: self.program.ids[eqn.params["axis"]],
             "run_scoped": self._run_scoped,
             "run_state": self._run_state,
             "copy_gmem_to_smem": self._copy_in,
@@ -98,17 +104,18 @@ class Warpgroup:
             "wgmma_wait": lambda eqn: self._drain(self._wgmmas, eqn.params["n"]),
             "wgmma_accumulator_deref": self._deref,
             "wgmma_accumulator_store": self._store_accumulator,
+            "inline_mgpu": functools.partial(run_inline, self),
         }
         self._evaluator = JaxprEvaluator(rules, run)
 
     def execute(self, program: BlockProgram, kernel: Any, refs: Sequence[SimulatedRef]) -> None:
-        self._program = program
+        self.program = program
         self.clock, self._issued = Counter({self._number: 1}), Counter()
         self._evaluator.run(kernel, refs)
 
     def _axis_index(self, eqn: Any) -> int:
-        names = list(self._program.mesh.shape)
-        return (*self._program.ids, self._number)[names.index(eqn.params["axis_name"])]
+        names = list(self.program.mesh.shape)
+        return (*self.program.ids, self._number)[names.index(eqn.params["axis_name"])]
 
     def _run_scoped(self, eqn: Any, *constants: Any) -> list[Any]:
         body = eqn.params["jaxpr"]
@@ -116,12 +123,12 @@ class Warpgroup:
         # The warpgroups meet at the same allocation, however far apart they are in time.
         self._issued[id(eqn)] += 1
         key = (id(eqn), self._issued[id(eqn)])
-        refs = self._program.collective.get(key) or [
+        refs = self.program.collective.get(key) or [
             self._allocate(aval).allocated_with(transforms)
             for aval, transforms in zip(avals, eqn.params["ref_transforms"], strict=True)
         ]
         if eqn.params["collective_axes"]:
-            self._program.collective[key] = refs
+            self.program.collective[key] = refs
         own = [
             self._allocate(a) if _in_registers(a) else r for a, r in zip(avals, refs, strict=True)
         ]
@@ -137,8 +144,8 @@ class Warpgroup:
             return SimulatedRef.to(RegisterBuffer(np.zeros(aval.shape, aval.dtype)))
         if type(aval).__name__ != "AbstractRef" or not isinstance(aval.dtype, np.dtype):
             raise HazardError("unchecked", f"the simulator cannot allocate a {aval}")
-        self._program.shared.append(SharedBuffer(poison(aval.shape, aval.dtype, self._turn)))
-        return SimulatedRef.to(self._program.shared[-1])
+        self.program.shared.append(SharedBuffer(poison(aval.shape, aval.dtype, self._turn)))
+        return SimulatedRef.to(self.program.shared[-1])
 
     def _run_state(self, eqn: Any, *initial: Any) -> list[Any]:
         if not all(eqn.params["is_initialized"]):
@@ -162,7 +169,7 @@ class Warpgroup:
         ref.memory.touch(offsets, access or self._access(writes=False), self.clock)
         return ref.memory.data[offsets]
 
-    def _write(
+    def write(
         self, ref: SimulatedRef, value: np.ndarray, access: SharedAccess | None = None
     ) -> None:
         offsets = ref.offsets("writes")
@@ -174,19 +181,23 @@ class Warpgroup:
             ref.memory.data[offsets] = value
 
     def _load(self, buffer: GlobalBuffer, offsets: np.ndarray) -> np.ndarray:
-        self._program.pending_copies.require_landed(buffer, offsets, "reads", self.clock)
+        self.program.pending_copies.require_landed(buffer, offsets, "reads", self.clock)
         return buffer.load(offsets)
 
     def _store(self, buffer: GlobalBuffer, offsets: np.ndarray, tile: np.ndarray) -> np.ndarray:
         """Write to global memory, and return the offsets that have changed."""
         changed = buffer.store(offsets, tile)
-        self._program.pending_copies.require_landed(buffer, changed, "writes", self.clock)
+        self.program.pending_copies.require_landed(buffer, changed, "writes", self.clock)
         return changed
+
+    def scatter(self, buffer: GlobalBuffer, offsets: np.ndarray, tile: np.ndarray) -> None:
+        changed = self._store(buffer, offsets, tile)
+        self.program.pending_copies.add(buffer, changed, THREADS, 1, adds=False)
 
     def _update(
         self, buffer: GlobalBuffer, offsets: np.ndarray, tile: np.ndarray, how: str
     ) -> None:
-        self._program.pending_copies.require_landed(buffer, offsets, "updates", self.clock)
+        self.program.pending_copies.require_landed(buffer, offsets, "updates", self.clock)
         buffer.update(offsets, tile, ATOMICS[how], acquires=False)
 
     def _get(self, eqn: Any, ref: SimulatedRef, *leaves: Any) -> np.ndarray:
@@ -195,12 +206,12 @@ class Warpgroup:
     def _swap(self, eqn: Any, ref: SimulatedRef, value: np.ndarray, *leaves: Any) -> np.ndarray:
         ref = ref.at(eqn.params["tree"], iter(leaves))
         old = ref.memory.data[ref.offsets("writes")]
-        self._write(ref, value)
+        self.write(ref, value)
         return old
 
     def _atomic(self, eqn: Any, *args: Any) -> None:
         whole, transforms, value = eqn.params["args_tree"].unflatten(args)
-        ref = SimulatedRef(whole.memory, whole.view.through(transforms))
+        ref = whole.through(transforms)
         if not isinstance(ref.memory, GlobalBuffer):
             raise HazardError("unchecked", "the simulator has no atomics in shared memory")
         offsets = ref.offsets("writes")
@@ -229,10 +240,10 @@ class Warpgroup:
                 tile = poison(offsets.shape, dtype, self._turn)
             tile[inside] = self._load(source.memory, offsets[inside])
             access = SharedAccess(barrier, len(barrier.phases) + 1, "a copy from GMEM", True, True)
-            self._write(target, tile, access)
+            self.write(target, tile, access)
         elif not jax_pallas.SKIPPED_COPY_ARRIVES:
             return
-        self._arrive(barrier)
+        self.arrive(barrier)
 
     def _copy_out(self, eqn: Any, source: SimulatedRef, target: SimulatedRef, *rest: Any) -> None:
         params, leaves = eqn.params, iter(rest)
@@ -257,7 +268,7 @@ class Warpgroup:
                 self._update(target.memory, changed, tile[inside], reduction)
             else:
                 raise HazardError("unchecked", f"the simulator cannot reduce by {reduction!r}")
-            self._program.pending_copies.add(
+            self.program.pending_copies.add(
                 target.memory, changed, self._landings, epoch, adds=bool(reduction)
             )
         self._issued[self._stores] += params["commit_group"]
@@ -269,13 +280,13 @@ class Warpgroup:
             self.clock[self._landings] = max(self.clock[self._landings], landed)
 
     def _commit_smem(self, _: Any) -> None:
-        for access in (access for shared in self._program.shared for access in shared.history):
+        for access in (access for shared in self.program.shared for access in shared.history):
             access.fenced |= self.clock[access.agent] >= access.epoch
 
     def _drain(self, queue: Any, left: int) -> None:
         self.clock[queue] = max(self.clock[queue], self._issued[queue] - left)
 
-    def _arrive(self, barrier: Barrier) -> None:
+    def arrive(self, barrier: Barrier) -> None:
         barrier.arrive(self.clock)
         self.clock[self._number] += 1
 
@@ -283,12 +294,14 @@ class Warpgroup:
         leaves = iter(rest)
         barrier = _barrier(barriers.at(eqn.params["transforms_treedef"], leaves))
         if next(leaves, True):
-            self._arrive(barrier)
+            self.arrive(barrier)
 
     def _barrier_wait(self, eqn: Any, barriers: SimulatedRef, *leaves: Any) -> None:
-        barrier = _barrier(barriers.at(eqn.params["transforms_treedef"], iter(leaves)))
+        self.wait(_barrier(barriers.at(eqn.params["transforms_treedef"], iter(leaves))))
+
+    def wait(self, barrier: Barrier) -> None:
         phase = barrier.awaited[self._number]
-        self._program.block.wait(self._number, lambda: len(barrier.phases) > phase)
+        self.program.block.wait(self._number, lambda: len(barrier.phases) > phase)
         if len(barrier.phases) > phase + 1:
             message = f"a barrier can complete twice before warpgroup {self._number} waits on it"
             raise HazardError("race", message)
@@ -311,7 +324,7 @@ class Warpgroup:
                 operand = self._read(operand.at(eqn.params[tree], leaves), access(writes=False))
             operands.append(values.to_tf32(operand))
         total = self._read(accumulator, access(writes=False)) + values.matmul(*operands)
-        self._write(accumulator, total, access(writes=True))
+        self.write(accumulator, total, access(writes=True))
 
     def _deref(self, eqn: Any, accumulator: SimulatedRef) -> np.ndarray:
         if eqn.params["wait_n"] is not None:
@@ -321,7 +334,7 @@ class Warpgroup:
     def _store_accumulator(
         self, _: Any, accumulator: SimulatedRef, value: np.ndarray
     ) -> np.ndarray:
-        self._write(accumulator, value)  # Mosaic only fences here, and waits for no wgmma
+        self.write(accumulator, value)  # Mosaic only fences here, and waits for no wgmma
         return value
 
 

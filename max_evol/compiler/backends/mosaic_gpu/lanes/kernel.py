@@ -1,10 +1,9 @@
 """Writes a kernel that is lowered by lane, over the helpers of `runtime/gpu_lanes.py`."""
 
 import functools
-import math
 
 from max_evol.compiler import ir
-from max_evol.compiler.backends.mosaic_gpu.kernel import invert
+from max_evol.compiler.backends.mosaic_gpu.kernel import invert, run_length
 from max_evol.compiler.backends.mosaic_gpu.lanes.ops import (
     AllReduce,
     AsyncCopy,
@@ -93,12 +92,7 @@ class _Printer(PallasPrinter):
 
 
 def _run(p: _Printer, op: LaneRead | LaneWrite | AsyncCopy) -> object:
-    if op.adjacent is None:
-        return None
-    numbers = [n for n in op.adjacent.multiples if isinstance(n, int)]
-    symbolic = [p.static(n) for n in op.adjacent.multiples if not isinstance(n, int)]
-    longest = math.gcd(p.vector, *numbers)
-    return None if longest == 1 else call("math.gcd", longest, *symbolic) if symbolic else longest
+    return run_length(p, op.adjacent, p.vector)
 
 
 def _read(p: _Printer, op: LaneRead) -> Code:
@@ -154,7 +148,8 @@ def _cumsum(p: _Printer, op: ir.Cumsum) -> Code:
 
 def _product(p: _Printer, op: LaneDot) -> Code:
     transposed = op.transposed if any(op.transposed) else None
-    return call("_matmul", *map(p.text, op.args), transposed=transposed, exact=op.exact or None)
+    precision = {"exact": op.exact or None, "split": op.split or None}
+    return call("_matmul", *map(p.text, op.args), transposed=transposed, **precision)
 
 
 def _copy(p: _Printer, op: AsyncCopy) -> Code:

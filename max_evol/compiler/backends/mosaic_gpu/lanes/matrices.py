@@ -63,7 +63,8 @@ class MatrixFramer(Framer):
         else:
             acc = builder.broadcast(builder.zero(result.dtype), result.shape)
         exact = a.dtype == "float32" and op.precision == "full"
-        builder.append(LaneDot([a, b, acc], [result], transposed=(first, second), exact=exact))
+        split, turned = op.precision == "split", (first, second)
+        builder.append(LaneDot([a, b, acc], [result], transposed=turned, exact=exact, split=split))
         self.fix([result], builder.ops)
 
     def _operand(self, dot: ir.Dot, side: int) -> tuple[Value, bool]:

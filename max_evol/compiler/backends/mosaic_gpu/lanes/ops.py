@@ -3,20 +3,9 @@
 from dataclasses import dataclass, replace
 
 from max_evol.compiler import ir
-from max_evol.compiler.ir import Op, TypeChecker, static
+from max_evol.compiler.backends.mosaic_gpu.adjacency import Adjacency
+from max_evol.compiler.ir import Op, TypeChecker
 from max_evol.compiler.ir.static import Expr
-
-
-@dataclass(frozen=True)
-class Adjacency:
-    """The tile axis along which an access's lanes are neighbours in memory."""
-
-    axis: int  # from the right
-    # Neighbours are aligned, and masked alike, in runs of any length that divides all of these.
-    multiples: tuple[Expr, ...]
-
-    def __str__(self) -> str:
-        return f"axis {self.axis}" + "".join(f" by {static.code(n)}" for n in self.multiples)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -140,6 +129,7 @@ class LaneDot(Op):
     STATEFUL = True  # it may read a buffer
     transposed: tuple[bool, bool]
     exact: bool
+    split: bool = False  # into three products of tf32
 
     def check(self, types: TypeChecker) -> None:
         a, b, acc = self.args

@@ -69,7 +69,7 @@ class BlockAccesses:
         """Return the offsets of the live lanes, once the access is known to be legal."""
         run = min(run, 16 // memory.dtype.itemsize, *offsets.shape[-1:] or [1])
         if run > 1:
-            _check_runs(memory, offsets.reshape(-1, run), mask.reshape(-1, run), verb)
+            check_runs(memory, offsets.reshape(-1, run), mask.reshape(-1, run), verb)
         at = offsets[mask].astype(np.int64)
         if at.size and (at.min() < 0 or at.max() >= memory.data.size):
             stray = at[(at < 0) | (at >= memory.data.size)][0]
@@ -89,7 +89,7 @@ class BlockAccesses:
         self._touched.append((memory, at))
 
 
-def _check_runs(memory: GlobalBuffer, offsets: np.ndarray, mask: np.ndarray, verb: str) -> None:
+def check_runs(memory: GlobalBuffer, offsets: np.ndarray, mask: np.ndarray, verb: str) -> None:
     """Raise unless each run is what its one instruction would move."""
     run, live = offsets.shape[1], offsets[mask[:, 0]]
     if (mask != mask[:, :1]).any():

@@ -17,11 +17,10 @@ from max_evol.tools.verify.simulator import values
 from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator, SimulatedCall
 from max_evol.tools.verify.simulator.lanes.accesses import SharedSlots
 from max_evol.tools.verify.simulator.lanes.helpers import Helpers
-from max_evol.tools.verify.simulator.lanes.trust import is_known
+from max_evol.tools.verify.simulator.lanes.trust import UNKNOWN_CODE, is_known
 from max_evol.tools.verify.simulator.memory import poison
 
 _ACROSS_ELEMENTS = ("reduce_", "arg", "cumsum")
-_UNKNOWN = "the simulator knows no inline code but the compiler's own helpers, unchanged"
 
 
 def inline_code(kernel: Any) -> list[Any]:
@@ -86,14 +85,14 @@ def _block_of(kernel: Any, mesh: Any) -> _Block:
     for eqn in inline_code(kernel):
         body = eqn.params["mgpu_fn"]
         if not is_known(body) or len(eqn.invars) != eqn.params["pytree_args"].num_leaves:
-            raise HazardError("unchecked", _UNKNOWN, eqn)
+            raise HazardError("unchecked", UNKNOWN_CODE, eqn)
         _, block, shape, _, _ = body.args
         whole = not any(eqn.params["pytree_ref_transforms"].unflatten([]))
         sizes = (*shape, block.warps, block.vector)
         if not whole or any(n.bit_count() != 1 for n in sizes):
             raise HazardError("unchecked", "the helpers take whole refs, and powers of two", eqn)
         if any(out.aval.shape[1:] != shape for out in eqn.outvars):
-            raise HazardError("unchecked", _UNKNOWN, eqn)
+            raise HazardError("unchecked", UNKNOWN_CODE, eqn)
         blocks.add(_Block(*block))
     launched = {max(block.warps, 4) for block in blocks}
     if launched != {4 * (mesh.num_threads or 1)} or len(blocks) > 1:

@@ -141,7 +141,8 @@ class Helpers:
                 self._pass_through([buffer], x.nbytes)
         a, b = (self.accesses.read_slot(s, int(x)) if held else x for x, s, held, _ in sides)
         a, b = (x.mT if turn else x for x, turn in zip((a, b), plan["transposed"], strict=True))
-        _expect(a.dtype == b.dtype and plan["kind"] in (None, _KINDS.get(a.dtype.name)), "one type")
+        kinds = None, _KINDS.get(a.dtype.name), "tf32x3" if a.dtype == np.float32 else None
+        _expect(a.dtype == b.dtype and plan["kind"] in kinds, "one type")
         if plan["kind"] == "tf32":
             a, b = values.to_tf32(a), values.to_tf32(b)
         return _shaped(shape, acc)[0] + values.matmul(a, b).reshape(shape).astype(acc.dtype)

@@ -8,7 +8,17 @@ from typing import Any
 
 from max_evol.compiler.emit.definitions import runtime_definitions
 
-_MODULES = "gpu_layouts", "gpu_ptx", "gpu_mma"
+UNKNOWN_CODE = "the simulator knows no inline code but the compiler's own helpers, unchanged"
+_MODULES = "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_tile_ptx"
+
+
+def is_tile_helper(body: Any) -> bool:
+    """Whether the function of an `inline_mgpu` is one of ours for kernels of whole tiles."""
+    if not isinstance(body, functools.partial) or body.args or not inspect.isfunction(body.func):
+        return False
+    name = body.func.__name__
+    is_ours = name.startswith("_issue_") and name in _ours()
+    return is_ours and body.func is body.func.__globals__.get(name) and _is_unchanged(body.func)
 
 
 def is_known(body: Any) -> bool:

@@ -2,10 +2,6 @@
 
 import pytest
 
-from max_evol.compiler import build
-from max_evol.compiler.backends.mosaic_gpu.choice import tile_obstacles
-from max_evol.failure import FailureError
-
 slow = pytest.mark.slow
 PACKED, PAGED, ROUTED = (
     f"tests/kernels/rows/{name}.py"

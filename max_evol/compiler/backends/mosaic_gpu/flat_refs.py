@@ -31,6 +31,7 @@ def flatten_refs(kernel: GpuKernel) -> None:
     """
     for ref in kernel.flat:
         kernel.turned.pop(ref, None)
+        kernel.multiples[ref] = [1]
         shape_ref(ref, kernel.indexing, "flat")
 
 

@@ -47,11 +47,11 @@ def _read(memory: GlobalBuffer, offsets: np.ndarray, run: int) -> np.ndarray:
     return tile
 
 
-def _loads(_: "Warpgroup", ref: "SimulatedRef", offsets: Any, run: int, signed: Any) -> Any:
+def _loads(_: "Warpgroup", ref: "SimulatedRef", offsets: Any, run: int, signed: Any) -> tuple:
     memory = _flat(ref)
     if signed != {"i": True, "u": False}.get(memory.dtype.kind):
         raise HazardError("unchecked", f"{memory} is loaded with another signedness")
-    return _read(memory, offsets, run)
+    return (_read(memory, offsets, run),)
 
 
 def _stores(warpgroup: "Warpgroup", ref: "SimulatedRef", offsets: Any, x: Any, run: int) -> tuple:

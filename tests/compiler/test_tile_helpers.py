@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from max_evol.compiler.emit.runtime import gpu, gpu_gathers
+from max_evol.compiler.emit.runtime import gpu, gpu_tile_helpers
 
 ON_CARD = jax.default_backend() != "cpu"
 MATRIX = plgpu.Layout.WGMMA
@@ -60,8 +60,8 @@ def test_lanes_are_loaded_and_stored_at_their_offsets(dtype, shape, layout, run)
 
     def kernel(x_ref, source_ref, target_ref, out_ref):
         at, to = (plgpu.load(r, layout=layout, optimized=False) for r in (source_ref, target_ref))
-        tile = gpu_gathers._load_lanes(x_ref, at, layout, run)
-        gpu_gathers._store_lanes(out_ref, to, tile, layout, run)
+        tile = gpu_tile_helpers._load_lanes(x_ref, at, layout, run)
+        gpu_tile_helpers._store_lanes(out_ref, to, tile, layout, run)
 
     got = launched(kernel, want, [x, source.reshape(shape), target.reshape(shape)])
     np.testing.assert_array_equal(got, want.astype(float))
@@ -90,14 +90,14 @@ def test_rows_are_copied_into_slots_that_take_turns(dtype, rows, columns, width,
     want = np.where((starts[:, :rows, None] >= 0) & (np.arange(columns) < limit), x[at], 0)
 
     def kernel(x_ref, starts_ref, out_ref, smem, barriers):
-        gpu_gathers._init_barriers(barriers, 1)
+        gpu_tile_helpers._init_barriers(barriers, 1)
 
         @pl.loop(0, 5)
         def _(n):
             own, slot = plgpu.load(starts_ref.at[n], layout=ROW, optimized=False), n % 2
             place = smem.at[slot], barriers, slot
-            gpu_gathers._copy_rows(x_ref, own, limit, *place, width=width, run=run)
-            gpu_gathers._await_rows(barriers, slot)
+            gpu_tile_helpers._copy_rows(x_ref, own, limit, *place, width=width, run=run)
+            gpu_tile_helpers._await_rows(barriers, slot)
             plgpu.copy_smem_to_gmem(smem.at[slot], out_ref.at[n])
             plgpu.wait_smem_to_gmem(0)
 

@@ -53,7 +53,7 @@ _LANE_KNOBS = "drop_fill", "num_stages", "warps", "prefetch"
 
 _RUNTIME = (
     *("gpu", "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_lanes", "gpu_moves", "gpu_functions"),
-    *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_gathers", "arithmetic", "host"),
+    *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_tile_helpers", "arithmetic", "host"),
 )
 _IMPORTS = {
     "plgpu": "from jax.experimental.pallas import mosaic_gpu as plgpu",
@@ -183,6 +183,7 @@ def _knobs(launch: Launch) -> list[Knob]:
         (chained, Knob("take_turns", "option", False, _FLAG, "pipelining")),
         (chained, Knob("overlap_products", "option", False, _FLAG, "pipelining")),
         (chained, Knob("async_products", "option", False, _FLAG, "pipelining")),
+        (chained, Knob("left_in_registers", "option", False, _FLAG, "pipelining")),
         (True, Knob("free_rounds", "option", 0, (0, 2, 4, 8), "tiling")),
         (True, Knob("programs_per_block", "option", 1, (1, 2, 4, 8, 16), "tiling")),
         (

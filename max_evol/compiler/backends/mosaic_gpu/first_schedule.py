@@ -27,6 +27,7 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
     lowered_by_tile,
     smem_bytes,
 )
+from max_evol.compiler.backends.mosaic_gpu.ops import TileGather
 from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuOptions
 from max_evol.compiler.ir import dtypes
 from max_evol.compiler.ir.program import Launch
@@ -174,6 +175,9 @@ def _fits(launch: Launch, own: KnobChanges) -> bool:
         kernel = lowered_by_tile(launch, GpuOptions.of(values, launch.prefix))
         check_requirements(kernel, values)
     except RefusedError:
+        return False
+    gathers = (op for _, loop in ir.loops(kernel.body) for op in ir.find(loop, TileGather))
+    if any(op.layout == "matrix" for op in gathers):  # nothing would load it ahead
         return False
     symbols = functools.partial(kernel.indexing.bindings.symbols, tuned=values)
     needed = max(smem_bytes(kernel, symbols(case) or {}) for case in launch.hints)

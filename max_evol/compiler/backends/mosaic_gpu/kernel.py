@@ -216,6 +216,7 @@ _RULES: dict[Opcode, LoweringRule] = {
     ops.TileGather: _by_lane("_load_lanes"),
     ops.TileScatter: _by_lane("_store_lanes"),
     ops.InitBarriers: lambda p, op: call("_init_barriers", op.buffer.name, op.arrivals),
+    ops.RefuseOldPtxas: lambda p, op: call("_refuse_old_ptxas"),
     ops.Wait: _wait,
     ops.Arrive: lambda p, op: call("plgpu.barrier_arrive", _at(p, op.barrier, op.args)),
     ops.Meet: lambda p, op: call("_meet", op.barrier),

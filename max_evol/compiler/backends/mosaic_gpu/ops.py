@@ -321,6 +321,13 @@ class SchedulingBarrier(Op):
         types.count([*self.args, *self.results], 0)
 
 
+class RefuseOldPtxas(Op):
+    NAME = "refuse_old_ptxas"
+
+    def check(self, types: TypeChecker) -> None:
+        types.count([*self.args, *self.results], 0)
+
+
 class WarpgroupId(Op):
     NAME = "warpgroup"
 

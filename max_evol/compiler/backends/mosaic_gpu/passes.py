@@ -32,7 +32,7 @@ from max_evol.compiler.backends.mosaic_gpu.warp_specialize import (
     split_off_producer,
     take_turns,
 )
-from max_evol.compiler.backends.mosaic_gpu.wgmma import fuse_accumulators
+from max_evol.compiler.backends.mosaic_gpu.wgmma import fuse_accumulators, refuse_old_ptxas
 from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.passes.accesses import choose_strategies, lower_accesses, name_tile_starts
 from max_evol.compiler.passes.annotations import mark_nan_propagation
@@ -111,6 +111,7 @@ def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKerne
     if options.warpgroups > 1:
         run(branch_on_role, kernel, producer)
     run(init_row_barriers, kernel)
+    run(refuse_old_ptxas, kernel)
     run(fold_constants, body)
     run(remove_dead_code, body)
     run(drop_unused_buffers, kernel)

@@ -25,6 +25,7 @@ class GpuOptions:
     take_turns: bool = False
     overlap_products: bool = False
     async_products: bool = False
+    left_in_registers: bool = False  # a left operand that a loop reuses
     coarsening: int = 1  # how many of the source's passes one pass of a loop makes
     skip_masks: bool = False
     fold_scales: bool = False
@@ -87,6 +88,7 @@ class GpuKernel(KernelLowering):
         self.row_barriers: dict[str, tuple[SmemBuffer, int]] = {}  # for cp.async, with arrivals
         self.mapping = ProgramMapping()
         self.is_interpretable = True
+        self.keeps_operand = False  # in registers throughout a loop
         self._taken = {*self.indexing.bindings.names}
         self.ref_names = [self.name(ref_name(ref.name, ())) for ref in self.refs]
         self.has_matrices = any(len(self.indexing.axes(v)) > 1 for v in ir.values(self.body))

@@ -4,9 +4,16 @@ from dataclasses import replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.backends.mosaic_gpu.layout_assigner import LayoutAssigner
-from max_evol.compiler.backends.mosaic_gpu.ops import Stage, TileIn, WgmmaDot, Window
+from max_evol.compiler.backends.mosaic_gpu.ops import (
+    RefuseOldPtxas,
+    Stage,
+    TileIn,
+    WgmmaDot,
+    Window,
+)
 from max_evol.compiler.backends.mosaic_gpu.register_layout import RegisterLayout
 from max_evol.compiler.backends.mosaic_gpu.smem import SmemBuffer
+from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.ir import Block, Op, Value, dtypes
 from max_evol.compiler.passes.cleanup import remove_dead_code
 from max_evol.compiler.refusals import RefusedError
@@ -34,6 +41,12 @@ def fuse_accumulators(body: Block) -> None:
                 args = dots[product].args + ([] if is_zero(other, defs) else [other])
                 block.ops[i] = replace(dots[product].on(args, op.results), line=op.line)
     remove_dead_code(body)
+
+
+def refuse_old_ptxas(kernel: GpuKernel) -> None:
+    """Keep a kernel from the ptxas that would overwrite its left operand."""
+    if kernel.keeps_operand:
+        kernel.body.ops.insert(0, RefuseOldPtxas())
 
 
 def is_zero(value: Value, defs: dict[Value, Op]) -> bool:
@@ -88,6 +101,10 @@ def _operand(
     turned = layout.axes != assigner.axes(value)
     # wgmma transposes 16-bit types alone. Others must lie along the contracted axis.
     misfit = value.dtype == "float32" and turned == is_left
+    may_stay = is_left and not turned and dtypes.BITS[value.dtype] == 16
+    if may_stay and assigner.kernel.options.left_in_registers and assigner.is_outer(value, user):
+        assigner.kernel.keeps_operand = True
+        return assigner.full(value, layout), None, False
     if isinstance(op, TileIn) and not misfit:
         return window(assigner, op, layout), op.buffer, turned
     turned ^= misfit

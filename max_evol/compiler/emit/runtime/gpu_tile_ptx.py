@@ -67,6 +67,14 @@ def _issue_stores(_: Any, ref: Any, offsets: Any, x: Any, *, run: int) -> None:
             _st("global", _address(ref, at[i]), _at_least(at[i], 0), lanes[i : i + run])
 
 
+def _issue_new_ptx(_: Any) -> None:
+    """An instruction of PTX 9.1 that never runs. ptxas 13.0 and older refuse it."""
+    never = (
+        "{ .reg .pred on; .reg .b32 r; setp.ne.b32 on, 0, 0; @on ld.volatile.local.b32 r, [0]; }"
+    )
+    mgpu_utils.inline_ptx(never)
+
+
 def _issue_barriers(_: Any, barriers: Any, *, arrivals: int) -> None:
     """Lay out eight mbarriers, and after them a byte for each thread with the phases it awaits."""
     thread = mgpu_utils.thread_idx()

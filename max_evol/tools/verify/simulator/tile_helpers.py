@@ -110,6 +110,7 @@ def _rows(warpgroup: "Warpgroup", ref: "SimulatedRef", *args: Any, run: int) -> 
 _RULES: dict[str, Any] = {
     "_issue_loads": _loads,
     "_issue_stores": _stores,
+    "_issue_new_ptx": lambda _: (),
     "_issue_barriers": _barriers,
     "_issue_wait": _wait,
     "_issue_rows": _rows,

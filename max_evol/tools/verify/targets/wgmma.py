@@ -8,6 +8,8 @@ from jax.extend.core import Literal
 
 from max_evol.compat.jax_core import is_ref, primitive_name
 from max_evol.tools.verify import walk
+from max_evol.tools.verify.simulator.lanes.block import inline_code
+from max_evol.tools.verify.simulator.lanes.trust import is_tile_helper
 
 _KEPT_IN_REGISTERS = (
     "the left operand of this `wgmma` stays in registers throughout a loop, where ptxas 13.0"
@@ -28,8 +30,12 @@ def off_hopper(kernel: Any) -> Iterator[tuple[str, Any]]:
 def kept_in_registers(kernel: Any) -> Iterator[tuple[str, Any]]:
     """Yield each `wgmma` in a loop whose left operand is in registers, and the same in each pass.
 
-    Whatever is computed from such values alone counts too, since a compiler hoists it.
+    Whatever is computed from such values alone counts too, since a compiler hoists it. A kernel
+    that the faulty ptxas cannot compile has none.
     """
+    bodies = (eqn.params["mgpu_fn"] for eqn in inline_code(kernel))
+    if any(is_tile_helper(body) and body.func.__name__ == "_issue_new_ptx" for body in bodies):
+        return
     for loop in (eqn for eqn in walk.equations(kernel) if _is_loop(eqn)):
         found: list[Any] = []
         _fixed_results(*_body(loop), found)

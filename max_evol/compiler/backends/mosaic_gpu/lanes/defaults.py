@@ -40,7 +40,7 @@ def wanted_warps(launch: Launch) -> float:
 def first_lane_values(launch: Launch) -> dict[str, Number]:
     """Return what suits a launch with so many programs that they hide each other's waits.
 
-    Small ones share blocks. Those with matrices load nothing ahead, which would cost registers.
+    Small ones share blocks. Those with matrices load only rows ahead, for want of registers.
     """
     sizes = BenchSizes(launch, first_config(launch))
     if sizes.programs < _MANY:
@@ -48,8 +48,13 @@ def first_lane_values(launch: Launch) -> dict[str, Number]:
     operands = [arg for op in ir.find(launch.kernel.body, ir.Dot) for arg in op.args]
     main = max((sizes.of(operand.shape) for operand in operands), default=sizes.largest)
     wanted = wanted_warps(launch)
-    few = (n for n in (1, 2) if wanted <= n and main <= _SMALL * n * n)
-    return {"warps": next(few, 0)} | ({"prefetch": 0} if has_matrices(launch) else {})
+    few = (n for n in (1, 2) if wanted <= n and main <= _SMALL * n * (2 if operands else n))
+    values: dict[str, Number] = {"warps": next(few, 0)}
+    if has_matrices(launch):
+        loads = [op for _, loop in ir.loops(launch.kernel.body) for op in ir.find(loop, ir.Load)]
+        are_rows = not operands and all(len(op.result.shape) < 2 for op in loads)
+        values["prefetch"] = 2 if are_rows else 0
+    return values
 
 
 def has_matrices(launch: Launch) -> bool:
@@ -83,11 +88,14 @@ def first_config(launch: Launch) -> dict[str, Number]:
     """Return the source's config that fills the card with programs, and a block with work."""
     target = _PRODUCT_TILE if ir.find(launch.kernel.body, ir.Dot) else _TILE
 
-    def cost(config: dict[str, Number]) -> tuple[float, float]:
+    loads = ir.find(launch.kernel.body, ir.Load)
+
+    def cost(config: dict[str, Number]) -> tuple[float, float, float]:
         sizes = BenchSizes(launch, config)
         is_timed = any(map(is_benchmark, launch.hints))
         idle = math.log2(_PROGRAMS / max(sizes.programs, 1)) if is_timed else 0
-        return abs(math.log2(sizes.largest / target)) + 1.5 * max(idle, 0), sizes.programs
+        misfit = abs(math.log2(sizes.largest / target)) + 1.5 * max(idle, 0)
+        return misfit, sizes.programs, -sum(sizes.of(op.result.shape) for op in loads)
 
     return min(traced_configs(launch), key=cost, default={})
 

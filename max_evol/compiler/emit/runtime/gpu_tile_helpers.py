@@ -1,4 +1,4 @@
-"""What a kernel of whole tiles uses for the flat arrays that TMA cannot serve."""
+"""The helpers of a kernel of whole tiles that hold inline code, mostly for flat arrays."""
 
 import functools
 from typing import Any
@@ -13,6 +13,7 @@ from max_evol.compiler.emit.runtime.gpu import _swizzle
 from max_evol.compiler.emit.runtime.gpu_tile_ptx import (
     _issue_barriers,
     _issue_loads,
+    _issue_new_ptx,
     _issue_rows,
     _issue_stores,
     _issue_wait,
@@ -43,6 +44,12 @@ def _store_lanes(ref: Any, offsets: jax.Array, x: jax.Array, layout: Any, run: i
     else:
         body = functools.partial(_issue_stores, run=run)
         plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))(body)(ref, offsets, x)
+
+
+def _refuse_old_ptxas() -> None:
+    """Fail to compile under ptxas 13.0, which overwrites a left operand that stays in registers."""
+    if not _on_cpu():
+        plgpu.inline_mgpu()(functools.partial(_issue_new_ptx))()
 
 
 def _init_barriers(barriers: Any, arrivals: int) -> None:

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Mapping
 from max_evol.compiler import ir
 from max_evol.compiler.analysis import cost
 from max_evol.compiler.analysis.autotune_space import config_seeds, source_knobs
+from max_evol.compiler.backends.mosaic_gpu import split_k
 from max_evol.compiler.backends.mosaic_gpu.choice import (
     is_by_lane,
     needs_x64,
     prefers_lanes,
     tile_obstacles,
 )
-from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values
+from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values, may_split
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     first_config,
     has_matrices,
@@ -48,8 +49,8 @@ from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.schedule import Knob, Schedule
 
 _FLAG = (False, True)
-_DEPTHS = (0, 1, 2, 4, 8)
-_LANE_KNOBS = "drop_fill", "num_stages", "warps", "prefetch"
+_DEPTHS = (0, 1, 2, 4, 8, 16)
+_LANE_KNOBS = "drop_fill", "num_stages", "warps", "prefetch", split_k.KNOB
 
 _RUNTIME = (
     *("gpu", "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_lanes", "gpu_moves", "gpu_functions"),
@@ -106,11 +107,20 @@ _LANE_STYLES: tuple[dict[str, Number], ...] = (
 
 
 def lower(program: Program, launch: Launch, schedule: Schedule, run: PassRunner) -> KernelLowering:
+    launch = _parts(launch, schedule.values)[0]
     if not is_by_lane(launch, schedule, needs_x64(program, schedule)):
         return run_passes(launch, GpuOptions.of(schedule.values, launch.prefix), run)
     kernel = run_lane_passes(launch, fitting(launch, schedule.values), run)
     kernel.remarks += [f"not by TMA: {obstacle}" for obstacle in tile_obstacles(launch)]
     return kernel
+
+
+def _parts(
+    launch: Launch, values: Mapping[str, Number], taken: frozenset[str] = frozenset()
+) -> tuple[Launch, ...]:
+    """Return the launch itself, or the two that the schedule splits it into."""
+    is_split = values.get(launch.prefix + split_k.KNOB, 1) > 1
+    return (split_k.split_reduction(launch, taken) if is_split else ()) or (launch,)
 
 
 def decisions(program: Program, schedule: Schedule) -> list[str]:
@@ -126,16 +136,21 @@ def _written(program: Program, schedule: Schedule) -> tuple[str, ModuleWriter]:
     x64, title = needs_x64(program, schedule), f"Pallas's Mosaic GPU back end{cards}"
     module = ModuleWriter(program, title, _IMPORTS, _RUNTIME, needs_x64=x64)
 
-    def write(launch: Launch) -> list[str]:
-        if not is_by_lane(launch, schedule, x64):
-            return write_tile_launch(module, schedule, launch)
+    def by_lane(launch: Launch) -> list[str]:
         return write_lane_launch(module, lowered_by_lane(launch, fitting(launch, schedule.values)))
+
+    def write(launch: Launch) -> list[str]:
+        main, *total = _parts(launch, schedule.values, frozenset(module.host_names))
+        by_tile = not is_by_lane(main, schedule, x64)
+        lines = write_tile_launch(module, schedule, main) if by_tile else by_lane(main)
+        return [split_k.write_shares(main), *lines, *by_lane(*total)] if total else lines
 
     return module.text(schedule.values, write), module
 
 
 def min_smem_bytes(launch: Launch, symbols: Mapping[str, Number]) -> int:
     values = {name.removeprefix("config."): value for name, value in symbols.items()}
+    launch = _parts(launch, values)[0]
     if is_by_lane(launch, Schedule(values), x64=False):
         return 0  # it does without buffers that would not fit
     try:
@@ -171,6 +186,7 @@ def _knobs(launch: Launch) -> list[Knob]:
     few = (1, 2) if wanted_warps(launch) <= 2 else ()
     rows = (
         (bool(factors), Knob("coarsening", "tile", 1, (1, *factors))),
+        (may_split(launch), Knob(split_k.KNOB, "tile", 1, tuple(1 << n for n in range(9)))),
         (True, Knob("num_stages", "stages", 2, (1, 2, 3, 4, 5, 6), "pipelining")),
         (
             bool(cost.looped_loads(launch.kernel.body)),

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
 from max_evol.compiler.analysis.indexing import Indexing
+from max_evol.compiler.backends.mosaic_gpu import split_k
 from max_evol.compiler.backends.mosaic_gpu.choice import (
     SMEM_BYTES,
     is_by_lane,
@@ -52,6 +53,7 @@ _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
 _SUMS, _SUMS_WITH_SCORES = 64 * 256, 64 * 384
 _LONG = 1024  # positions that a loop walks, from which a warpgroup for its copies pays
 _SHORT = 4  # passes, for which a deep pipeline only takes shared memory from other programs
+_SHARE = 8  # passes, at least, for each program of a sum that is split
 
 
 def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) -> KnobChanges:
@@ -60,12 +62,42 @@ def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) 
     if not (main := next(timed, None)):
         return {}
     products = _looped_products(main)
+    if split_k.KNOB in offered and (shared_out := _shared_out(main, products, x64=x64)):
+        return {name: value for name, value in shared_out.items() if name in offered}
     has_tiles = products and not is_by_lane(main, Schedule(), x64)
     for values in _by_tile(main, products) if has_tiles else ():
         own = {name: value for name, value in values.items() if name in offered}
         if all(tile_obstacles(launch) or _fits(launch, own) for launch in launches):
             return own
     return {name: value for name, value in _by_lane(main, products).items() if name in offered}
+
+
+def may_split(launch: Launch) -> bool:
+    """Whether it is a sum that some config of the source leaves to too few programs."""
+    if not (any(map(is_benchmark, launch.hints)) and ir.find(launch.kernel.body, ir.Loop)):
+        return False
+    fewest = min(BenchSizes(launch, config).programs for config in traced_configs(launch) or [{}])
+    return fewest < _CORES and bool(split_k.split_reduction(launch))
+
+
+def _shared_out(launch: Launch, products: list[ir.Dot], *, x64: bool) -> KnobChanges:
+    """Split a long sum whose best tiles leave half of the cores idle."""
+    parts = split_k.split_reduction(launch)
+    config = min(_configs(launch, products), key=lambda each: BenchSizes(launch, each).programs)
+    sizes, body = BenchSizes(launch, config), launch.kernel.body
+    bound = ir.constant_of(ir.find(body, ir.Loop)[0].high, ir.defining_ops(body))
+    if not parts or bound is None or not 0 < sizes.programs <= _CORES // 2:
+        return {}
+    wanted = _CORES if products else 4 * _CORES
+    shares = min(wanted // sizes.programs, sizes.of((bound,)) // _SHARE, 256)
+    if shares < 4:  # the second launch would take what two shares gain
+        return {}
+    values = config | {split_k.KNOB: 1 << shares.bit_length() - 1}
+    if products and not is_by_lane(parts[0], Schedule(), x64):
+        style = {"by_lane": False, "prefetch": 4}  # that is for the second launch
+        by_tile = (CHEAP | values | style | {"num_stages": n} for n in (4, 3, 2))
+        return next((each for each in by_tile if _fits(parts[0], each)), values)
+    return values
 
 
 def _looped_products(launch: Launch) -> list[ir.Dot]:
@@ -108,7 +140,7 @@ def _waste(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> tuple
     sizes = BenchSizes(launch, config)
     idle = max(math.log2(_CORES / max(sizes.programs, 1)), 0)
     area = sum(sizes.of(op.result.shape) for op in products)
-    return 2 * idle - math.log2(area), -sum(sizes.of(op.args[0].shape) for op in products)
+    return 2 * idle - math.log2(area or 1), -sum(sizes.of(op.args[0].shape) for op in products)
 
 
 def _styles(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> Iterator[KnobChanges]:

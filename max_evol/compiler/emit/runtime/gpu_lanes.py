@@ -121,11 +121,21 @@ def _for_each(programs: int, buffer: Any) -> Any:
 def _prefetching(
     low: Any, high: Any, depth: int, load: Callable, step: Callable, *init: Any
 ) -> Any:
-    """A loop of `step(i, *load(i), carry)`. Each `depth` passes are loaded during those before."""
+    """A loop of `step(i, *load(i), carry)`. Each `depth` passes are loaded during those before.
+
+    With no more passes than that it is unrolled. What several such loops load is then loaded once.
+    """
     depth = max(depth, 1) if _BLOCK.get() else 1
 
     def run(i: jax.Array, loaded: Any, carry: tuple) -> tuple:
         return (step(i, *jax.tree.leaves(loaded), *carry),)[: len(carry)]
+
+    if isinstance(high - low, int) and high - low <= depth:
+        counters = [*map(jnp.int32, range(low, high))]
+        for i, loaded in zip(counters, [*map(load, counters)], strict=True):
+            init = run(i, loaded, init)
+        return init[0] if init else None
+    low, high = (jnp.int32(n) if isinstance(n, int) else n for n in (low, high))
 
     def batch(n: jax.Array, state: tuple) -> tuple:
         (ready, carry), first = state, low + n * depth

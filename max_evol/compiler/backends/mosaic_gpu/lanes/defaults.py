@@ -14,6 +14,7 @@ _TILE, _PRODUCT_TILE = 2048, 8192  # elements that keep four warps busy
 # Of a block's registers, for what is loaded ahead. It holds two batches of passes at once.
 _SPARE_REGISTERS = 16 << 10
 _UNROLLED = 600  # operations
+_HELD = 64  # elements of a row that a thread can keep throughout a kernel
 _MANY = 1024  # programs
 _SMALL = 512  # elements, for one warp
 
@@ -125,4 +126,17 @@ def prefetch_depth(launch: Launch) -> int:
             is_heavy = is_wide or ir.find(loop, ir.Dot)
             unrolled = 1 if is_heavy else _UNROLLED // len([*ir.walk(loop)])
             depth = min(depth, int(fitting), max(unrolled, 1))
-    return 1 << depth.bit_length() >> 1
+    return max(1 << depth.bit_length() >> 1, _rereading_passes(launch, sizes, threads))
+
+
+def _rereading_passes(launch: Launch, sizes: BenchSizes, threads: int) -> int:
+    """Return the passes of loops that read one row in turn, if its registers can hold it all."""
+    body, passes = launch.kernel.body, 0
+    defs, seen = ir.defining_ops(body), set[str]()
+    for loop in (op for op in body.ops if isinstance(op, ir.Loop)):
+        read = {op.parameter for op in ir.find(loop, ir.Load)} - {*launch.kernel.writes}
+        if read & seen and (count := ir.constant_of(loop.high, defs)) is not None:
+            passes = max(passes, sizes.of((count,)))
+        seen |= read
+    fits = 0 < passes <= 16 and passes * sizes.largest <= _HELD * threads
+    return 1 << (passes - 1).bit_length() if fits and not ir.find(body, ir.Dot) else 0

@@ -72,7 +72,8 @@ class _Printer(PallasPrinter):
         return [*lines, self.assignment(op, code.then("[0]") if len(op.results) == 1 else code)]
 
     def _prefetching(self, op: PrefetchingLoop) -> list[str]:
-        (load, step), bounds = op.blocks, map(self.strong, op.args[:2])
+        is_static = all(self.is_python(n) and n.dtype == "int32" for n in op.args[:2])
+        (load, step), bounds = op.blocks, map(self.text if is_static else self.strong, op.args[:2])
         args = [*bounds, self.static(self.depth), *map(self.names.reserve, ("load", "step"))]
         carry = [self.packed(op.args[2:])] if op.results else []
         lines = self.function(str(args[-2]), op, load, 1)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from max_evol.compiler import ir
 from max_evol.compiler.backends.mosaic_gpu.lanes.ops import LaneRead, Relayout, ToScalar
-from max_evol.compiler.backends.mosaic_gpu.lanes.state import LaneKernel
 from max_evol.compiler.ir import Block, Op, Value
+from max_evol.compiler.passes.state import KernelState
 
 _PURE = ir.Constant | ir.ProgramId | ir.Arange | ir.Elementwise | ir.Rearranging
 
@@ -27,7 +27,7 @@ def follow_from(loop: Op, given: Iterable[Value]) -> set[Value]:
 
 
 def computed_again(
-    kernel: LaneKernel,
+    kernel: KernelState,
     loop: ir.Loop,
     values: list[Value],
     given: Mapping[Value, Value],
@@ -49,7 +49,7 @@ def computed_again(
     return copy.yields
 
 
-def close_inductions(kernel: LaneKernel) -> None:
+def close_inductions(kernel: KernelState) -> None:
     """Compute each integer carry that moves by a fixed step from the loop's counter.
 
     loop %i from %low, %at = %start         loop %i from %low

@@ -78,7 +78,7 @@ CHOICES = {
 }
 SCHEDULES = [
     {},
-    {"num_stages": 3},
+    {"num_stages": 3, "split_k": 2},
     {"warpgroups": 2, "num_stages": 3},
     {"warpgroups": 2, "blocks_per_core": 1},
     {"warpgroups": 3, "num_stages": 4, "skip_masks": True},
@@ -101,7 +101,7 @@ def compare(folder, text, dtype, size, values):
     path = folder / f"product{next(_files)}.py"
     path.write_text(text)
     source, inputs = Source(str(path), "run"), CallInputs(arguments(dtype, *size), {})
-    program = traced(source, arguments(dtype, 40, 128))
+    program = traced(source, arguments(dtype, 40, 128), arguments(dtype, 24, 72))
     try:
         port = build.emit(program, build.Schedule(values | {"by_lane": False}), "gpu")
     except FailureError:

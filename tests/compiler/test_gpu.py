@@ -92,6 +92,35 @@ def test_a_left_operand_that_a_loop_reuses_is_staged_once(workbench):
     assert text.index("q_shared = _staged(") < text.index("def step") < text.index("_dot(q_shared")
 
 
+@pytest.mark.usefixtures("simulated_alone")
+def test_it_stays_in_registers_only_where_a_faulty_ptxas_cannot_compile_it(workbench):
+    path = STYLES + "two_stage_attention.py"
+    text = workbench.text(path, "gpu", left_in_registers=True)
+    assert "q_shared" not in text and "ptxas newer than 13.0" in text
+    workbench.ladder(path, "gpu").compile(workbench.write(text))
+    unguarded = workbench.write(text.replace("    _refuse_old_ptxas()\n", ""))
+    with pytest.raises(FailureError, match="stays in registers"):
+        workbench.ladder(path, "gpu").compile(unguarded)
+
+
+def test_a_recurrence_makes_each_product_once(program):
+    traced = program(
+        "at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]",
+        "first, second = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)",
+        "for n in range(M // 64):",
+        "    w = tl.load(x + n * 4096 + at).to(tl.float16)",
+        "    v = tl.dot(w, first.to(tl.float16)) + tl.dot(w, second.to(tl.float16))",
+        "    tl.store(y + n * 4096 + at, v)",
+        "    first += tl.dot(w, v.to(tl.float16))",
+        "    second -= tl.dot(w, v.to(tl.float16))",
+        grid="1",
+        inputs=[torch.randn(128, 64).half(), torch.randn(256, 64).half()],
+    )
+    text = build.emit(traced, build.Schedule({"by_lane": False}), "gpu")
+    kernel = text[text.index("def step") : text.index("lax.fori_loop")]
+    assert (kernel.count("_dot("), kernel.count("_staged(")) == (4, 3)
+
+
 @pytest.mark.parametrize("warpgroups", [1, 3])
 def test_loops_that_follow_each_other_share_their_slots(workbench, warpgroups):
     def needed(stages):

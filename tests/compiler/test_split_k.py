@@ -23,7 +23,7 @@ def kernel(x_ptr, counts_ptr, out_ptr, N: tl.constexpr):
     tl.store(out_ptr + row * N + lanes, tl.maximum(total, other))
 
 def run(x, counts):
-    out = torch.ones(len(counts), 32)
+    out = x.new_ones(len(counts), 32)
     kernel[(len(counts),)](x, counts, out, N=32)
     return out
 

@@ -74,13 +74,14 @@ def _launch(launch: Launch, borrowed: set[str], variables: Variables) -> list[St
             source = variables.temporary(f"{buffer}_in")
             before.append(Assign(Var(source), Var(buffer)))
             launch = _loading_from(launch, parameters, source)
+        own = {n: a for n, a in launch.tensors().items() if a.buffer == buffer}
         if test is True:
-            own = {n: a for n, a in launch.tensors().items() if a.buffer == buffer}
             fresh = {name: replace(a, fresh=True, fill=None) for name, a in own.items()}
             launch = replace(launch, args=launch.args | fresh)
         else:
             before.append(_unfilled_if(test, arg, launch))
-            launch = replace(launch)  # a new one, since it no longer gets what it got
+            spared = {name: replace(a, may_be_unfilled=True) for name, a in own.items()}
+            launch = replace(launch, args=launch.args | spared)
     return [*before, launch]
 
 

@@ -30,6 +30,7 @@ class TensorArg:
     origin: str | None = None
     by_value: bool = False  # the kernel takes the one element as a scalar, as from `.item()`
     fill: Number | None = None  # the constant that every element of the buffer holds, if any
+    may_be_unfilled: bool = False  # at sizes where the kernel overwrites all of it
 
 
 @dataclass(frozen=True)

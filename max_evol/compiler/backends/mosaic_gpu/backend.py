@@ -79,7 +79,7 @@ _UNEVEN = _RESIDENT | {
 }
 _MATRIX_STYLES: tuple[dict[str, Number], ...] = (
     _RESIDENT | {"num_stages": 4},
-    _UNEVEN | {"num_stages": 2, "outer_stages": 2},
+    _UNEVEN | {"num_stages": 2, "outer_stages": 2, "free_rounds": 2},
     _TWO_COMPUTE | {"num_stages": 3, "async_products": True},
     _UNEVEN | {"num_stages": 3, "free_rounds": 2},
     _UNEVEN | {"num_stages": 3, "free_rounds": 2, "async_products": True},

@@ -89,7 +89,7 @@ def _shared_out(launch: Launch, products: list[ir.Dot], *, x64: bool) -> KnobCha
     if not parts or bound is None or not 0 < sizes.programs <= _CORES // 2:
         return {}
     wanted = _CORES if products else 4 * _CORES
-    shares = min(wanted // sizes.programs, sizes.of((bound,)) // _SHARE, 256)
+    shares = min(wanted // int(sizes.programs), sizes.of((bound,)) // _SHARE, 256)
     if shares < 4:  # the second launch would take what two shares gain
         return {}
     values = config | {split_k.KNOB: 1 << shares.bit_length() - 1}

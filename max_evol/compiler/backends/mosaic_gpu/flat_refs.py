@@ -32,7 +32,9 @@ def flatten_refs(kernel: GpuKernel) -> None:
     for ref in kernel.flat:
         kernel.turned.pop(ref, None)
         kernel.multiples[ref] = [1]
+        guards = ref.guards if ref.written else []  # its stores were proved apart under these
         shape_ref(ref, kernel.indexing, "flat")
+        ref.guards = guards
 
 
 def _ranks(kernel: GpuKernel, ref: Ref) -> set[int]:

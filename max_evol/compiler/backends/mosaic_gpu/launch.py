@@ -13,7 +13,7 @@ from max_evol.compiler.emit.launch import LaunchWriter
 from max_evol.compiler.emit.module import ModuleWriter
 from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.ir import dtypes, static
-from max_evol.compiler.ir.program import Launch
+from max_evol.compiler.ir.program import Launch, TensorArg
 from max_evol.compiler.ir.static import Expr, Number, Sym
 from max_evol.compiler.memory.refs import Ref
 from max_evol.compiler.passes.runner import PassRunner
@@ -26,6 +26,7 @@ _PADDING_NOTE = (
     "which is slower: each `_padded` call gives the multiples that avoid this."
 )
 _CPU_NOTE = "The interpreter cannot run the tuned kernel, so on a CPU the plain one runs."
+_PTXAS_NOTE = 'It needs a ptxas newer than 13.0. With an older one: "Pass pipeline failed".'
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,6 +70,8 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     }
     if multiples:
         module.notes.append(_PADDING_NOTE)
+    if kernel.keeps_operand:
+        module.notes.append(_PTXAS_NOTE)
 
     def padded(ref: Ref, code: object, helper: str = "_padded") -> object:
         return call(helper, code, multiples[ref]) if ref in multiples else code
@@ -83,7 +86,7 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     updated = [ref for ref in written if not ref.arg.fresh]
     operands = [operand(ref) for ref in kernel.refs if not ref.written]
     held = {ref: free_name(f"{ref.arg.buffer}_ref", module.host_names) for ref in updated}
-    lines += [f"{held[ref]} = _in_place({operand(ref)})" for ref in updated]
+    lines += [f"{held[ref]} = _in_place({refilled(ref.arg, operand(ref))})" for ref in updated]
     types = [padded(ref, host.out_shape(ref), "_padded_type") for ref in fresh]
     several, text = kernel.options.warpgroups > 1, write_kernel(kernel)
     name = module.add_kernel(launch, text)
@@ -117,6 +120,13 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
         given, d = kernel.turned.get(ref, (ref, None))
         lines += host.restore(given, result if d is None else call("jnp.moveaxis", result, -1, d))
     return lines
+
+
+def refilled(arg: TensorArg, array: object) -> object:
+    """Write an array that a kernel updates. Narrow zeros are filled in a faster way."""
+    is_narrow = arg.dtype in ("float16", "bfloat16", "int16", "int8", "uint8")
+    is_zeros = repr(arg.fill) in ("0", "0.0") and not arg.may_be_unfilled
+    return call("_as_words", array) if is_narrow and is_zeros else array
 
 
 def check_requirements(kernel: GpuKernel, values: Mapping[str, Number]) -> None:

@@ -25,6 +25,15 @@ def _in_place(array: jax.Array) -> Any:
     return jax.new_ref(lax.optimization_barrier(array))
 
 
+def _as_words(zeros: jax.Array) -> jax.Array:
+    """The same zeros, filled in 32 bits at a time. XLA's fill of narrower ones is slower."""
+    count = 4 // zeros.dtype.itemsize
+    if _on_cpu() or count < 2 or zeros.size % count:
+        return zeros
+    words = lax.optimization_barrier(jnp.zeros_like(zeros, jnp.uint32, zeros.size // count))
+    return lax.bitcast_convert_type(words, zeros.dtype).reshape(zeros.shape)
+
+
 def _updated(ref: Any) -> jax.Array:
     return lax.optimization_barrier(jax.freeze(ref))
 

@@ -14,6 +14,7 @@ from max_evol.tools.verify.simulator.host import HostRef
 from max_evol.tools.verify.simulator.lanes.block import LaneBlock, inline_code
 from max_evol.tools.verify.simulator.lanes.trust import is_tile_helper
 from max_evol.tools.verify.simulator.memory import GlobalBuffer, Grid, poison
+from max_evol.tools.verify.simulator.tile_helpers import run_inline
 from max_evol.tools.verify.simulator.warpgroup import BlockProgram, SimulatedRef, Warpgroup
 
 
@@ -60,7 +61,7 @@ def _executor(
     if by_lane:
         return lambda ids: by_lane.execute(ids, buffers)
     refs = [SimulatedRef.to(buffer) for buffer in buffers]
-    warpgroups = [Warpgroup(number, run) for number in range(mesh.num_threads or 1)]
+    warpgroups = [Warpgroup(number, run, run_inline) for number in range(mesh.num_threads or 1)]
     return lambda ids: _run_block(
         BlockProgram(mesh, ids, ThreadBlock(len(warpgroups))), warpgroups, kernel, refs
     )

@@ -1,6 +1,6 @@
 """What each `_issue` function of the runtime does to whole tiles, and needs of its caller."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,14 +9,12 @@ from max_evol.tools.verify.simulator.evaluate import HazardError
 from max_evol.tools.verify.simulator.lanes.accesses import check_runs
 from max_evol.tools.verify.simulator.lanes.trust import UNKNOWN_CODE, is_tile_helper
 from max_evol.tools.verify.simulator.memory import GlobalBuffer
-
-if TYPE_CHECKING:
-    from max_evol.tools.verify.simulator.warpgroup import SimulatedRef, Warpgroup
+from max_evol.tools.verify.simulator.warpgroup import SimulatedRef, Warpgroup
 
 _SLOTS, _BYTES = 8, 64  # the barriers in one allocation, and what they take before the phases
 
 
-def run_inline(warpgroup: "Warpgroup", eqn: Any, *operands: Any) -> Any:
+def run_inline(warpgroup: Warpgroup, eqn: Any, *operands: Any) -> Any:
     body, count = eqn.params["mgpu_fn"], eqn.params["pytree_args"].num_leaves
     if not is_tile_helper(body):
         raise HazardError("unchecked", UNKNOWN_CODE, eqn)
@@ -25,7 +23,7 @@ def run_inline(warpgroup: "Warpgroup", eqn: Any, *operands: Any) -> Any:
     return _RULES[body.func.__name__](warpgroup, *args, **body.keywords)
 
 
-def _flat(ref: "SimulatedRef") -> GlobalBuffer:
+def _flat(ref: SimulatedRef) -> GlobalBuffer:
     if not isinstance(ref.memory, GlobalBuffer) or ref.view.shape != (ref.memory.data.size,):
         raise HazardError("unchecked", "the helpers take whole, flat arrays in global memory")
     return ref.memory
@@ -47,14 +45,14 @@ def _read(memory: GlobalBuffer, offsets: np.ndarray, run: int) -> np.ndarray:
     return tile
 
 
-def _loads(_: "Warpgroup", ref: "SimulatedRef", offsets: Any, run: int, signed: Any) -> tuple:
+def _loads(_: Warpgroup, ref: SimulatedRef, offsets: Any, run: int, signed: Any) -> tuple:
     memory = _flat(ref)
     if signed != {"i": True, "u": False}.get(memory.dtype.kind):
         raise HazardError("unchecked", f"{memory} is loaded with another signedness")
     return (_read(memory, offsets, run),)
 
 
-def _stores(warpgroup: "Warpgroup", ref: "SimulatedRef", offsets: Any, x: Any, run: int) -> tuple:
+def _stores(warpgroup: Warpgroup, ref: SimulatedRef, offsets: Any, x: Any, run: int) -> tuple:
     memory = _flat(ref)
     if (x.dtype, x.shape) != (memory.dtype, offsets.shape):
         raise HazardError("out_of_bounds", f"stores a tile of another type or shape to {memory}")
@@ -63,7 +61,7 @@ def _stores(warpgroup: "Warpgroup", ref: "SimulatedRef", offsets: Any, x: Any, r
     return ()
 
 
-def _barriers(warpgroup: "Warpgroup", ref: "SimulatedRef", arrivals: int) -> tuple:
+def _barriers(warpgroup: Warpgroup, ref: SimulatedRef, arrivals: int) -> tuple:
     program = warpgroup.program
     threads = 128 * (count := program.mesh.num_threads or 1)
     is_whole = isinstance(ref.memory, SharedBuffer) and ref.view.shape == ref.memory.shape
@@ -78,7 +76,7 @@ def _barriers(warpgroup: "Warpgroup", ref: "SimulatedRef", arrivals: int) -> tup
     return ()
 
 
-def _slot(warpgroup: "Warpgroup", ref: "SimulatedRef", slot: Any) -> Barrier:
+def _slot(warpgroup: Warpgroup, ref: SimulatedRef, slot: Any) -> Barrier:
     *slots, everyone = warpgroup.program.row_barriers.get(ref.memory, [None])
     if not (everyone and everyone.phases) or ref.view.shape != ref.memory.shape:
         raise HazardError("race", "uses barriers that `_init_barriers` has not made")
@@ -87,12 +85,12 @@ def _slot(warpgroup: "Warpgroup", ref: "SimulatedRef", slot: Any) -> Barrier:
     return slots[int(slot)]
 
 
-def _wait(warpgroup: "Warpgroup", ref: "SimulatedRef", slot: Any) -> tuple:
+def _wait(warpgroup: Warpgroup, ref: SimulatedRef, slot: Any) -> tuple:
     warpgroup.wait(_slot(warpgroup, ref, slot))
     return ()
 
 
-def _rows(warpgroup: "Warpgroup", ref: "SimulatedRef", *args: Any, run: int) -> tuple:
+def _rows(warpgroup: Warpgroup, ref: SimulatedRef, *args: Any, run: int) -> tuple:
     starts, limit, smem, barriers, slot = args
     memory, barrier, (rows, columns) = _flat(ref), _slot(warpgroup, barriers, slot), smem.view.shape
     if smem.memory.dtype != memory.dtype or len(starts) < rows or rows < 16:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,6 @@ from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator
 from max_evol.tools.verify.simulator.memory import ATOMICS, GlobalBuffer, poison
 from max_evol.tools.verify.simulator.pending_copies import THREADS, PendingCopies
 from max_evol.tools.verify.simulator.plan import PrimitiveRule
-from max_evol.tools.verify.simulator.tile_helpers import run_inline
 from max_evol.tools.verify.simulator.views import OUTSIDE, RefView
 
 _NO_EFFECT = "set_max_registers async_prefetch print_layout delay griddepcontrol_wait"
@@ -77,7 +76,7 @@ class BlockProgram:
 class Warpgroup:
     """Runs a kernel as one warpgroup, with a vector clock of what it has waited for."""
 
-    def __init__(self, number: int, run: SimulatedCall) -> None:
+    def __init__(self, number: int, run: SimulatedCall, run_inline: Callable[..., Any]) -> None:
         self._number, self._run, self._turn = number, run, run.turn
         self._wgmmas, self._stores = (number, "wgmmas"), (number, "stores")
         self._landings = number, "landings"  # a store has read its source well before it lands

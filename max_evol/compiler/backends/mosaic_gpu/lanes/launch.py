@@ -8,6 +8,7 @@ from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import elements_per_th
 from max_evol.compiler.backends.mosaic_gpu.lanes.kernel import in_order, write_lane_kernel
 from max_evol.compiler.backends.mosaic_gpu.lanes.passes import run_lane_passes
 from max_evol.compiler.backends.mosaic_gpu.lanes.state import LaneKernel, LaneOptions, OperandBuffer
+from max_evol.compiler.backends.mosaic_gpu.launch import refilled
 from max_evol.compiler.emit.launch import LaunchWriter
 from max_evol.compiler.emit.module import ModuleWriter
 from max_evol.compiler.ir import dtypes, static
@@ -58,7 +59,7 @@ def write_lane_launch(module: ModuleWriter, kernel: LaneKernel) -> list[str]:
 
     def output(arg: TensorArg) -> object:
         new = call("jax.ShapeDtypeStruct", host.shape(arg.buffer_shape), host.dtype(arg.dtype))
-        return new if arg.fresh else arg.buffer
+        return new if arg.fresh else refilled(arg, arg.buffer)
 
     def memory(buffer: OperandBuffer) -> object:
         shape = host.shape(map(kernel.on_host, buffer.shape))

@@ -101,7 +101,7 @@ def compare(folder, text, dtype, size, values):
     path = folder / f"product{next(_files)}.py"
     path.write_text(text)
     source, inputs = Source(str(path), "run"), CallInputs(arguments(dtype, *size), {})
-    program = traced(source, arguments(dtype, 40, 128), arguments(dtype, 24, 72))
+    program = traced(source, arguments(dtype, 40, 128), bench=arguments(dtype, 24, 72))
     try:
         port = build.emit(program, build.Schedule(values | {"by_lane": False}), "gpu")
     except FailureError:

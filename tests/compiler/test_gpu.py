@@ -111,8 +111,9 @@ def test_a_recurrence_makes_each_product_once(program):
         "    w = tl.load(x + n * 4096 + at).to(tl.float16)",
         "    v = tl.dot(w, first.to(tl.float16)) + tl.dot(w, second.to(tl.float16))",
         "    tl.store(y + n * 4096 + at, v)",
-        "    first += tl.dot(w, v.to(tl.float16))",
-        "    second -= tl.dot(w, v.to(tl.float16))",
+        "    narrow = v.to(tl.float16)",
+        "    first += tl.dot(w, narrow)",
+        "    second -= tl.dot(w, narrow)",
         grid="1",
         inputs=[torch.randn(128, 64).half(), torch.randn(256, 64).half()],
     )

@@ -4,9 +4,16 @@ from dataclasses import replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.backends.mosaic_gpu.layout_assigner import LayoutAssigner
-from max_evol.compiler.backends.mosaic_gpu.ops import Stage, TileIn, WgmmaDot, Window
+from max_evol.compiler.backends.mosaic_gpu.ops import (
+    RefuseOldPtxas,
+    Stage,
+    TileIn,
+    WgmmaDot,
+    Window,
+)
 from max_evol.compiler.backends.mosaic_gpu.register_layout import RegisterLayout
 from max_evol.compiler.backends.mosaic_gpu.smem import SmemBuffer
+from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.ir import Block, Op, Value, dtypes
 from max_evol.compiler.passes.cleanup import remove_dead_code
 from max_evol.compiler.refusals import RefusedError
@@ -36,6 +43,12 @@ def fuse_accumulators(body: Block) -> None:
     remove_dead_code(body)
 
 
+def refuse_old_ptxas(kernel: GpuKernel) -> None:
+    """Keep a kernel from the ptxas that would overwrite its left operand."""
+    if kernel.keeps_operand:
+        kernel.body.ops.insert(0, RefuseOldPtxas())
+
+
 def is_zero(value: Value, defs: dict[Value, Op]) -> bool:
     op = defs.get(value)
     return (
@@ -48,7 +61,7 @@ def is_zero(value: Value, defs: dict[Value, Op]) -> bool:
 def dot(assigner: LayoutAssigner, op: ir.Dot, layout: RegisterLayout) -> Value:
     """Build a product. A transposed one is the product of the transposes, in the other order."""
     a, b = op.args[:2]
-    if len(a.shape) != 2 or a.dtype == "float64" or (a.dtype, op.precision) == ("float32", "full"):
+    if len(a.shape) != 2 or (a.dtype in ("float32", "float64") and op.precision != "tf32"):
         raise RefusedError("wgmma multiplies matrices of 16-bit floats, tf32, fp8 or int8", op.line)
     (left, inner), (right, other) = (a, -1), (b, -2)
     if layout.axes == (-1, -2):
@@ -83,12 +96,15 @@ def _operand(
     assigner: LayoutAssigner, user: Op, value: Value, layout: RegisterLayout, is_left: bool
 ) -> tuple[Value, SmemBuffer | None, bool]:
     """Return the operand, its buffer unless it is in registers, and whether that is transposed."""
-    builder = assigner.builder
     while (op := assigner.defs.get(value)) and len(moves := assigner.axes.moves(op) or {}) == 2:
         value, layout = op.args[0], layout.through({new: old for old, new in moves.items()}.get)
     turned = layout.axes != assigner.axes(value)
     # wgmma transposes 16-bit types alone. Others must lie along the contracted axis.
     misfit = value.dtype == "float32" and turned == is_left
+    may_stay = is_left and not turned and dtypes.BITS[value.dtype] == 16
+    if may_stay and assigner.kernel.options.left_in_registers and assigner.is_outer(value, user):
+        assigner.kernel.keeps_operand = True
+        return assigner.full(value, layout), None, False
     if isinstance(op, TileIn) and not misfit:
         return window(assigner, op, layout), op.buffer, turned
     turned ^= misfit
@@ -98,16 +114,26 @@ def _operand(
     # ptxas 13.0 overwrites a left operand that a loop keeps in registers. So it is staged, once.
     axes = assigner.axes(value)[:: -1 if misfit else 1]
     whole = layout if own_rows else assigner.entire(value, axes, "matrix")
-    buffer = assigner.kernel.buffer(
-        builder.names.get(value.id, "operand"), value.dtype, [*whole.sizes]
-    )
-    own = assigner.own_copy(buffer)
-    with assigner.beside(op if op and not op.blocks else None):
-        stage = Stage([assigner.full(value, whole), *own], buffer=buffer)
-        staged = builder.add(stage, value.dtype, whole.sizes)
-    builder.named(staged, f"{buffer.name.removesuffix('_smem')}_shared")
+    staged, buffer = assigner.staged.get((value, whole)) or _stage(assigner, value, whole)
     read = replace(layout, split=False) if own_rows else layout
     return _view(assigner, staged, buffer, read, turned), buffer, turned
+
+
+def _stage(
+    assigner: LayoutAssigner, value: Value, layout: RegisterLayout
+) -> tuple[Value, SmemBuffer]:
+    """Put a tile in shared memory. Where that is beside what makes it, all its users share it."""
+    builder, op = assigner.builder, assigner.defs.get(value)
+    name = builder.names.get(value.id, "operand")
+    buffer = assigner.kernel.buffer(name, value.dtype, [*layout.sizes])
+    own, maker = assigner.own_copy(buffer), op if op and not op.blocks else None
+    with assigner.beside(maker):
+        stage = Stage([assigner.full(value, layout), *own], buffer=buffer)
+        staged = builder.add(stage, value.dtype, layout.sizes)
+    builder.named(staged, f"{buffer.name.removesuffix('_smem')}_shared")
+    if maker:
+        assigner.staged[value, layout] = staged, buffer
+    return staged, buffer
 
 
 def window(assigner: LayoutAssigner, op: TileIn, layout: RegisterLayout) -> Value:

@@ -1,10 +1,9 @@
 """Writes a kernel that is lowered by lane, over the helpers of `runtime/gpu_lanes.py`."""
 
 import functools
-import math
 
 from max_evol.compiler import ir
-from max_evol.compiler.backends.mosaic_gpu.kernel import invert
+from max_evol.compiler.backends.mosaic_gpu.kernel import invert, run_length
 from max_evol.compiler.backends.mosaic_gpu.lanes.ops import (
     AllReduce,
     AsyncCopy,
@@ -73,7 +72,8 @@ class _Printer(PallasPrinter):
         return [*lines, self.assignment(op, code.then("[0]") if len(op.results) == 1 else code)]
 
     def _prefetching(self, op: PrefetchingLoop) -> list[str]:
-        (load, step), bounds = op.blocks, map(self.strong, op.args[:2])
+        is_static = all(self.is_python(n) and n.dtype == "int32" for n in op.args[:2])
+        (load, step), bounds = op.blocks, map(self.text if is_static else self.strong, op.args[:2])
         args = [*bounds, self.static(self.depth), *map(self.names.reserve, ("load", "step"))]
         carry = [self.packed(op.args[2:])] if op.results else []
         lines = self.function(str(args[-2]), op, load, 1)
@@ -93,12 +93,7 @@ class _Printer(PallasPrinter):
 
 
 def _run(p: _Printer, op: LaneRead | LaneWrite | AsyncCopy) -> object:
-    if op.adjacent is None:
-        return None
-    numbers = [n for n in op.adjacent.multiples if isinstance(n, int)]
-    symbolic = [p.static(n) for n in op.adjacent.multiples if not isinstance(n, int)]
-    longest = math.gcd(p.vector, *numbers)
-    return None if longest == 1 else call("math.gcd", longest, *symbolic) if symbolic else longest
+    return run_length(p, op.adjacent, p.vector)
 
 
 def _read(p: _Printer, op: LaneRead) -> Code:
@@ -154,7 +149,8 @@ def _cumsum(p: _Printer, op: ir.Cumsum) -> Code:
 
 def _product(p: _Printer, op: LaneDot) -> Code:
     transposed = op.transposed if any(op.transposed) else None
-    return call("_matmul", *map(p.text, op.args), transposed=transposed, exact=op.exact or None)
+    precision = {"exact": op.exact or None, "split": op.split or None}
+    return call("_matmul", *map(p.text, op.args), transposed=transposed, **precision)
 
 
 def _copy(p: _Printer, op: AsyncCopy) -> Code:

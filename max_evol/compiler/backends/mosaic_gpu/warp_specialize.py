@@ -182,6 +182,8 @@ def branch_on_role(kernel: GpuKernel, producer: Block) -> None:
     if kernel.options.computing > 1:
         # Products that run at once need the most that a consumer can have.
         few, many = (24, 240) if kernel.options.async_products else (40, 232)
+        if kernel.row_barriers:  # the producer holds each row's offset
+            few, many = few + 16, many - 8
         producer.ops.insert(0, SetRegisters(count=few, action="decrease"))
         consumer.ops.insert(0, SetRegisters(count=many, action="increase"))
     with builder.aside() as ops:

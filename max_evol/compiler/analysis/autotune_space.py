@@ -21,11 +21,16 @@ def source_knobs(launch: Launch) -> list[Knob]:
 
 def traced_configs(launch: Launch) -> list[dict[str, Number]]:
     """Return the source's configs that agree with the traced one wherever a guard reads it."""
+    fixed = fixed_by_guards(launch)
+    return [config for config in launch.configs if fixed.items() <= config.items()]
+
+
+def fixed_by_guards(launch: Launch) -> dict[str, Number]:
+    """Return the tuned values that a guard reads, as they were traced."""
     resolve = Bindings(launch).resolve
     read = {name for guard in launch.kernel.guards for name in static.symbols(resolve(guard))}
     first, prefix = next(iter(launch.configs), {}), f"config.{launch.prefix}"
-    fixed = {name: value for name, value in first.items() if prefix + name in read}
-    return [config for config in launch.configs if fixed.items() <= config.items()]
+    return {name: value for name, value in first.items() if prefix + name in read}
 
 
 def config_seeds(program: Program) -> list[dict[str, Number]]:

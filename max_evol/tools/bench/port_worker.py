@@ -14,7 +14,7 @@ from max_evol.failure import Kind
 from max_evol.tools.bench import rounds, training
 from max_evol.tools.bench.records import CallProfile, PortJob
 from max_evol.tools.bench.rounds import Arrays, BenchInputs, TimedCall
-from max_evol.tools.verify import port
+from max_evol.tools.verify import machine_code, port
 from max_evol.tools.verify.records import CandidateFile, CandidateModule
 
 _OVERFLOW = re.compile(r"(shared memory|smem).*exceed|exceed.*shared memory", re.I)
@@ -32,9 +32,14 @@ _prepared: dict[tuple[str, str, str | None], _CompiledPort] = {}
 _training_inputs: dict[tuple[str | None, str, bool], BenchInputs] = {}
 
 
-def prepare(job: PortJob) -> None:
-    """Compile the candidate. It runs no kernel, and so needs no lock."""
-    _prepare(job)
+def prepare(job: PortJob) -> dict[str, int]:
+    """Compile the candidate, and return what each Mosaic GPU kernel spills, if it is new here.
+
+    It runs no kernel, and so needs no lock.
+    """
+    with machine_code.ptxas_log() as log:
+        _prepare(job)
+    return {kernel.name: kernel.spilled_bytes for kernel in machine_code.resources(log[0], [])}
 
 
 def time_round(job: PortJob, calls: int) -> list[float]:

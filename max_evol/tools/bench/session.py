@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -33,6 +33,8 @@ _PROFILED_CALLS = 8
 _PROFILE_MS = 32.0  # a slow candidate gets fewer calls, for others wait for the card
 _BEATEN = 1.1  # the share of the roofline past which the ceilings are measured again
 _MOST_REMEASUREMENTS = 3
+_MOST_SPILLED = 1024  # bytes of a thread. The fastest kernels often spill a few hundred
+_Spills = dict[str, int]
 
 _PACKAGE = "max_evol.tools.bench"
 
@@ -61,6 +63,7 @@ class BenchTimeouts:
     compile_seconds: float = 120.0
     round_seconds: float = 60.0  # a hung kernel keeps the card from everyone for this long
     cutoff_ms: float = math.inf  # a first call that is slower than this is the only one
+    drops_spills: bool = False  # one that spills far more than the first port is not timed
 
 
 class Bench:
@@ -74,6 +77,7 @@ class Bench:
         self._source_worker = source_worker
         self._cache = cache
         self._remeasured = 0
+        self._first_spills: dict[str, int] = {}  # in bytes, by kernel
 
     @functools.cached_property
     def card(self) -> Card:
@@ -117,6 +121,8 @@ class Bench:
         else:  # on this thread, so that Ctrl-C reaches it
             for port in ports:
                 port.prepare()
+        for port in ports:
+            self._judge_spills(port)
         if all(port.failure for port in ports):
             return [port.failure for port in ports if port.failure]
         with lock.exclusive(self.card):
@@ -134,12 +140,20 @@ class Bench:
             for entry, port, timing, rates in zip(entries, ports, timings, ceilings, strict=True)
         ]
 
+    def _judge_spills(self, port: "_PortTimer") -> None:
+        """Fail it as an overflow, from which a search learns to avoid larger tiles."""
+        for name, size in port.spills.items():
+            most = max(_MOST_SPILLED, 2 * self._first_spills.setdefault(name, size))
+            if port.timeouts.drops_spills and size > most:
+                message = f"{name} spills {size:,} bytes of each thread's registers"
+                port.failure = Failure("benchmark", "on_chip_memory", message)
+
     def profile(self, entry: Entry, *, training: bool = False) -> tuple[CallProfile, CallProfile]:
         """Return the profiles of a candidate and of the source, or raise FailureError."""
         job, worker = self._job(entry, training=training), entry.worker or self._ladder.worker
         source = (self._capture.source, self._training_case) if training else self._source_job
         call = functools.partial(worker.call, step="benchmark")
-        call(f"{_PACKAGE}.port_worker:prepare", None, job)
+        call(f"{_PACKAGE}.port_worker:prepare", _Spills, job)
         self._on_source("source_worker:prepare", None, *source)
         with lock.exclusive(self.card):
             self._on_source("source_worker:autotune", SourceFacts, *source)
@@ -169,7 +183,7 @@ class Bench:
             seconds = timeouts.round_seconds
             return call(f"{target}:profile", CallProfile, job, calls, timeout=seconds).kernels
 
-        call(f"{target}:prepare", None, job, timeout=timeouts.compile_seconds)
+        call(f"{target}:prepare", _Spills, job, timeout=timeouts.compile_seconds)
         with lock.exclusive(self.card):
             first_ms = sum(profile(1).values())  # this also loads the kernels
             calls = int(_PROFILE_MS / max(first_ms, _PROFILE_MS / _PROFILED_CALLS))
@@ -281,10 +295,11 @@ class _PortTimer:
     job: PortJob
     timeouts: BenchTimeouts
     failure: Failure | None = None
+    spills: dict[str, int] = field(default_factory=dict)
     _pid: int | None = None
 
     def prepare(self) -> None:
-        self._call("prepare", None, timeout=self.timeouts.compile_seconds)
+        self.spills = self._call("prepare", _Spills, timeout=self.timeouts.compile_seconds) or {}
         self._pid = self.worker.pid
 
     def time_round(self, calls: int) -> list[float] | None:

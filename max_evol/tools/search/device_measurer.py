@@ -95,7 +95,8 @@ class DeviceMeasurer:
 
     def time(self, code: str, cutoff_ms: float) -> Measurement:
         round_seconds = _LEAST_ROUND_SECONDS + 0.1 * cutoff_ms  # a hundred calls more
-        patience = BenchTimeouts(self._compile_seconds(), round_seconds, cutoff_ms)
+        seconds = self._compile_seconds()
+        patience = BenchTimeouts(seconds, round_seconds, cutoff_ms, drops_spills=True)
         began = time.monotonic()
         with self._worker_slot(code, checking=False) as (ladder, module):
             (result,) = self._bench.compare([self._entry(module, ladder)], SCREEN_ROUNDS, patience)

@@ -8,10 +8,11 @@ import pytest
 from max_evol.capture.records import Capture, Case, Source
 from max_evol.failure import Failure, FailureError
 from max_evol.tools.bench.records import CallProfile, Card, SourceFacts
-from max_evol.tools.bench.session import Bench, Entry
+from max_evol.tools.bench.session import Bench, BenchTimeouts, Entry
 
 CARD = Card("simulated", "0", l2_bytes=10**6, shared_memory=1, driver="0")
 CEILINGS = {"bandwidth": 1e12, "bfloat16": 1e14}
+SPILLS = {"3.0": 900, "3.1": 1500, "3.2": 2000}
 
 
 def work(flops=0, size=0, exact=True):
@@ -36,6 +37,8 @@ class Worker:
             if self.source_ms is None:
                 raise FailureError(Failure(step, "crash", "simulated"))
             return [self.source_ms] * args[2]
+        if function == "port_worker:prepare":
+            return {"kernel": SPILLS.get(args[0].path, 0)}
         if function == "port_worker:profile":
             return CallProfile({"kernel": float(args[0].path)}, 0)
         if function == "ceilings:measure":
@@ -93,6 +96,18 @@ def test_a_crash_costs_only_its_own_candidate(bench):
     assert (first.speedup, crashed.kind, last.speedup) == (2.0, "crash", 0.5)
     prepared = [call[1].path for call in worker.calls if call[0] == "port_worker:prepare"]
     assert prepared.count("1.0") == 2  # again in the new worker, and not inside a timed round
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "drops", "is_timed"),
+    [("1.0", "3.0", True, True), ("1.0", "3.1", True, False), ("1.0", "3.1", False, True),
+     ("3.0", "3.1", True, True), ("3.0", "3.2", True, False)],
+)  # fmt: skip
+def test_a_search_drops_what_spills_far_more_than_the_first(bench, first, later, drops, is_timed):
+    timer, patience = bench(), BenchTimeouts(drops_spills=drops)
+    assert kind_of(timer, first, None) == "timed"
+    (result,) = timer.compare([Entry(Path(later), "hash", None)], patience=patience)
+    assert getattr(result, "kind", "timed") == ("timed" if is_timed else "on_chip_memory")
 
 
 def test_a_candidate_is_not_told_where_the_answers_are(bench):

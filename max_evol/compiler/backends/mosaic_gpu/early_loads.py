@@ -8,19 +8,23 @@ from max_evol.compiler.passes.redundant_loads import scalar_slice
 
 
 def hoist_small_loads(kernel: GpuKernel) -> None:
-    """Move each load of a scalar, or of a row's few registers, above its block's first product.
+    """Move each load of a scalar or a vector above its block's first product.
+
+    A column takes many registers, so it moves only where there is one product.
 
     %s = wgmma_dot %q, %k            %scale = read scale_ptr[%j]
     %scale = read scale_ptr[%j]  ->  %s = wgmma_dot %q, %k
     """
     for block in list(ir.blocks(kernel.body)):
         if first := next((op for op in block.ops if ir.find(op, WgmmaDot)), None):
-            for load in filter(_is_small, block.ops[block.ops.index(first) :]):
+            is_alone = isinstance(first, WgmmaDot) and len(ir.find(block, WgmmaDot)) == 1
+            kinds = ("row", "column") if is_alone else ("row",)
+            for load in [op for op in block.ops[block.ops.index(first) :] if _is_small(op, kinds)]:
                 needed = scalar_slice(block, load.results, vectors=True) or []
                 late = [op for op in block.ops[block.ops.index(first) :] if op in needed]
                 block.ops = [op for op in block.ops if op not in late]
                 ir.insert(block, first, late)
 
 
-def _is_small(op: Op) -> bool:
-    return op.layout == "row" if isinstance(op, TileGather) else isinstance(op, ir.Read)
+def _is_small(op: Op, kinds: tuple[str, ...]) -> bool:
+    return op.layout in kinds if isinstance(op, TileGather) else isinstance(op, ir.Read)

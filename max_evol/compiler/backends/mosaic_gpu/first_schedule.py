@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from max_evol.compiler import ir
-from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
+from max_evol.compiler.analysis.autotune_space import traced_configs
 from max_evol.compiler.analysis.indexing import Indexing
 from max_evol.compiler.backends.mosaic_gpu import split_k
 from max_evol.compiler.backends.mosaic_gpu.choice import (
@@ -18,6 +18,7 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
     pads,
     tile_obstacles,
 )
+from max_evol.compiler.backends.mosaic_gpu.first_tiles import CORES, source_tiles, tiles_for_tma
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     BenchSizes,
     first_lane_values,
@@ -47,7 +48,6 @@ CHEAP: KnobChanges = {
     "approx_math": True,
 }
 
-_CORES = 128  # about those of a large card
 _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
 # Of float32 results of products in one warpgroup. That is 128 and 192 registers of a thread.
 _SUMS, _SUMS_WITH_SCORES = 64 * 256, 64 * 384
@@ -77,18 +77,18 @@ def may_split(launch: Launch) -> bool:
     if not (any(map(is_benchmark, launch.hints)) and ir.find(launch.kernel.body, ir.Loop)):
         return False
     fewest = min(BenchSizes(launch, config).programs for config in traced_configs(launch) or [{}])
-    return fewest < _CORES and bool(split_k.split_reduction(launch))
+    return fewest < CORES and bool(split_k.split_reduction(launch))
 
 
 def _shared_out(launch: Launch, products: list[ir.Dot], *, x64: bool) -> KnobChanges:
     """Split a long sum whose best tiles leave half of the cores idle."""
     parts = split_k.split_reduction(launch)
-    config = min(_configs(launch, products), key=lambda each: BenchSizes(launch, each).programs)
+    config = min(source_tiles(launch, products), key=lambda each: BenchSizes(launch, each).programs)
     sizes, body = BenchSizes(launch, config), launch.kernel.body
     bound = ir.constant_of(ir.find(body, ir.Loop)[0].high, ir.defining_ops(body))
-    if not parts or bound is None or not 0 < sizes.programs <= _CORES // 2:
+    if not parts or bound is None or not 0 < sizes.programs <= CORES // 2:
         return {}
-    wanted = _CORES if products else 4 * _CORES
+    wanted = CORES if products else 4 * CORES
     shares = min(wanted // int(sizes.programs), sizes.of((bound,)) // _SHARE, 256)
     if shares < 4:  # the second launch would take what two shares gain
         return {}
@@ -106,16 +106,8 @@ def _looped_products(launch: Launch) -> list[ir.Dot]:
     return found if all(dtypes.BITS[op.args[0].dtype] <= 16 for op in found) else []
 
 
-def _configs(launch: Launch, products: list[ir.Dot]) -> list[KnobChanges]:
-    """Return the source's tile sizes, the most promising first."""
-    tiles = {knob.name.removeprefix(launch.prefix) for knob in source_knobs(launch)}
-    whole = traced_configs(launch) or [{}]
-    configs = [{name: value for name, value in each.items() if name in tiles} for each in whole]
-    return sorted(configs, key=lambda config: _waste(launch, config, products))
-
-
 def _by_tile(launch: Launch, products: list[ir.Dot]) -> Iterator[KnobChanges]:
-    for config in _configs(launch, products):
+    for config in tiles_for_tma(launch, products):
         for style in _styles(launch, config, products):
             yield CHEAP | {"by_lane": False, "store_columns": 64} | config | style
 
@@ -124,7 +116,7 @@ def _by_lane(launch: Launch, products: list[ir.Dot]) -> KnobChanges:
     """Few programs with a long loop of products get larger tiles, up to one warpgroup's worth."""
     if (values := first_lane_values(launch)) or not products:
         return values
-    for config in _configs(launch, products):
+    for config in source_tiles(launch, products):
         sizes = BenchSizes(launch, config)
         if _walk(launch, sizes)[0] > _SHORT and sizes.largest <= 64 * 64:
             return config
@@ -133,14 +125,6 @@ def _by_lane(launch: Launch, products: list[ir.Dot]) -> KnobChanges:
 
 def _products(loop: ir.Loop) -> list[ir.Dot]:
     return [op for op in loop.body.ops if isinstance(op, ir.Dot)]
-
-
-def _waste(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> tuple[float, float]:
-    """Rank a config: large tiles load least for their work, as long as every core has one."""
-    sizes = BenchSizes(launch, config)
-    idle = max(math.log2(_CORES / max(sizes.programs, 1)), 0)
-    area = sum(sizes.of(op.result.shape) for op in products)
-    return 2 * idle - math.log2(area or 1), -sum(sizes.of(op.args[0].shape) for op in products)
 
 
 def _styles(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> Iterator[KnobChanges]:
@@ -158,6 +142,7 @@ def _styles(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> Iter
             style["grid_order"] = program_mapping.REVERSED
         # Each keeps one more tile of scores in flight. Four products leave no registers for that.
         style |= {"overlap_products": len(products) == 2, "async_products": len(products) == 3}
+        style["take_turns"] = len(products) == 2  # for the loops that cannot overlap
         longer = (*_coarsenings(launch, sizes, len(products)), 1)
         for factor in longer:
             for stages in (4, 3, 2) if len(products) == 1 else (2,):

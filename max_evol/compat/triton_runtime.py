@@ -127,7 +127,7 @@ def _with_own_run(tuner: Any) -> set[type]:
 def pruned_configs(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
     """Return the configs that an autotuner would time. `named` are the positional arguments."""
     tuner.nargs = named
-    return tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+    return list(tuner.prune_configs(kwargs)) if len(tuner.configs) > 1 else tuner.configs
 
 
 def choose_config(tuner: Any, config: Any, arguments: dict[str, Any]) -> None:
@@ -148,7 +148,7 @@ def tuning_in_parallel(threads: int) -> Iterator[None]:
                 options = kwargs | config.all_kwargs() | {"warmup": True}
                 tuner.fn.run(*tuner.nargs.values(), **options)
 
-        configs: list[Any] = prune(tuner, kwargs)
+        configs = list(prune(tuner, kwargs))  # a user's pruner may be a generator
         if type(tuner.cache) is dict and isinstance(_innermost(tuner), JITFunction):
             tuner.cache_results = True
         # A hook may change the arguments, such as a descriptor's block, for its own config.

@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
-
 from max_evol import wire
 from max_evol.failure import Failure, FailureError
 from max_evol.tools.bench import driver, port_worker
@@ -63,15 +61,14 @@ def _unavailable(message: str) -> FailureError:
 
 
 def _profile_one_call() -> None:
-    prepared = port_worker._prepare(wire.loads(PortJob, _JOB.read_bytes()))
-    timed = prepared.timed
+    job = wire.loads(PortJob, _JOB.read_bytes())
+    port_worker.prepare(job)
     print(_READY, end="", flush=True)
     sys.stdin.readline()
     cuda = ctypes.CDLL("libcuda.so.1")
     driver.synchronize()  # which also gives this thread the card's context
     cuda.cuProfilerStart()
-    with jax.enable_x64(prepared.x64):
-        timed.wait(timed.call(timed.inputs.original))
+    port_worker.call_once(job)
     cuda.cuProfilerStop()
 
 

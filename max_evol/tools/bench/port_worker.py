@@ -42,6 +42,13 @@ def prepare(job: PortJob) -> dict[str, int]:
     return {kernel.name: kernel.spilled_bytes for kernel in machine_code.resources(log[0], [])}
 
 
+def call_once(job: PortJob) -> None:
+    """Call the candidate and wait for it, with no profiler of our own."""
+    prepared = _prepare(job)
+    with jax.enable_x64(prepared.x64):
+        prepared.timed.wait(prepared.timed.call(prepared.timed.inputs.original))
+
+
 def time_round(job: PortJob, calls: int) -> list[float]:
     """Return the device milliseconds of each of up to `calls` calls of the candidate."""
     prepared = _prepare(job)

@@ -38,7 +38,9 @@ def tiles_for_tma(launch: Launch, products: list[ir.Dot]) -> list[TileSizes]:
         sizes = BenchSizes(launch, config)
         rows, columns = (sizes.of((size,)) for size in products[0].result.shape)
         busy = sizes.programs / (CORES * math.ceil(sizes.programs / CORES))
-        is_sound = min(rows, columns) >= 128 and rows * columns <= _LARGEST and sizes.programs >= 2 * CORES
+        is_sound = (
+            min(rows, columns) >= 128 and rows * columns <= _LARGEST and sizes.programs >= 2 * CORES
+        )
         return (costs[0] / columns + costs[1] / rows) / busy**2 if is_sound else math.inf
 
     if not all(BenchSizes(launch, config).programs for config in own):

@@ -93,7 +93,7 @@ class Helpers:
         old = np.zeros(offsets.shape, memory.dtype)
         old[mask] = memory.update(at, x[mask], combine, acquires=bool(scratch))
         if not scratch:  # only some threads learn it
-            return np.full_like(old, -1)
+            return np.full(old.shape, -1).astype(old.dtype)
         self._pass_through(scratch, old.nbytes)
         return old
 

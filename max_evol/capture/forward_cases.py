@@ -160,13 +160,30 @@ class CaseCollector:
             searched.append(kept.keep(f"uneven{number}", "probe", run))
         strays = [kept.keep(name, "stray", run) for name, run in search.strays()]
         self._differentiate([*searched, *strays])
-        for name, runs in (("pair", changes.pairs()), ("wide", integer_values.wide(base))):
+        self._value_probes(base, changes)
+        return changes.mixed(), [each.run for each in (*searched, *found) if each]
+
+    def _value_probes(self, base: ReferenceRun, changes: combinations.GuardChanges) -> None:
+        """Add two guards at once, untidy tables, and garbage where the source does not read."""
+        kept = self.kept
+        for name, runs in (
+            ("pair", changes.pairs()),
+            ("wide", integer_values.wide(base)),
+            ("started", integer_values.accumulating(base)),
+        ):
             self._differentiate(
                 kept.keep(f"{name}{number}", "probe", run) for number, run in enumerate(runs, 1)
             )
-        slack = integer_values.with_slack(base)
-        self._differentiate([kept.keep_first("slack", "probe", base, slack, input_validity.FOUND)])
-        return changes.mixed(), [each.run for each in (*searched, *found) if each]
+        for name, candidates in (
+            ("slack", integer_values.with_slack(base)),
+            ("shuffled", integer_values.shuffled(base)),
+        ):
+            self._differentiate(
+                kept.keep_first(name, "probe", base, [inputs], input_validity.FOUND)
+                for inputs in candidates
+            )
+        garbage = values.with_garbage(base)
+        kept.keep_first("garbage", "probe", base, garbage, input_validity.UNCHANGED)
 
     def _arguments(self, base: ReferenceRun, unusual: list[ReferenceRun]) -> None:
         """Add another value of each plain argument, on data at which that changes the result."""

@@ -170,6 +170,10 @@ def _changes_no_bit(example: ReferenceRun, variation: ReferenceRun) -> str | Non
     return "the result stays the same" if same else None
 
 
+def _changes_a_bit(example: ReferenceRun, variation: ReferenceRun) -> str | None:
+    return None if _changes_no_bit(example, variation) else "the result changes"
+
+
 def _gradient_keys(result: CallResult) -> set[str]:
     tree = result.tree
     named = zip(tree.keys, tree.items, strict=False) if isinstance(tree, Group) else ()
@@ -397,6 +401,7 @@ FURTHER_ARGUMENT: tuple[ValidityCheck, ...] = (
 )
 OTHER_GRADIENT_ARGUMENT: tuple[ValidityCheck, ...] = (_other_shapes, *OTHER_ARGUMENT)
 CHANGED: tuple[ValidityCheck, ...] = (_changes_no_bit,)
+UNCHANGED: tuple[ValidityCheck, ...] = (_changes_a_bit, _disputed)
 FILLED_IN: tuple[ValidityCheck, ...] = (_changes_no_bit, _overflows, *_FOUND, _reads_in_part)
 OTHER_GRADIENT: tuple[ValidityCheck, ...] = (
     _larger_tiles,

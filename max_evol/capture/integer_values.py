@@ -1,4 +1,4 @@
-"""Integers that no guard asks for: large ones, and offsets that stop short of their array."""
+"""Integers that no guard asks for, and that an example's tidy tables leave out."""
 
 import itertools
 from collections.abc import Iterator
@@ -29,13 +29,47 @@ def wide(base: ReferenceRun) -> Iterator[ReferenceRun]:
 
 def with_slack(base: ReferenceRun) -> Iterator[CallInputs]:
     """Yield inputs whose last segment ends before its array does, as in a padded batch."""
-    extents = {size for shape in base.inputs.shapes() for size in shape}
     for table in (t for t in _tables(base) if t.dim() == 1 and values.is_sorted(t)):
         before, last = table[-2:].tolist()
-        if last in extents and last - before > 1:
+        if _is_extent(base, last) and last - before > 1:
             new = table.long().clone()
             new[-1] = (before + last) // 2
             yield base.inputs.replacing({table: new})
+
+
+def shuffled(base: ReferenceRun) -> Iterator[CallInputs]:
+    """Yield inputs in which a table that only counts up, as `arange` does, is out of order."""
+    for table in _tables(base):
+        flat = table.long().flatten()
+        counts = len(flat) > 2 and bool((flat.diff() == 1).all())
+        # Offsets of segments that are one long count up too, and end with their array.
+        if counts and not (int(flat[-1]) == len(flat) - 1 and _is_extent(base, len(flat) - 1)):
+            order = torch.cat([flat[1::2].flip(0), flat[::2]])
+            yield base.inputs.replacing({table: order.view(table.shape)})
+
+
+def accumulating(base: ReferenceRun) -> Iterator[ReferenceRun]:
+    """Yield, for each table of zeros that the source only adds to, a run that starts higher.
+
+    A lock or a counter of arrivals must start at 0, and there other results would change too.
+    """
+    if any(kernel.waits for kernel in base.first.launches.kernels):
+        return
+    given = base.inputs.tensors()
+    written = {given[at] for at in base.first.written}
+    for table in (t for t in _tables(base) if t in written and not t.any()):
+        start = values.scattered(table.long(), (1, 2))
+        run = input_validity.accepted(base, base.inputs.replacing({table: start}), ())
+        if not run or run.first.tree != base.first.tree:
+            continue
+        changed = differences(base.first, run.first, exact=True)
+        gains = [run.first.outputs[k].double() - base.first.outputs[k].double() for k in changed]
+        if [gain.flatten().tolist() for gain in gains] == [start.flatten().tolist()]:
+            yield run
+
+
+def _is_extent(base: ReferenceRun, size: int) -> bool:
+    return any(size in shape for shape in base.inputs.shapes())
 
 
 def _tables(base: ReferenceRun) -> list[torch.Tensor]:

@@ -134,6 +134,17 @@ class ReferenceRun:
                 partial |= {i} if 0 < count < tensor.numel() else set()
         return partial
 
+    def unread_elements(self, at: int) -> torch.Tensor:
+        """Return which elements no kernel reads, of the contiguous input at this position."""
+        given, buffer = (
+            self.inputs.tensors()[at],
+            self.contrary.launches.buffer(self.contrary.inputs[at]),
+        )
+        if not buffer or buffer.seen is None:
+            return torch.ones_like(given, dtype=torch.bool)
+        by_element = np.resize(buffer.seen, (*given.shape, given.element_size()))
+        return torch.from_numpy(~by_element.any(-1)).to(given.device)
+
     def shares_read(self) -> list[float]:
         """Return the share that kernels read of each buffer, the launcher's own copies too."""
         seen = (buffer.seen for _, buffer in self.contrary.launches.buffers.values())

@@ -20,8 +20,9 @@ type _Axis = tuple[int, int]  # a tensor's position among the arguments, and one
 
 def untied(base: ReferenceRun, seen: Iterable[Shapes]) -> ReferenceRun | None:
     """Return a run in which each set of axes that the source lets differ has its own size."""
-    groups, last = _groups(base, seen), base
-    tries = input_validity.affordable_tries(base) if base.budget else 0
+    if base.budget is None:
+        return None
+    groups, last, tries = _groups(base, seen), base, input_validity.affordable_tries(base)
     factors = itertools.cycle((2, 3))
     factor, moved = next(factors), set[_Axis]()
     subsets = sorted((s for group in groups for s in _subsets(*group)), key=len)
@@ -44,6 +45,8 @@ def _groups(base: ReferenceRun, seen: Iterable[Shapes]) -> list[tuple[list[_Axis
             not tensor.is_floating_point() and tensor.dim() == 1 and values.is_sorted(tensor)
         )
         resizable = tensor.numel() > 1 and tensor.is_contiguous() and not tensor.is_complex()
+        # A cache that is only written takes rows of any length, at other places than were meant.
+        resizable &= at not in base.first.written or not base.unread_elements(at).any()
         for axis in range(tensor.dim()) if resizable and not is_offsets else ():
             groups.setdefault(tuple(s[at][axis] for s in alike), []).append((at, axis))
     # A size that is passed as a number too would have to change with its axis.

@@ -126,6 +126,18 @@ def halves(base: ReferenceRun) -> Iterator[CallInputs]:
         yield unscaled.replacing({data[0]: planted})
 
 
+def with_garbage(base: ReferenceRun) -> Iterator[CallInputs]:
+    """Yield inputs with NaN wherever no kernel reads, as in a cache past each length."""
+    given = base.inputs.tensors()
+    partly = sorted(base.unread() - {*base.first.written}) if base.budget else ()
+    new = {
+        given[at]: given[at].double().masked_fill(base.unread_elements(at), math.nan)
+        for at in partly
+        if _is_data(given[at]) and given[at].is_contiguous()
+    }
+    yield from [base.inputs.replacing(new)] * bool(new)
+
+
 def in_some_rows(change: TensorTransform) -> TensorTransform:
     """Apply a change to every third row, or to every third element of a vector."""
 

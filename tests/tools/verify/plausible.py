@@ -313,6 +313,52 @@ SOURCES = {
         ),
         bounds_a_segment=("range(start, end, 16)", "range(start, tl.minimum(end, start + 64), 16)"),
     ),
+    "padded_rows": source(
+        """
+        @triton.jit
+        def kernel(x_ptr, w_ptr, lengths, out_ptr, n, N: tl.constexpr):
+            row, i, j = tl.program_id(0), tl.arange(0, N), tl.arange(0, 16)
+            live = i[:, None] < tl.load(lengths + row)
+            w = tl.load(w_ptr + (row * n + i[:, None]) * 16 + j, mask=live, other=0)
+            x = tl.load(x_ptr + j[:, None] * 16 + j)
+            tl.store(out_ptr + row * 16 + j, tl.sum(tl.dot(w, x), 0))
+
+        def run(x, cache, lengths):
+            out, n = x.new_empty(len(cache), 16), cache.shape[1]
+            kernel[(len(cache),)](x, cache, lengths, out, n, max(triton.next_power_of_2(n), 16))
+            return out
+        """,
+        "[torch.randn(16, 16), torch.randn(3, 40, 16), torch.randint(1, 9, (3,))]",
+        multiplies_by_the_mask=("mask=live, other=0)", "mask=i[:, None] < n, other=0) * live"),
+    ),
+    "cache_write": source(
+        by_row(
+            ", slots",
+            """
+            tl.store(out_ptr + tl.load(slots + row) * n + i, x * 2, mask=live)
+            """,
+            """
+            def run(x, cache, slots):
+                return launch(x, cache, slots)
+            """,
+        ),
+        "[torch.randn(6, 40), torch.randn(9, 40), torch.arange(6)]",
+        takes_the_slots_in_order=("tl.load(slots + row) * n", "(tl.load(slots) + row) * n"),
+    ),
+    "histogram": source(
+        by_row(
+            "",
+            """
+            tl.atomic_add(out_ptr + x, 1, mask=live)
+            """,
+            """
+            def run(x, counts):
+                return launch(x, counts)
+            """,
+        ),
+        "[torch.randint(9, (6, 40)), torch.zeros(9, dtype=torch.int32)]",
+        starts_from_zero=("launch(x, counts)", "launch(x, counts.zero_())"),
+    ),
     "launcher_branch": source(
         by_row(
             ", scale",

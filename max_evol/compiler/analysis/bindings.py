@@ -20,6 +20,7 @@ class Bindings:
         }
         # Where each view starts in its array, by the parameter that points there.
         self.offsets = {n: a.offset for n, a in launch.args.items() if isinstance(a, TensorArg)}
+        self._values: dict[Expr, tuple[int, ...]] = {}
         self.names = dict(self.parameters)
         for name, expr in launch.kernel.statics:
             self.names[name] = self.resolve(expr)
@@ -37,6 +38,19 @@ class Bindings:
             for hints in self._launch.hints.values()
             for config in self._launch.configs or ({},)
         ]
+
+    def values_of(self, expr: Expr) -> tuple[int, ...]:
+        """Return an integer's value in each of `examples`, or nothing if one of them has none."""
+        if expr not in self._values:
+            names = sorted(set(static.symbols(expr)))
+            keys = [tuple(map(known.get, names)) for known in self.examples]
+            distinct = dict(zip(keys, self.examples, strict=True))  # few, of a thousand
+            try:
+                found = {key: int(static.evaluate(expr, known)) for key, known in distinct.items()}
+                self._values[expr] = tuple(found[key] for key in keys)
+            except (KeyError, ZeroDivisionError):
+                self._values[expr] = ()
+        return self._values[expr]
 
     def symbols(self, case_name: str, tuned: Mapping[str, Number]) -> dict[str, Number] | None:
         """Return the host's symbols in one traced call, or None if it skips this launch."""

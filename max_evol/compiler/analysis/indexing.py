@@ -59,11 +59,7 @@ class Indexing:
 
     def examples(self, poly: Poly) -> tuple[int, ...]:
         """Return a static polynomial's value in each traced call and config, where it has one."""
-        expr = self.atoms.to_expr(poly)
-        try:
-            return tuple(int(static.evaluate(expr, known)) for known in self.bindings.examples)
-        except (KeyError, ZeroDivisionError):
-            return ()
+        return self.bindings.values_of(self.atoms.to_expr(poly))
 
     def facts(self, op: Op, mask: Value | None = None) -> Inequalities:
         """Return what holds where `op` runs, and in the lanes that `mask` keeps."""

@@ -40,7 +40,7 @@ class GuardChanges:
         tables = [
             old
             for old, new in self._new.items()
-            if not old.is_floating_point() and 2 * (old != new).sum() <= old.numel() + 1 > 2
+            if not old.is_floating_point() and _is_partly_changed(old, new)
         ]
         choices = [tables, tables[-1:]][: len(tables)]
         return next(filter(None, map(self._run, choices)), self._base)
@@ -48,6 +48,12 @@ class GuardChanges:
     def _run(self, chosen: Sequence[torch.Tensor]) -> ReferenceRun | None:
         inputs = self._base.inputs.replacing({old: self._new[old] for old in chosen})
         return input_validity.accepted(self._base, inputs, input_validity.FOUND_INFINITE)
+
+
+def _is_partly_changed(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Say whether about half of a table, or more, is as it was. The two may be on two devices."""
+    changed = int((old.long().cpu() != new.long().cpu()).sum())
+    return old.numel() > 1 and 2 * changed <= old.numel() + 1
 
 
 def all_arguments(base: ReferenceRun, varied: Sequence[ReferenceRun]) -> ReferenceRun | None:

@@ -57,7 +57,7 @@ def accumulating(base: ReferenceRun) -> Iterator[ReferenceRun]:
         return
     given = base.inputs.tensors()
     written = {given[at] for at in base.first.written}
-    for table in (t for t in _tables(base) if t in written and not t.any()):
+    for table in (t for t in _tables(base) if t in written and not t.long().any()):
         start = values.scattered(table.long(), (1, 2))
         run = input_validity.accepted(base, base.inputs.replacing({table: start}), ())
         if not run or run.first.tree != base.first.tree:

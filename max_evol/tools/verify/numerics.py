@@ -192,13 +192,13 @@ class NumericsCheck:
         self._unreached -= set(simulation.entered)
 
     def _simulate_small_tiles(self) -> None:
-        """Simulate one case of each size under the port's `SMALL_TILES`.
+        """Simulate each pass at each size under the port's `SMALL_TILES`.
 
         A tuned tile may hold a whole small input, which leaves the edges of blocks untried.
         """
-        by_size: dict[str, Case] = {}
+        by_size: dict[tuple[object, ...], Case] = {}
         for case in self._small:
-            by_size.setdefault(f"{case.entry}({outputs.sizes(case)})", case)
+            by_size.setdefault((case.entry, outputs.sizes(case), bool(case.gradient)), case)
         job, cases = replace(self._job, small_tiles=True), without_answers(by_size.values())
         arguments = job, cases, self._operations, self._workers.timeouts.simulating
         runs = self._run("in_simulator", Simulation, *arguments).runs

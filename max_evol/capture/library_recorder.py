@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,6 +36,7 @@ from max_evol.compat import torch_autograd, torch_compiler, torch_library, trito
 from max_evol.failure import FailureError
 
 _NOT_LIBRARY = ("test_*.py", "*_test.py", "conftest.py")
+_MOST_IDLE_CALLS = 8  # after which a helper is no longer described, since that is slow
 _SHARED = "The run passed arguments that share memory. The port takes separate arrays."
 
 
@@ -52,6 +54,7 @@ class _OpenCall:
     call: RecordedCall | None = None  # None: it adds nothing to those that are kept
     problem: str | None = None
     shares_memory: bool = False
+    is_inner: bool = False  # another launcher calls it
     files: set[str] = field(default_factory=set)  # those on the way to its launches
 
     @property
@@ -70,6 +73,7 @@ class LibraryRecorder:
         self._folder, self._output, self._name = folder, output, uuid.uuid4().hex
         self._thread = threading.local()
         self._skipper = LaunchSkipper()
+        self._idle: Counter[object] = Counter()  # by code, the inner calls that launched nothing
         self._is_library = functools.cache(self._holds)
 
     def recording(self) -> contextlib.ExitStack:
@@ -100,30 +104,41 @@ class LibraryRecorder:
         return vars(self._thread).setdefault("open", [])
 
     def _enter(self, frame: FrameType) -> None:
-        inside = self._open and not self._open[-1].is_method
-        if inside or frame.f_globals["__name__"] == "__main__" or torch_autograd.in_backward():
+        if frame.f_globals["__name__"] == "__main__" or torch_autograd.in_backward():
+            return
+        is_inner = bool(self._open) and not self._open[-1].is_method
+        if is_inner and self._idle[frame.f_code] >= _MOST_IDLE_CALLS:
             return
         if made := frames.call_of(frame):
             function = made.name + ".apply" * (frame.f_code.co_qualname != made.name)
-        elif all(each.problem for each in self._open) and (made := frames.method_call_of(frame)):
+        elif (
+            not is_inner
+            and all(each.problem for each in self._open)
+            and (made := frames.method_call_of(frame))
+        ):
             function = frame.f_code.co_qualname
         else:
             return
         if isinstance(made.function, torch.nn.Module):
+            if is_inner:
+                return
             made = replace(made, args={"module": made.function, **made.args})
             function = f"{made.name}.forward"
         values = [*made.args.values(), *made.keywords.values()]
         with tensors.unobserved():
             data = adapter.plain(v for v in values if not isinstance(v, torch.nn.Module))
             if tensors.within(data):
-                self._open.append(opened := _OpenCall(frame, made, function))
+                self._open.append(opened := _OpenCall(frame, made, function, is_inner=is_inner))
                 try:
                     self._describe(opened, values)
                 except NotRecordableError as error:
                     opened.problem = str(error)
 
+    def _table(self, opened: _OpenCall) -> dict[str, Recording]:
+        return self.seen.inner if opened.is_inner else self.seen.launchers
+
     def _describe(self, opened: _OpenCall, values: list[Any]) -> None:
-        known = self.seen.launchers.get(_key(opened))
+        known = self._table(opened).get(_key(opened))
         if known and known.names != (*opened.made.args, *opened.made.keywords):
             raise NotRecordableError("some calls pass other keywords, and are not checked")
         call = outlined(values)
@@ -153,7 +168,7 @@ class LibraryRecorder:
         kinds = "limit", "unsupported", "out_of_bounds"
         result = self._skipper.run(kernel, launch, MAX_LAUNCH_WORK, kinds)
         if len(self._skipper.reasons) > len(self.seen.skipped):
-            self.seen.skipped = sorted(self._skipper.reasons)
+            self.seen.skipped = {name: why.message for name, why in self._skipper.reasons.items()}
             self._save()
         return result
 
@@ -161,7 +176,9 @@ class LibraryRecorder:
         if not self._open or self._open[-1].frame is not frame:
             return
         opened = self._open.pop()
-        if opened.files and opened.problem:
+        if opened.is_inner:
+            self._leave_inner(opened, result)
+        elif opened.files and opened.problem:
             self._leave_out(_key(opened), opened.problem)
         elif opened.files and opened.call:
             if isinstance(result, FailureError):
@@ -169,10 +186,21 @@ class LibraryRecorder:
             elif not isinstance(result, BaseException):
                 self._keep(opened, opened.call)
 
+    def _leave_inner(self, opened: _OpenCall, result: object) -> None:
+        """Keep a call that another launcher made, in case that one cannot be ported."""
+        self._idle[opened.frame.f_code] += not opened.files
+        if not opened.files:
+            return
+        self._open[-1].files |= opened.files
+        callees = self.seen.callees.setdefault(_key(self._open[-1]), [])
+        callees += {_key(opened)}.difference(callees)
+        if opened.call and not opened.problem and not isinstance(result, BaseException):
+            self._keep(opened, opened.call)
+
     def _keep(self, opened: _OpenCall, call: RecordedCall) -> None:
         made, module = opened.made, sys.modules[opened.frame.f_globals["__name__"]]
         names, file = (*made.args, *made.keywords), str(Path(str(module.__file__)).resolve())
-        known = self.seen.launchers.get(_key(opened))
+        known = self._table(opened).get(_key(opened))
         if not known:
             text, reached = listing.definitions(module, [made.name])
             opened.files |= reached
@@ -181,7 +209,7 @@ class LibraryRecorder:
             known = replace(known, digest=short_hash(text), exports=exports, omitted=made.omitted)
             known = replace(known, paths=self._own_paths())
         new = filter(os.path.isfile, opened.files - known.files.keys())
-        self.seen.launchers[_key(opened)] = replace(
+        self._table(opened)[_key(opened)] = replace(
             known,
             calls=recordings.kept(known.calls, call),
             files=known.files | {name: recordings.file_digest(name) for name in sorted(new)},

@@ -93,7 +93,20 @@ class RecordedProcess:
     on_gpu: bool = False
     launchers: dict[str, Recording] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # what launches kernels, and why
-    skipped: list[str] = field(default_factory=list)  # kernels that the evaluator did not run
+    skipped: dict[str, str] = field(default_factory=dict)  # kernels that were not run, and why
+    inner: dict[str, Recording] = field(default_factory=dict)  # launchers that others call
+    callees: dict[str, list[str]] = field(default_factory=dict)  # those that each one calls
+
+    def below(self, caller: str) -> dict[str, Recording]:
+        """Return the outermost launchers that were recorded inside calls of this one."""
+        found: dict[str, Recording] = {}
+        pending = [*self.callees.get(caller, ())]
+        for name in pending:  # it grows
+            if name in self.inner:
+                found[name] = self.inner[name]
+            else:
+                pending += [each for each in self.callees.get(name, ()) if each not in pending]
+        return found
 
 
 def as_passed(recording: Recording) -> Recording:

@@ -121,12 +121,26 @@ class _Job:
     conditions: object  # what decides a port and its verdict, besides the launcher and its calls
 
     def ported(self, seen: RecordedProcess) -> Iterator[LauncherResult]:
-        """Yield each launcher's result, with as many runs at a time as there is room for."""
-        if (width := min(len(seen.launchers), self._at_once(seen))) == 1:
-            yield from map(self._port, seen.launchers.values())  # here, where Ctrl-C arrives
+        """Yield each launcher's result, and for one that is unsupported those that it calls."""
+        wave, taken = seen.launchers, dict(seen.launchers)
+        while wave:
+            keys = {self._name(each): key for key, each in wave.items()}
+            below: dict[str, Recording] = {}
+            for launcher in self._side_by_side([*wave.values()], self._at_once(seen)):
+                yield launcher
+                if launcher.result.status == "unsupported":
+                    note = f"in the place of {launcher.name}"
+                    found = seen.below(keys[launcher.name]).items()
+                    below |= {k: dataclasses.replace(r, notes=(note, *r.notes)) for k, r in found}
+            wave = {key: each for key, each in below.items() if key not in taken}
+            taken |= wave
+
+    def _side_by_side(self, wave: list[Recording], room: int) -> Iterator[LauncherResult]:
+        if (width := min(len(wave), room)) == 1:
+            yield from map(self._port, wave)  # here, where Ctrl-C arrives
             return
         with ThreadPool(width) as pool:
-            yield from pool.imap_unordered(self._port, seen.launchers.values())
+            yield from pool.imap_unordered(self._port, wave)
 
     def _at_once(self, seen: RecordedProcess) -> int:
         if self.settings.record:  # runs side by side would share the recording
@@ -135,10 +149,13 @@ class _Job:
             return capacity(self.settings.executor)
         return max(1, min(len(os.sched_getaffinity(0)) // 2, _MOST_LOCAL_RUNS))
 
-    def _port(self, recording: Recording) -> LauncherResult:
+    def _name(self, recording: Recording) -> str:
         file = Path(recording.file).relative_to(self.folder)
         own = recording.function.removesuffix(".apply").removesuffix(".forward")
-        name = ".".join([*file.with_suffix("").parts, own])
+        return ".".join([*file.with_suffix("").parts, own])
+
+    def _port(self, recording: Recording) -> LauncherResult:
+        name = self._name(recording)
         outlines = sorted(call.outline for call in recording.calls)
         state = recording.digest, sorted(recording.files.values()), outlines, self.conditions
         fingerprint, before = files.digest(repr(state).encode()), self.known.get(name)
@@ -210,9 +227,10 @@ def _earlier(out: Path) -> LibraryResult | None:
 
 
 def _notes(seen: RecordedProcess, status: int, gone: list[str]) -> tuple[str, ...]:
+    skipped = (f"{name} ({why.splitlines()[0]})" for name, why in sorted(seen.skipped.items()))
     notes = {
         f"The command ended with status {status}. The calls that it had made are ported.": status,
-        f"The evaluator could not run launches of {', '.join(seen.skipped)}, so the command went "
+        f"The evaluator could not run launches of {', '.join(skipped)}, so the command went "
         "on with their shapes alone, and may have computed wrong indices from them.": seen.skipped,
         f"Not called this time, and without a current port: {', '.join(gone)}.": gone,
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from max_evol import wire
 from max_evol.capture import recordings
-from max_evol.capture.recordings import RecordedProcess
+from max_evol.capture.recordings import RecordedProcess, Recording
 from max_evol.failure import Failure, FailureError
 
 _HERE = Path(__file__).resolve()
@@ -39,21 +39,34 @@ def record(
         written = sorted(Path(scratch).glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
         parts = [wire.loads(RecordedProcess, path.read_bytes()) for path in written]
     seen = functools.reduce(_merged, parts, RecordedProcess())
+    for name in [name for name in seen.left_out if name not in seen.launchers]:
+        seen.launchers |= seen.below(name) | seen.launchers
     if not seen.launchers:
         raise FailureError(Failure("capture", "source", _why(seen, done.returncode), str(folder)))
     return seen, done.returncode
 
 
 def _merged(one: RecordedProcess, other: RecordedProcess) -> RecordedProcess:
-    launchers = dict(one.launchers)
-    for name, new in other.launchers.items():
+    callers = {*one.callees, *other.callees}
+    return RecordedProcess(
+        other.on_gpu,
+        _with_calls(one.launchers, other.launchers),
+        one.left_out | other.left_out,
+        one.skipped | other.skipped,
+        _with_calls(one.inner, other.inner),
+        {n: sorted({*one.callees.get(n, ()), *other.callees.get(n, ())}) for n in callers},
+    )
+
+
+def _with_calls(one: dict[str, Recording], other: dict[str, Recording]) -> dict[str, Recording]:
+    launchers = dict(one)
+    for name, new in other.items():
         known = launchers.setdefault(name, new)
         if known.names == new.names:
             calls = functools.reduce(recordings.kept, new.calls, known.calls)
             files, omitted = known.files | new.files, min(known.omitted, new.omitted)
             launchers[name] = replace(known, calls=calls, files=files, omitted=omitted)
-    skipped = sorted({*one.skipped, *other.skipped})
-    return RecordedProcess(other.on_gpu, launchers, one.left_out | other.left_out, skipped)
+    return launchers
 
 
 def _why(seen: RecordedProcess, status: int) -> str:

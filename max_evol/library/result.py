@@ -38,7 +38,8 @@ class LauncherResult(BaseModel):
         edit = "your edit is kept, and is not checked" * self.edited
         result = self.result
         is_lost = NO_GRADIENTS in result.verifier_notes or "gradient_example" in result.dropped
-        lost = "no gradients" * is_lost
+        why = result.dropped.get("gradient_example", "").partition("\n")[0]
+        lost = ("no gradients" + f": {why}" * bool(why)) * is_lost
         count = sum(name.startswith(DROPPED_CALL) for name in result.dropped)
         unchecked = f"the source fails on {count} of its calls: see its report" * bool(count)
         remarks = ["unchanged" * self.reused, edit, lost, unchecked, *self.notes]

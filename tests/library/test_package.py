@@ -53,13 +53,14 @@ class Library:
         self.folder, self.out = root / "ops", root / "out"
         self.ported, self.status, self.hook = [], 0, lambda: None
         self.called = {"a.py": "first", "deep/b.py": "Second.apply", "c.py": "third"}
+        self.callees = {}
         for file in self.called:
             files.write(self.folder / file, b"2")
         monkeypatch.setattr(porting, "record", self._record)
         monkeypatch.setattr(porting.api, "port", self._port)
 
     def _record(self, folder, command, skip_imports):
-        seen = RecordedProcess()
+        seen = RecordedProcess(callees=self.callees)
         for file, name in self.called.items():
             path = str(folder / file)
             found = Recording(file[:-3].replace("/", "."), path, name, (), 0, ())
@@ -68,7 +69,8 @@ class Library:
                 (str(folder / "__init__.py"), name.removesuffix(".apply").lower()),
             )
             hashes = {path: recordings.file_digest(path)}
-            seen.launchers[name] = replace(found, exports=exports, files=hashes)
+            table = seen.inner if name in self.callees.get("first", ()) else seen.launchers
+            table[name] = replace(found, exports=exports, files=hashes)
         return seen, self.status
 
     def _port(self, source, out, **options):
@@ -79,7 +81,8 @@ class Library:
         known = {"command": "port", "source": source}
         if not (factor := Path(file).read_text()).isdigit():
             failure = Failure("capture", "source", "it is broken")
-            raise max_evol.RunError(Result(status="error", failure=failure, **known))
+            status = factor if factor == "unsupported" else "error"
+            raise max_evol.RunError(Result(status=status, failure=failure, **known))
         code = PORT.format(name=name, factor=factor).encode()
         files.deliver(out, {"p.py": code, "test_p.py": b"", "test_p.npz": b""})
         paths = {"module": out / "p.py", "tests": out / "test_p.py", "report": out / "report.html"}
@@ -113,6 +116,15 @@ def test_the_package_mirrors_the_source_and_holds_a_kernel_once(library):
     holders = [p.name for p in result.package.rglob("*.py") if "def kernel" in p.read_text()]
     assert sorted(holders) == ["_shared.py", "c_third.py"]
     assert 'href="launchers/deep.b.Second/report.html"' in result.report.read_text()
+
+
+def test_a_launcher_that_is_unsupported_gives_way_to_those_that_it_calls(library):
+    library.callees["first"] = ["third"]
+    assert library.port().exit_code == 0 and "third" not in library.ported
+    (library.folder / "a.py").write_text("unsupported")
+    result = library.port()
+    assert library.ported == ["first", "third"] and library.values("p.third(10)") == [22]
+    assert result.launchers[1].remark == "in the place of a.first" and result.exit_code == 1
 
 
 def test_a_second_run_redoes_only_what_changed(library):

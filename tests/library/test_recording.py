@@ -134,7 +134,7 @@ def test_a_large_call_is_tuned_for_and_checked_small(recorded, tmp_path, monkeyp
     monkeypatch.setattr(library_recorder, "MAX_LAUNCH_WORK", 1000)
     rows = 1 << 12
     seen = recorded(lambda lib: lib.sums(torch.randn(rows, 1024), torch.tensor([0, 64, rows])))
-    assert seen.skipped == ["kernel"] and len(wire.dumps(seen)) < 3000
+    assert [*seen.skipped] == ["kernel"] and len(wire.dumps(seen)) < 3000
     _, (x, edges, _), _, bench = drawn(*seen.launchers.values(), tmp_path)
     assert x.shape == (128, 1024) and edges.tolist() == [0, 2, 128]
     assert bench[0].shape == (rows, 1024) and bench[0].is_meta
@@ -166,7 +166,7 @@ def test_a_call_that_reads_out_of_bounds_stops_no_other(recorded, tmp_path):
 
     seen = recorded(run)
     loaded, example, others, bench = drawn(*seen.launchers.values(), tmp_path)
-    assert seen.skipped == ["kernel"] and (len(example[0]), others, bench) == (3, [], None)
+    assert [*seen.skipped] == ["kernel"] and (len(example[0]), others, bench) == (3, [], None)
     assert "on [5, 4], [2]: " in loaded.left_out["recorded_call1"]
 
 
@@ -217,6 +217,13 @@ def test_a_method_is_a_launcher_if_it_launches_by_itself(recorded, tmp_path):
     assert found["Pooler.once"].names == ("x", "edges")
     fields, x = drawn(found["Pooler.pool"], tmp_path)[1]
     assert (fields["edges"].tolist(), fields["scale"], x.shape) == ([0, 2], 2.0, (2, 4))
+
+
+def test_the_launchers_inside_a_launcher_are_kept_apart(recorded):
+    seen = recorded(lambda lib: lib.Scaled.apply(torch.randn(2, 4), torch.tensor([0, 2])))
+    (outer,) = seen.launchers
+    (middle,) = seen.below(outer)
+    assert [name.partition(":")[2] for name in (middle, *seen.below(middle))] == ["sums", "_inner"]
 
 
 def test_what_cannot_be_recorded_is_named(recorded):

@@ -40,9 +40,7 @@ class KernelTuning:
 
 def values(config: triton.Config) -> dict[str, Number]:
     """Return a config's numbers by name, with `num_warps` and `num_stages`."""
-    given = {**config.kwargs, **{name: getattr(config, name) for name in OPTIONS}}
-    plain = {name: scalars.unwrap(value) for name, value in given.items()}
-    return {name: value for name, value in plain.items() if isinstance(value, int | float)}
+    return {name: x for name, x in _expressions(config).items() if isinstance(x, int | float)}
 
 
 def symbolic_config(
@@ -57,15 +55,39 @@ def symbolic_config(
     prune = tuner.early_config_prune if len(tuner.configs) > 1 else None
     if prune and recorder.case:
         with recorder.unrecorded():
-            left = [values(config) for config in prune(list(tuning.configs), dict(named), **kwargs)]
+            pruned = [*map(_as_traced, prune(list(tuning.configs), dict(named), **kwargs))]
+        if tuning.kept is tuning.configs:  # a pruner may make its own, as by clamping a tile
+            known = [*map(values, tuning.configs)]
+            new = {str(values(each)): each for each in pruned if values(each) not in known}
+            like = [each for each in new.values() if _rest(each) == _rest(tuning.configs[0])]
+            tuning.configs, tuning.kept = ([*tuning.configs, *like] for _ in range(2))
+        left = [*map(values, pruned)]
         common = [config for config in tuning.kept if values(config) in left]
         tuning.kept, tuning.agreed = common or tuning.kept, tuning.agreed and bool(common)
     config = _in_symbols(tuning)
     if prune:
         _check_kept(
-            tuning, lambda: any(c is config for c in prune([config], dict(named), **kwargs))
+            tuning, lambda: any(_same(c, config) for c in prune([config], dict(named), **kwargs))
         )
     return config
+
+
+def _as_traced(config: triton.Config) -> triton.Config:
+    """Return a config with this run's numbers in the place of stand-ins."""
+    numbers = {name: current().hint(value) for name, value in _expressions(config).items()}
+    options = {name: numbers.pop(name) for name in OPTIONS if name in numbers}
+    return triton.Config({**config.kwargs, **numbers}, pre_hook=config.pre_hook, **options)
+
+
+def _expressions(config: triton.Config) -> dict[str, Expr]:
+    given = {**config.kwargs, **{name: getattr(config, name) for name in OPTIONS}}
+    return {name: scalars.unwrap(x) for name, x in given.items() if scalars.is_numeric(x)}
+
+
+def _same(made: triton.Config, config: triton.Config) -> bool:
+    ours, theirs = _expressions(made), _expressions(config)
+    tests = (algebra.build("eq", x, theirs[name]) for name, x in ours.items() if x != theirs[name])
+    return ours.keys() == theirs.keys() and all(map(current().decide, tests))
 
 
 def best_config(tuner: Autotuner) -> triton.Config:
@@ -87,14 +109,14 @@ def _in_symbols(tuning: KernelTuning) -> triton.Config:
     return triton.Config({**chosen.kwargs, **numbers}, pre_hook=chosen.pre_hook, **options)
 
 
+def _rest(config: triton.Config) -> object:
+    others = {k: v for k, v in config.kwargs.items() if k not in values(config)}
+    return others, values(config).keys(), getattr(config.pre_hook, "__code__", config.pre_hook)
+
+
 def _alike(kernel: str, configs: list[triton.Config]) -> list[triton.Config]:
     """Return the configs that differ from the first in numbers alone, which a Config can hold."""
-
-    def rest(config: triton.Config) -> object:
-        others = {k: v for k, v in config.kwargs.items() if k not in values(config)}
-        return others, values(config).keys(), getattr(config.pre_hook, "__code__", config.pre_hook)
-
-    alike = [config for config in configs if rest(config) == rest(configs[0])]
+    alike = [config for config in configs if _rest(config) == _rest(configs[0])]
     if len(alike) < len(configs):
         note = f"{len(configs) - len(alike)} of {kernel}'s configs are left out: they differ"
         current().trace_state.notes[

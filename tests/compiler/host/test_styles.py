@@ -155,6 +155,14 @@ def test_tuned_values_are_symbols_and_pruned_configs_are_left_out():
     assert total.args["out_ptr"].fill == 0
 
 
+def test_a_pruner_that_clamps_a_tile_gives_the_configs_that_it_makes():
+    program = traced(source("clamped_total"), [r(32)])
+    assert [config["BLOCK"] for config in launches(program)[0].configs] == [32]
+    assert_matches_source(port := ported(program), source("clamped_total"), [r(32)])
+    with pytest.raises(ValueError, match="early_config_prune rejects"):
+        run(port, [r(16)])
+
+
 def test_where_symbols_fail_the_port_takes_the_traced_sizes_and_says_so():
     program = traced(source("by_exact_type"), [r(5)], [r(7)])
     assert "only the sizes" in program.notes[0]

@@ -251,6 +251,24 @@ def tuned_total(x):
     return out, scaled(x)
 
 
+def clamping(configs, args, **_):
+    for config in configs:
+        yield triton.Config({"BLOCK": min(config.kwargs["BLOCK"], args["n"])})
+
+
+clamped = triton.autotune(
+    configs=[triton.Config({"BLOCK": block}) for block in (64, 128)],
+    key=["n"],
+    prune_configs_by={"early_config_prune": clamping},
+)(total_kernel)
+
+
+def clamped_total(x):
+    out = torch.zeros(1, device=x.device)
+    clamped[lambda meta: (cdiv(len(x), meta["BLOCK"]),)](x, out, len(x))
+    return out
+
+
 tuned_scale = triton.autotune(
     configs=[triton.Config({"BLOCK": block}) for block in (16, 128)], key=["n"]
 )(scale_kernel)

@@ -12,7 +12,7 @@ from max_evol.compiler.emit.runtime.arguments import _expect_value
 from max_evol.compiler.emit.summary import write_summary
 from max_evol.compiler.emit.tidy.hosts import tidy_hosts
 from max_evol.compiler.emit.tidy.kernels import tidy_kernel
-from max_evol.compiler.emit.tidy.launches import ArraySizes
+from max_evol.compiler.emit.tidy.launches import ArraySizes, name_rounded_sizes
 from max_evol.compiler.emit.trees import written
 from max_evol.compiler.emit.twins.platforms import merge_platforms
 from max_evol.compiler.ir.program import Program
@@ -91,6 +91,7 @@ def function(text):
 
 def results(tree, *args):
     names = {"lax": SimpleNamespace(cond=lambda test, a, b: a() if test else b())}
+    names["pl"] = SimpleNamespace(cdiv=lambda a, b: -(-a // b))
     exec(written(tree), names)
     return names["f"](*args)
 
@@ -109,6 +110,21 @@ def test_a_size_is_not_read_from_an_array_that_has_been_rebound():
     sizes = ArraySizes({"x": ["x_dim0", "x_dim1"]}, {"x_dim0", "x_dim1"})
     launch.body = sizes.in_body(launch.body[1:])
     assert "x_dim0" not in written(launch) and results(launch, np.ones((2, 3))) == (2, 3)
+
+
+def test_a_rounded_size_is_named_only_where_it_is_always_computed_and_stays_the_same():
+    launch = function("""
+    def f(n, m, k):
+        a = pl.cdiv(n, 8) * 8, pl.cdiv(n, 8) * 8 + 1, pl.cdiv(k, 4) * 4
+        k = k + 4
+        b = pl.cdiv(n, m) * m if m else 0
+        c = m and pl.cdiv(n, m) * m + pl.cdiv(n, m) * m
+        return a, b, c, pl.cdiv(n, 8) * 8, pl.cdiv(k, 4) * 4, pl.cdiv(k, 4) * 4
+    """)
+    before = results(launch, 9, 0, 5)
+    name_rounded_sizes(launch)
+    assert results(launch, 9, 0, 5) == before
+    assert written(launch).count("rounded_n") == written(launch).count("rounded_") == 4
 
 
 def test_a_copy_is_dropped_only_if_nothing_else_reads_it():
@@ -234,3 +250,13 @@ def test_each_platform_keeps_its_own_launch_when_the_two_are_merged(cpu):
         exec(written(tree), names := {"plgpu": plgpu, "_on_cpu": lambda: cpu})
         found.append(names["f"](5, 7, "k"))
     assert found[0] == found[1] and written(merged).count("plgpu.kernel") == 1
+
+
+def test_the_docstring_leaves_long_conditions_to_the_checks():
+    notes = [f"f is specialised on {'n == 1 and ' * 5}m, because of a.py:{n}." for n in (3, 5, 7)]
+    notes.append("g is specialised on n == 1, because of a.py:9.")
+    text = " ".join(write_summary(Program("a.py", None, (), "f"), "Pallas", notes, {}).split())
+    assert (
+        "- f is specialised because of a.py:3, a.py:5 and a.py:7. Its checks say on what." in text
+    )
+    assert text.count("n == 1") == 1 and notes[-1] in text

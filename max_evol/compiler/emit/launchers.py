@@ -14,6 +14,7 @@ from max_evol.compiler.emit.kernel import without_ptr
 from max_evol.compiler.emit.summary import listing
 from max_evol.compiler.emit.tidy.launches import (
     ArraySizes,
+    name_rounded_sizes,
     rename,
     return_early,
     shorten_tuned,
@@ -114,6 +115,7 @@ class Launchers:
         function.body = measured.in_body(body.body)
         plain = rename(function, _plain_names(launch, [*arrays, *results], statics))
         rename(function, _derived_names(function, plain))
+        name_rounded_sizes(function)
         shorten_tuned(function, launch.prefix)
         if (key := written(function)) not in self._names:
             kernel = launch.kernel.name

@@ -13,6 +13,8 @@ from max_evol.compiler.targets import in_words
 _UNTIMED = "- Its speed has not been measured."
 _SPEED = "When it was last tuned: "
 _SPEED_NOTE = re.compile(rf"(?m)^{re.escape(_UNTIMED)}$|^- {_SPEED}.*(\n  .*)*")
+_SPECIALISED = re.compile(r"(\w+) is specialised on (.*), because of (\S+)\.")
+_LONGEST_CONDITIONS = 160  # characters, for one function
 # A name in a note: one in backticks, a function's, or a place in a file.
 _NAME = re.compile(r"`\w+`|[\w.]+:\d+|\b\w*_\w+")
 
@@ -21,7 +23,7 @@ def write_summary(
     program: Program, description: str, notes: Iterable[str], sharding: Mapping[str, list[str]]
 ) -> str:
     """`sharding` has the free axes in words of each kernel's launches, by the kernel's name."""
-    listed = map(_item, [*_arguments(program), *_grouped(notes), *_sharding(sharding)])
+    listed = map(_item, [*_arguments(program), *_grouped(_condensed(notes)), *_sharding(sharding)])
     details = "\n".join([f"Ported from {program.source_name} to {description}.", *listed, _UNTIMED])
     return docstring(f"{program.docstring}\n\n{details}" if program.docstring else details)
 
@@ -36,6 +38,21 @@ def _item(note: str) -> str:
     return textwrap.fill(
         note, 96, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
     )
+
+
+def _condensed(notes: Iterable[str]) -> list[str]:
+    """Give only the places, for a function whose conditions are too long to read here."""
+    found = {note: _SPECIALISED.fullmatch(note) for note in notes}
+
+    def short(note: str) -> str:
+        name = (match := found[note]) and match[1]
+        own = [each for each in found.values() if each and each[1] == name]
+        if sum(len(each[2]) for each in own) <= _LONGEST_CONDITIONS:
+            return note
+        places = listing([*dict.fromkeys(each[3] for each in own)])
+        return f"{name} is specialised because of {places}. Its checks say on what."
+
+    return [*map(short, found)]
 
 
 def _grouped(notes: Iterable[str]) -> list[str]:

@@ -64,7 +64,9 @@ def name_repeats(function: ast.FunctionDef, names: dict[str, str]) -> None:
     """Assign each expression to its name before its first use. `names` is by its text."""
 
     def named(node: ast.AST) -> ast.AST | None:
-        name = isinstance(node, ast.Call | ast.Attribute) and names.get(ast.unparse(node))
+        name = isinstance(node, ast.Call | ast.Attribute | ast.BinOp) and names.get(
+            ast.unparse(node)
+        )
         return expression(name) if name else None
 
     body = function.body = [replace_nodes(statement, named) for statement in function.body]

@@ -81,6 +81,7 @@ class TraceRecorder:
         self._known: list[Expr] = []
         self._pins: dict[Expr, Number] = {}
         self._count = 0
+        self._is_pinning = False
 
     def add(self, step: TraceStatement) -> None:
         if len(self.steps) >= MAX_STEPS:
@@ -117,6 +118,7 @@ class TraceRecorder:
         known = algebra.implied(test, self._known)
         if known is not None:
             return known
+        kind = "pin" if kind == "branch" and self._is_pinning else kind
         is_forced = self._forced and kind == "branch"
         outcome = self._forced.pop(0) if is_forced else bool(self.hint(test))
         holds = test if outcome else algebra.negation(test)
@@ -140,6 +142,15 @@ class TraceRecorder:
             value = self._pins[expr] = self.hint(expr)
             self.decide(static.call("eq", expr, value), "pin")
         return self._pins[expr]
+
+    @contextlib.contextmanager
+    def pinning(self) -> Iterator[None]:
+        """Specialise on the side that each branch of a block takes, and explore no other."""
+        outer, self._is_pinning = self._is_pinning, True
+        try:
+            yield
+        finally:
+            self._is_pinning = outer
 
     @contextlib.contextmanager
     def unrecorded(self, forced: tuple[bool, ...] = ()) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """An autotuner's configs as symbols, so that one trace stands for all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from max_evol.compat.triton_tracing import Autotuner
 from max_evol.compiler.host import algebra, scalars, user_code
 from max_evol.compiler.host.recorder import current
 from max_evol.compiler.host.statements import PathGuard, Precondition
-from max_evol.compiler.ir.host import HostConstant
+from max_evol.compiler.ir.host import HostConstant, variables
 from max_evol.compiler.ir.static import Expr, Number, Sym, call
 
 OPTIONS = ("num_warps", "num_stages")
@@ -27,6 +27,7 @@ class KernelTuning:
     configs: list[triton.Config] = field(default_factory=list)
     kept: list[triton.Config] = field(default_factory=list)  # those that no case has pruned
     agreed: bool = True  # whether the cases have any config in common
+    rewritten: bool = False  # its `early_config_prune` makes configs of its own
 
     def symbol(self, name: str) -> Sym:
         """Return the symbol for a tuned parameter."""
@@ -53,18 +54,15 @@ def symbolic_config(
     elif not any(values(config) == values(tuning.configs[0]) for config in tuner.configs):
         raise user_code.refuse(f"{tuning.name} is launched through two different autotuners")
     prune = tuner.early_config_prune if len(tuner.configs) > 1 else None
-    if prune and recorder.case:
+    if prune and recorder.case and not tuning.rewritten:
         with recorder.unrecorded():
-            pruned = [*map(_as_traced, prune(list(tuning.configs), dict(named), **kwargs))]
-        if tuning.kept is tuning.configs:  # a pruner may make its own, as by clamping a tile
-            known = [*map(values, tuning.configs)]
-            new = {str(values(each)): each for each in pruned if values(each) not in known}
-            like = [each for each in new.values() if _rest(each) == _rest(tuning.configs[0])]
-            tuning.configs, tuning.kept = ([*tuning.configs, *like] for _ in range(2))
-        left = [*map(values, pruned)]
+            left = [*map(_as_traced, prune(list(tuning.configs), dict(named), **kwargs))]
+        tuning.rewritten = any(each not in map(values, tuning.configs) for each in left)
         common = [config for config in tuning.kept if values(config) in left]
         tuning.kept, tuning.agreed = common or tuning.kept, tuning.agreed and bool(common)
     config = _in_symbols(tuning)
+    if prune and tuning.rewritten:
+        return _rewritten(tuning, lambda: prune([config], dict(named), **kwargs))
     if prune:
         _check_kept(
             tuning, lambda: any(_same(c, config) for c in prune([config], dict(named), **kwargs))
@@ -72,11 +70,23 @@ def symbolic_config(
     return config
 
 
-def _as_traced(config: triton.Config) -> triton.Config:
-    """Return a config with this run's numbers in the place of stand-ins."""
-    numbers = {name: current().hint(value) for name, value in _expressions(config).items()}
-    options = {name: numbers.pop(name) for name in OPTIONS if name in numbers}
-    return triton.Config({**config.kwargs, **numbers}, pre_hook=config.pre_hook, **options)
+def _rewritten(tuning: KernelTuning, prune: Callable[[], Iterable[triton.Config]]) -> triton.Config:
+    """Return what the pruner makes of the port's config, as by clamping a tile to its array."""
+    recorder = current()
+    before = len(recorder.steps)
+    with recorder.pinning():
+        made = next(iter(prune()), None)
+    if made is None:
+        raise ValueError(f"{tuning.name}'s early_config_prune rejects this config at these sizes")
+    tests = [step.test for step in recorder.steps[before:] if isinstance(step, PathGuard)]
+    if any(TUNED in name for name in variables(tests)):  # each config would need its own trace
+        tuning.kept = tuning.kept[:1]
+    return made
+
+
+def _as_traced(config: triton.Config) -> dict[str, Number]:
+    """Return a config's numbers, with this run's in the place of stand-ins."""
+    return {name: current().hint(value) for name, value in _expressions(config).items()}
 
 
 def _expressions(config: triton.Config) -> dict[str, Expr]:

@@ -155,12 +155,12 @@ def test_tuned_values_are_symbols_and_pruned_configs_are_left_out():
     assert total.args["out_ptr"].fill == 0
 
 
-def test_a_pruner_that_clamps_a_tile_gives_the_configs_that_it_makes():
+def test_a_pruner_that_clamps_a_tile_clamps_the_ports():
     program = traced(source("clamped_total"), [r(32)])
-    assert [config["BLOCK"] for config in launches(program)[0].configs] == [32]
-    assert_matches_source(port := ported(program), source("clamped_total"), [r(32)])
-    with pytest.raises(ValueError, match="early_config_prune rejects"):
-        run(port, [r(16)])
+    block = launches(program)[0].args["BLOCK"].value
+    assert str(static.code(block)) == "min(config.BLOCK, n)"
+    for n in (16, 256):
+        assert_matches_source(ported(program), source("clamped_total"), [r(n)])
 
 
 def test_where_symbols_fail_the_port_takes_the_traced_sizes_and_says_so():

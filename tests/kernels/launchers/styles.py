@@ -265,7 +265,7 @@ clamped = triton.autotune(
 
 def clamped_total(x):
     out = torch.zeros(1, device=x.device)
-    clamped[lambda meta: (cdiv(len(x), meta["BLOCK"]),)](x, out, len(x))
+    clamped[lambda meta: (cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel())
     return out
 
 

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Collection, Mapping
+from itertools import takewhile
 
 from max_evol.compiler.emit.definitions import is_made_up
 from max_evol.compiler.emit.trees import (
@@ -15,12 +16,14 @@ from max_evol.compiler.emit.trees import (
 )
 
 _FIXED = re.compile(r"raise ValueError\(['\"](\w+) was ported as (None|True|False|'\w*') only.\)")
+_MOST_NONES = 3
 _ON_NUMBERS = re.compile(r"(pl|math)\.\w+|min|max|abs|int|float")
 
 
 def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[str]) -> None:
     for name in (name for name in functions if name in pullbacks):
         _drop_unused_residuals(functions[name], functions.values())
+        _shorten_nones(functions[name])
     for function in functions.values():
         while _drop_unused_numbers(function):
             pass
@@ -29,6 +32,33 @@ def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[s
             _read_sizes_in_place(block)
             _drop_stray_comments(block)
         replace_nodes(function, _without_comparison_to_bool)
+        _flatten_tests(function)
+
+
+def _shorten_nones(pullback: ast.FunctionDef) -> None:
+    """Write once the `None` of each of the many arguments that have no gradient."""
+    for node in ast.walk(pullback):
+        match node:
+            case ast.Return(ast.Tuple(items)):
+                count = len([*takewhile(lambda item: ast.unparse(item) == "None", items[::-1])])
+                if count > _MOST_NONES:
+                    items[-count:] = [ast.Starred(expression(f"[None] * {count}"))]
+                    pullback.returns = expression("tuple[jax.Array | None, ...]")
+
+
+def _flatten_tests(function: ast.FunctionDef) -> None:
+    """`a and (b and c)` is `a and b and c`."""
+    for node in reversed([n for n in ast.walk(function) if isinstance(n, ast.BoolOp)]):
+        kind = type(node.op)
+        node.values = [
+            each
+            for value in node.values
+            for each in (
+                value.values
+                if isinstance(value, ast.BoolOp) and type(value.op) is kind
+                else [value]
+            )
+        ]
 
 
 def _drop_stray_comments(block: list[ast.stmt]) -> None:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.emit.trees import (
@@ -18,7 +19,8 @@ from max_evol.compiler.emit.trees import (
 )
 
 _UNWRITTEN = re.compile(r"jnp\.(empty|full)\(.*|\w+")
-_OFTEN = 3  # reads of a tuned value, from which it gets a short name
+_OFTEN = 3  # reads of a tuned value or of a rounded size, from which it gets a short name
+_ROUNDED = "rounded_"
 
 
 def return_early(body: list[ast.stmt]) -> None:
@@ -115,6 +117,42 @@ def shorten_tuned(function: ast.FunctionDef, prefix: str) -> None:
     ]
     names = {text: text.removeprefix(start) for text in often}
     name_repeats(function, {text: n for text, n in names.items() if free_name(n, taken) == n})
+
+
+def name_rounded_sizes(function: ast.FunctionDef) -> None:
+    """Name each `pl.cdiv(n, m) * m` that is written several times, the innermost first."""
+    while True:
+        found = [n for each in function.body for n in ast.walk(each) if _rounded_up(n)]
+        counts, rebound = Counter(map(ast.unparse, found)), bindings(*function.body)
+        named = {
+            t.id for each in function.body for t in getattr(each, "targets", ()) if _is_ours(t)
+        }
+        for node in sorted(found, key=lambda each: len(ast.unparse(each))):
+            text = ast.unparse(node)
+            first = next(each for each in function.body if text in ast.unparse(each))
+            # Only a statement that always computes it may have it computed beforehand.
+            lazy = ast.If | ast.IfExp | ast.BoolOp | ast.Lambda | ast.FunctionDef
+            optional = (n for n in ast.walk(first) if isinstance(n, lazy))
+            is_safe = not any(text in ast.unparse(n) for n in optional)
+            if counts[text] >= _OFTEN and is_safe and (rebound - named).isdisjoint(reads(node)):
+                size = re.sub(r"\W.*", "", _rounded_up(node) or "").removeprefix(_ROUNDED) or "size"
+                name_repeats(function, {text: free_name(_ROUNDED + size, variables(function))})
+                break
+        else:
+            return
+
+
+def _rounded_up(node: ast.AST) -> str | None:
+    """Return the text of `n`, if this is `pl.cdiv(n, m) * m`."""
+    match node:
+        case ast.BinOp(ast.Call(function, [size, step]), ast.Mult(), again):
+            is_same = ast.unparse(function) == "pl.cdiv" and ast.dump(step) == ast.dump(again)
+            return ast.unparse(size) if is_same else None
+    return None
+
+
+def _is_ours(target: ast.expr) -> TypeGuard[ast.Name]:
+    return isinstance(target, ast.Name) and target.id.startswith(_ROUNDED)
 
 
 def rename(function: ast.FunctionDef, wishes: Mapping[str, Sequence[str]]) -> dict[str, str]:

@@ -9,9 +9,16 @@ import math
 from collections.abc import Iterator
 
 from max_evol.compiler import ir
-from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
+from max_evol.compiler.analysis.autotune_space import traced_configs
 from max_evol.compiler.analysis.indexing import Indexing
-from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, pads, tile_obstacles
+from max_evol.compiler.backends.mosaic_gpu import split_k
+from max_evol.compiler.backends.mosaic_gpu.choice import (
+    SMEM_BYTES,
+    is_by_lane,
+    pads,
+    tile_obstacles,
+)
+from max_evol.compiler.backends.mosaic_gpu.first_tiles import CORES, source_tiles, tiles_for_tma
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     BenchSizes,
     first_lane_values,
@@ -22,6 +29,7 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
     lowered_by_tile,
     smem_bytes,
 )
+from max_evol.compiler.backends.mosaic_gpu.ops import TileGather
 from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuOptions
 from max_evol.compiler.ir import dtypes
 from max_evol.compiler.ir.program import Launch
@@ -29,6 +37,7 @@ from max_evol.compiler.ir.static import Number
 from max_evol.compiler.passes import program_mapping
 from max_evol.compiler.passes.coarsening import coarsen_loops, coarsened_steps
 from max_evol.compiler.refusals import RefusedError
+from max_evol.compiler.schedule import Schedule
 
 type KnobChanges = dict[str, Number]
 
@@ -39,12 +48,12 @@ CHEAP: KnobChanges = {
     "approx_math": True,
 }
 
-_CORES = 128  # about those of a large card
 _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
 # Of float32 results of products in one warpgroup. That is 128 and 192 registers of a thread.
 _SUMS, _SUMS_WITH_SCORES = 64 * 256, 64 * 384
 _LONG = 1024  # positions that a loop walks, from which a warpgroup for its copies pays
 _SHORT = 4  # passes, for which a deep pipeline only takes shared memory from other programs
+_SHARE = 8  # passes, at least, for each program of a sum that is split
 
 
 def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) -> KnobChanges:
@@ -53,11 +62,42 @@ def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) 
     if not (main := next(timed, None)):
         return {}
     products = _looped_products(main)
-    for values in _by_tile(main, products) if products and not x64 else ():
+    if split_k.KNOB in offered and (shared_out := _shared_out(main, products, x64=x64)):
+        return {name: value for name, value in shared_out.items() if name in offered}
+    has_tiles = products and not is_by_lane(main, Schedule(), x64)
+    for values in _by_tile(main, products) if has_tiles else ():
         own = {name: value for name, value in values.items() if name in offered}
         if all(tile_obstacles(launch) or _fits(launch, own) for launch in launches):
             return own
     return {name: value for name, value in _by_lane(main, products).items() if name in offered}
+
+
+def may_split(launch: Launch) -> bool:
+    """Whether it is a sum that some config of the source leaves to too few programs."""
+    if not (any(map(is_benchmark, launch.hints)) and ir.find(launch.kernel.body, ir.Loop)):
+        return False
+    fewest = min(BenchSizes(launch, config).programs for config in traced_configs(launch) or [{}])
+    return fewest < CORES and bool(split_k.split_reduction(launch))
+
+
+def _shared_out(launch: Launch, products: list[ir.Dot], *, x64: bool) -> KnobChanges:
+    """Split a long sum whose best tiles leave half of the cores idle."""
+    parts = split_k.split_reduction(launch)
+    config = min(source_tiles(launch, products), key=lambda each: BenchSizes(launch, each).programs)
+    sizes, body = BenchSizes(launch, config), launch.kernel.body
+    bound = ir.constant_of(ir.find(body, ir.Loop)[0].high, ir.defining_ops(body))
+    if not parts or bound is None or not 0 < sizes.programs <= CORES // 2:
+        return {}
+    wanted = CORES if products else 4 * CORES
+    shares = min(wanted // int(sizes.programs), sizes.of((bound,)) // _SHARE, 256)
+    if shares < 4:  # the second launch would take what two shares gain
+        return {}
+    values = config | {split_k.KNOB: 1 << shares.bit_length() - 1}
+    if products and not is_by_lane(parts[0], Schedule(), x64):
+        style = {"by_lane": False, "prefetch": 4}  # that is for the second launch
+        by_tile = (CHEAP | values | style | {"num_stages": n} for n in (4, 3, 2))
+        return next((each for each in by_tile if _fits(parts[0], each)), values)
+    return values
 
 
 def _looped_products(launch: Launch) -> list[ir.Dot]:
@@ -66,16 +106,8 @@ def _looped_products(launch: Launch) -> list[ir.Dot]:
     return found if all(dtypes.BITS[op.args[0].dtype] <= 16 for op in found) else []
 
 
-def _configs(launch: Launch, products: list[ir.Dot]) -> list[KnobChanges]:
-    """Return the source's tile sizes, the most promising first."""
-    tiles = {knob.name.removeprefix(launch.prefix) for knob in source_knobs(launch)}
-    whole = traced_configs(launch) or [{}]
-    configs = [{name: value for name, value in each.items() if name in tiles} for each in whole]
-    return sorted(configs, key=lambda config: _waste(launch, config, products))
-
-
 def _by_tile(launch: Launch, products: list[ir.Dot]) -> Iterator[KnobChanges]:
-    for config in [] if tile_obstacles(launch) else _configs(launch, products):
+    for config in tiles_for_tma(launch, products):
         for style in _styles(launch, config, products):
             yield CHEAP | {"by_lane": False, "store_columns": 64} | config | style
 
@@ -84,7 +116,7 @@ def _by_lane(launch: Launch, products: list[ir.Dot]) -> KnobChanges:
     """Few programs with a long loop of products get larger tiles, up to one warpgroup's worth."""
     if (values := first_lane_values(launch)) or not products:
         return values
-    for config in _configs(launch, products):
+    for config in source_tiles(launch, products):
         sizes = BenchSizes(launch, config)
         if _walk(launch, sizes)[0] > _SHORT and sizes.largest <= 64 * 64:
             return config
@@ -93,14 +125,6 @@ def _by_lane(launch: Launch, products: list[ir.Dot]) -> KnobChanges:
 
 def _products(loop: ir.Loop) -> list[ir.Dot]:
     return [op for op in loop.body.ops if isinstance(op, ir.Dot)]
-
-
-def _waste(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> tuple[float, float]:
-    """Rank a config: large tiles load least for their work, as long as every core has one."""
-    sizes = BenchSizes(launch, config)
-    idle = max(math.log2(_CORES / max(sizes.programs, 1)), 0)
-    area = sum(sizes.of(op.result.shape) for op in products)
-    return 2 * idle - math.log2(area), -sum(sizes.of(op.args[0].shape) for op in products)
 
 
 def _styles(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> Iterator[KnobChanges]:
@@ -118,6 +142,7 @@ def _styles(launch: Launch, config: KnobChanges, products: list[ir.Dot]) -> Iter
             style["grid_order"] = program_mapping.REVERSED
         # Each keeps one more tile of scores in flight. Four products leave no registers for that.
         style |= {"overlap_products": len(products) == 2, "async_products": len(products) == 3}
+        style["take_turns"] = len(products) == 2  # for the loops that cannot overlap
         longer = (*_coarsenings(launch, sizes, len(products)), 1)
         for factor in longer:
             for stages in (4, 3, 2) if len(products) == 1 else (2,):
@@ -167,6 +192,9 @@ def _fits(launch: Launch, own: KnobChanges) -> bool:
         kernel = lowered_by_tile(launch, GpuOptions.of(values, launch.prefix))
         check_requirements(kernel, values)
     except RefusedError:
+        return False
+    gathers = (op for _, loop in ir.loops(kernel.body) for op in ir.find(loop, TileGather))
+    if any(op.layout == "matrix" for op in gathers):  # nothing would load it ahead
         return False
     symbols = functools.partial(kernel.indexing.bindings.symbols, tuned=values)
     needed = max(smem_bytes(kernel, symbols(case) or {}) for case in launch.hints)

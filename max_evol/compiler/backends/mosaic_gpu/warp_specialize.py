@@ -126,7 +126,8 @@ def _producer(kernel: GpuKernel, rings: list[Ring], slots: dict[Ring, list[Value
                 block.ops.append(op)
     remove_dead_code(body)
     for op in ir.walk(body):
-        if any(value.shape for value in op.results) or (isinstance(op, ir.Read) and op.mutable):
+        tiles = op.IS_VIEW or any(len(value.shape) > 1 for value in op.results)
+        if tiles or (isinstance(op, ir.Read) and op.mutable):
             message = "a copy's place depends on computed tiles, so no other warpgroup can issue it"
             raise RefusedError(message, op.line, "illegal_tile")
     return body
@@ -181,6 +182,8 @@ def branch_on_role(kernel: GpuKernel, producer: Block) -> None:
     if kernel.options.computing > 1:
         # Products that run at once need the most that a consumer can have.
         few, many = (24, 240) if kernel.options.async_products else (40, 232)
+        if kernel.row_barriers:  # the producer holds each row's offset
+            few, many = few + 16, many - 8
         producer.ops.insert(0, SetRegisters(count=few, action="decrease"))
         consumer.ops.insert(0, SetRegisters(count=many, action="increase"))
     with builder.aside() as ops:

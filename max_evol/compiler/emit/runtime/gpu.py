@@ -25,6 +25,15 @@ def _in_place(array: jax.Array) -> Any:
     return jax.new_ref(lax.optimization_barrier(array))
 
 
+def _as_words(zeros: jax.Array) -> jax.Array:
+    """The same zeros, filled in 32 bits at a time. XLA's fill of narrower ones is slower."""
+    count = 4 // zeros.dtype.itemsize
+    if _on_cpu() or count < 2 or zeros.size % count:
+        return zeros
+    words = lax.optimization_barrier(jnp.zeros_like(zeros, jnp.uint32, zeros.size // count))
+    return lax.bitcast_convert_type(words, zeros.dtype).reshape(zeros.shape)
+
+
 def _updated(ref: Any) -> jax.Array:
     return lax.optimization_barrier(jax.freeze(ref))
 
@@ -42,8 +51,12 @@ def _padded(array: jax.Array, multiples: tuple) -> jax.Array:
 
 def _swizzled(shape: tuple, dtype: Any, width: int) -> Any:
     """Shared memory in the layout that the tensor cores read, in tiles `width` elements wide."""
-    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, width)), swizzle))
+    return plgpu.SMEM(shape, dtype, transforms=_swizzle(dtype, width))
+
+
+def _swizzle(dtype: Any, width: int) -> tuple:
+    size = jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * size)
 
 
 def _traced(start: int) -> jax.Array:

@@ -14,6 +14,7 @@ _TILE, _PRODUCT_TILE = 2048, 8192  # elements that keep four warps busy
 # Of a block's registers, for what is loaded ahead. It holds two batches of passes at once.
 _SPARE_REGISTERS = 16 << 10
 _UNROLLED = 600  # operations
+_HELD = 64  # elements of a row that a thread can keep throughout a kernel
 _MANY = 1024  # programs
 _SMALL = 512  # elements, for one warp
 
@@ -40,7 +41,7 @@ def wanted_warps(launch: Launch) -> float:
 def first_lane_values(launch: Launch) -> dict[str, Number]:
     """Return what suits a launch with so many programs that they hide each other's waits.
 
-    Small ones share blocks. Those with matrices load nothing ahead, which would cost registers.
+    Small ones share blocks. Those with matrices load only rows ahead, for want of registers.
     """
     sizes = BenchSizes(launch, first_config(launch))
     if sizes.programs < _MANY:
@@ -48,8 +49,13 @@ def first_lane_values(launch: Launch) -> dict[str, Number]:
     operands = [arg for op in ir.find(launch.kernel.body, ir.Dot) for arg in op.args]
     main = max((sizes.of(operand.shape) for operand in operands), default=sizes.largest)
     wanted = wanted_warps(launch)
-    few = (n for n in (1, 2) if wanted <= n and main <= _SMALL * n * n)
-    return {"warps": next(few, 0)} | ({"prefetch": 0} if has_matrices(launch) else {})
+    few = (n for n in (1, 2) if wanted <= n and main <= _SMALL * n * (2 if operands else n))
+    values: dict[str, Number] = {"warps": next(few, 0)}
+    if has_matrices(launch):
+        loads = [op for _, loop in ir.loops(launch.kernel.body) for op in ir.find(loop, ir.Load)]
+        are_rows = not operands and all(len(op.result.shape) < 2 for op in loads)
+        values["prefetch"] = 2 if are_rows else 0
+    return values
 
 
 def has_matrices(launch: Launch) -> bool:
@@ -83,11 +89,14 @@ def first_config(launch: Launch) -> dict[str, Number]:
     """Return the source's config that fills the card with programs, and a block with work."""
     target = _PRODUCT_TILE if ir.find(launch.kernel.body, ir.Dot) else _TILE
 
-    def cost(config: dict[str, Number]) -> tuple[float, float]:
+    loads = ir.find(launch.kernel.body, ir.Load)
+
+    def cost(config: dict[str, Number]) -> tuple[float, float, float]:
         sizes = BenchSizes(launch, config)
         is_timed = any(map(is_benchmark, launch.hints))
         idle = math.log2(_PROGRAMS / max(sizes.programs, 1)) if is_timed else 0
-        return abs(math.log2(sizes.largest / target)) + 1.5 * max(idle, 0), sizes.programs
+        misfit = abs(math.log2(sizes.largest / target)) + 1.5 * max(idle, 0)
+        return misfit, sizes.programs, -sum(sizes.of(op.result.shape) for op in loads)
 
     return min(traced_configs(launch), key=cost, default={})
 
@@ -117,4 +126,17 @@ def prefetch_depth(launch: Launch) -> int:
             is_heavy = is_wide or ir.find(loop, ir.Dot)
             unrolled = 1 if is_heavy else _UNROLLED // len([*ir.walk(loop)])
             depth = min(depth, int(fitting), max(unrolled, 1))
-    return 1 << depth.bit_length() >> 1
+    return max(1 << depth.bit_length() >> 1, _rereading_passes(launch, sizes, threads))
+
+
+def _rereading_passes(launch: Launch, sizes: BenchSizes, threads: int) -> int:
+    """Return the passes of loops that read one row in turn, if its registers can hold it all."""
+    body, passes = launch.kernel.body, 0
+    defs, seen = ir.defining_ops(body), set[str]()
+    for loop in (op for op in body.ops if isinstance(op, ir.Loop)):
+        read = {op.parameter for op in ir.find(loop, ir.Load)} - {*launch.kernel.writes}
+        if read & seen and (count := ir.constant_of(loop.high, defs)) is not None:
+            passes = max(passes, sizes.of((count,)))
+        seen |= read
+    fits = 0 < passes <= 16 and passes * sizes.largest <= _HELD * threads
+    return 1 << (passes - 1).bit_length() if fits and not ir.find(body, ir.Dot) else 0

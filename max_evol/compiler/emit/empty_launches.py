@@ -1,7 +1,7 @@
 """Skips a launch that has nothing to do. Triton returns at once there, and Pallas would raise."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from max_evol.compiler.emit.definitions import is_made_up
 from max_evol.compiler.emit.generated import GeneratedCode
@@ -12,11 +12,14 @@ from max_evol.compiler.ir.static import Call, Expr, Sym
 from max_evol.compiler.syntax import call, indented, literal, tuple_of
 
 
-def unless_empty(launch: Launch, lines: list[str]) -> list[str]:
-    """Put a launch's lines under the test that it has a program to run and an element to write."""
+def unless_empty(launch: Launch, lines: list[str], fitted: Container[str]) -> list[str]:
+    """Put a launch's lines under the test that it has a program to run and an element to write.
+
+    A `fitted` tile is never longer than its axis, whatever its knob says.
+    """
     names = {expr: name for name, expr in launch.names}
     tensors = launch.tensors()
-    tests = _tests(launch, launch.grid)
+    tests = _tests(launch, (_before_tiling(count, fitted) for count in launch.grid))
     shapes = (_tests(launch, tensors[name].buffer_shape) for name in launch.kernel.writes)
     first, *others = [[test for test in own if test not in tests] for own in shapes] or [[]]
     tests += [test for test in first if all(test in other for other in others)]
@@ -44,6 +47,16 @@ def _unwritten(arg: TensorArg, names: Mapping[Expr, str]) -> object:
     if arg.fill is None:
         return arg.buffer
     return call("jnp.full", shape, literal(arg.fill), type_of(arg.dtype).name)
+
+
+def _before_tiling(count: Expr, fitted: Container[str]) -> Expr:
+    """Return a count with each division by a fitted tile left out."""
+    if not isinstance(count, Call):
+        return count
+    tile = count.args[-1]
+    if count.op == "floordiv" and isinstance(tile, Sym) and tile.name in fitted:
+        return count.args[0]
+    return static.call(count.op, *(_before_tiling(arg, fitted) for arg in count.args))
 
 
 def _tests(launch: Launch, counts: Iterable[Expr]) -> list[Expr]:

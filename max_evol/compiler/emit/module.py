@@ -63,6 +63,8 @@ class ModuleWriter:
     imports: Mapping[str, str]
     runtime: tuple[str, ...]  # the modules in `runtime` whose functions it may call
     notes: list[str] = field(default_factory=list)
+    # The knobs, as symbols, that a launch replaces with the whole axis unless they divide it.
+    fitted: set[str] = field(default_factory=set)
     needs_x64: bool = False
     has_64_bits: bool = True  # whether the target's kernels can have them
     _kernels: dict[str, KernelText] = field(default_factory=dict)
@@ -113,7 +115,7 @@ class ModuleWriter:
         def attempt(statement: Launch) -> list[str]:
             lines: list[str] = []
             with refusals.noting(statement.kernel.file):
-                lines = unless_empty(statement, launch(statement))
+                lines = unless_empty(statement, launch(statement), self.fitted)
             return lines
 
         launchers = Launchers(self._new_name, self._suffixes.of, config, self._item_checks)

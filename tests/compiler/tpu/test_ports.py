@@ -1,11 +1,13 @@
 """Ports go through the whole ladder: libtpu, then the TPU interpreter with race detection."""
 
 import pytest
+import torch
 
 from max_evol.agents.debugger import RuleDebugger
 from max_evol.agents.records import Attempt, Briefing, PortModule
 from max_evol.compiler.schedule import Schedule
 from max_evol.failure import Failure, FailureError
+from tests.compiler.host import harness
 from tests.compiler.sampling import sampled
 from tests.compiler.tpu.harness import check, emit, needs_libtpu, program
 from tests.tools.verify.rig import ROOT
@@ -128,3 +130,10 @@ def test_the_general_fallback_alone_is_right(tpu_rig, name):
     text = emit(tpu_rig, path, "flat", block_rows=8)
     assert "lambda i" not in text
     assert check(tpu_rig, path, text) == "checked"
+
+
+def test_an_axis_shorter_than_its_grown_tile_is_not_taken_for_empty(tpu_rig):
+    port = harness.imported(emit(tpu_rig, "examples/moe_grouped_matmul.py"))
+    x, weights = torch.ones(128, 64).bfloat16(), torch.ones(1, 64, 256).bfloat16()
+    assert port.Config().BN > 256
+    assert (harness.run(port, [x, weights, torch.zeros(1).int()]) == 64).all()

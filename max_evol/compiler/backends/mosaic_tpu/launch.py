@@ -31,6 +31,7 @@ def write_launch(module: ModuleWriter, schedule: Schedule, source: Launch) -> li
     if not outputs:
         return lines
     maps = IndexMaps(launch, placement, host, set(module.host_names))
+    module.fitted.update(f"config.{launch.prefix}{name}" for name in plan.fitted)
     for wish, expr in plan.fitted.items():
         lines.append(f"{(name := maps.fresh(wish))} = {host.code(expr)}")
         host.names[expr] = name

@@ -1,5 +1,6 @@
 """An autotuner's configs as symbols, so that one trace stands for all of them."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,12 +62,14 @@ def symbolic_config(
         common = [config for config in tuning.kept if values(config) in left]
         tuning.kept, tuning.agreed = common or tuning.kept, tuning.agreed and bool(common)
     config = _in_symbols(tuning)
-    if prune and tuning.rewritten:
-        return _rewritten(tuning, lambda: prune([config], dict(named), **kwargs))
-    if prune:
-        _check_kept(
-            tuning, lambda: any(_same(c, config) for c in prune([config], dict(named), **kwargs))
-        )
+    if not prune:
+        return config
+    # On most targets a port has no such options, or means something else by them.
+    shown, traced = copy.copy(config), _as_traced(config)
+    vars(shown).update({name: traced[name] for name in OPTIONS if name in traced})
+    if tuning.rewritten:
+        return _rewritten(tuning, lambda: prune([shown], dict(named), **kwargs))
+    _check_kept(tuning, lambda: any(_same(c, shown) for c in prune([shown], dict(named), **kwargs)))
     return config
 
 

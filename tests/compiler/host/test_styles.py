@@ -153,6 +153,7 @@ def test_tuned_values_are_symbols_and_pruned_configs_are_left_out():
     assert total.args["BLOCK"].value == static.Sym("config.total_BLOCK")
     assert [config["BLOCK"] for config in total.configs] == [16, 32]
     assert total.args["out_ptr"].fill == 0
+    assert "num_warps" not in repr(total.facts)  # which a `Config` need not have
 
 
 def test_a_pruner_that_clamps_a_tile_clamps_the_ports():

@@ -238,7 +238,7 @@ hooked = triton.autotune(
     key=["n"],
     prune_configs_by={
         "early_config_prune": lambda configs, args, **_: [
-            c for c in configs if c.kwargs["BLOCK"] <= 2 * args["n"]
+            c for c in configs if c.kwargs["BLOCK"] <= 2 * args["n"] and c.num_warps < 8
         ]
     },
 )(total_kernel)

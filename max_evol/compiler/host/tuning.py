@@ -1,6 +1,7 @@
 """An autotuner's configs as symbols, so that one trace stands for all of them."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from max_evol.compat.triton_tracing import Autotuner
 from max_evol.compiler.host import algebra, scalars, user_code
 from max_evol.compiler.host.recorder import current
 from max_evol.compiler.host.statements import PathGuard, Precondition
-from max_evol.compiler.ir.host import HostConstant
+from max_evol.compiler.ir.host import HostConstant, variables
 from max_evol.compiler.ir.static import Expr, Number, Sym, call
 
 OPTIONS = ("num_warps", "num_stages")
@@ -27,6 +28,7 @@ class KernelTuning:
     configs: list[triton.Config] = field(default_factory=list)
     kept: list[triton.Config] = field(default_factory=list)  # those that no case has pruned
     agreed: bool = True  # whether the cases have any config in common
+    rewritten: bool = False  # its `early_config_prune` makes configs of its own
 
     def symbol(self, name: str) -> Sym:
         """Return the symbol for a tuned parameter."""
@@ -40,9 +42,7 @@ class KernelTuning:
 
 def values(config: triton.Config) -> dict[str, Number]:
     """Return a config's numbers by name, with `num_warps` and `num_stages`."""
-    given = {**config.kwargs, **{name: getattr(config, name) for name in OPTIONS}}
-    plain = {name: scalars.unwrap(value) for name, value in given.items()}
-    return {name: value for name, value in plain.items() if isinstance(value, int | float)}
+    return {name: x for name, x in _expressions(config).items() if isinstance(x, int | float)}
 
 
 def symbolic_config(
@@ -55,17 +55,52 @@ def symbolic_config(
     elif not any(values(config) == values(tuning.configs[0]) for config in tuner.configs):
         raise user_code.refuse(f"{tuning.name} is launched through two different autotuners")
     prune = tuner.early_config_prune if len(tuner.configs) > 1 else None
-    if prune and recorder.case:
+    if prune and recorder.case and not tuning.rewritten:
         with recorder.unrecorded():
-            left = [values(config) for config in prune(list(tuning.configs), dict(named), **kwargs)]
+            left = [*map(_as_traced, prune(list(tuning.configs), dict(named), **kwargs))]
+        tuning.rewritten = any(each not in map(values, tuning.configs) for each in left)
         common = [config for config in tuning.kept if values(config) in left]
         tuning.kept, tuning.agreed = common or tuning.kept, tuning.agreed and bool(common)
     config = _in_symbols(tuning)
-    if prune:
-        _check_kept(
-            tuning, lambda: any(c is config for c in prune([config], dict(named), **kwargs))
-        )
+    if not prune:
+        return config
+    # On most targets a port has no such options, or means something else by them.
+    shown, traced = copy.copy(config), _as_traced(config)
+    vars(shown).update({name: traced[name] for name in OPTIONS if name in traced})
+    if tuning.rewritten:
+        return _rewritten(tuning, lambda: prune([shown], dict(named), **kwargs))
+    _check_kept(tuning, lambda: any(_same(c, shown) for c in prune([shown], dict(named), **kwargs)))
     return config
+
+
+def _rewritten(tuning: KernelTuning, prune: Callable[[], Iterable[triton.Config]]) -> triton.Config:
+    """Return what the pruner makes of the port's config, as by clamping a tile to its array."""
+    recorder = current()
+    before = len(recorder.steps)
+    with recorder.pinning():
+        made = next(iter(prune()), None)
+    if made is None:
+        raise ValueError(f"{tuning.name}'s early_config_prune rejects this config at these sizes")
+    tests = [step.test for step in recorder.steps[before:] if isinstance(step, PathGuard)]
+    if any(TUNED in name for name in variables(tests)):  # each config would need its own trace
+        tuning.kept = tuning.kept[:1]
+    return made
+
+
+def _as_traced(config: triton.Config) -> dict[str, Number]:
+    """Return a config's numbers, with this run's in the place of stand-ins."""
+    return {name: current().hint(value) for name, value in _expressions(config).items()}
+
+
+def _expressions(config: triton.Config) -> dict[str, Expr]:
+    given = {**config.kwargs, **{name: getattr(config, name) for name in OPTIONS}}
+    return {name: scalars.unwrap(x) for name, x in given.items() if scalars.is_numeric(x)}
+
+
+def _same(made: triton.Config, config: triton.Config) -> bool:
+    ours, theirs = _expressions(made), _expressions(config)
+    tests = (algebra.build("eq", x, theirs[name]) for name, x in ours.items() if x != theirs[name])
+    return ours.keys() == theirs.keys() and all(map(current().decide, tests))
 
 
 def best_config(tuner: Autotuner) -> triton.Config:
@@ -87,14 +122,14 @@ def _in_symbols(tuning: KernelTuning) -> triton.Config:
     return triton.Config({**chosen.kwargs, **numbers}, pre_hook=chosen.pre_hook, **options)
 
 
+def _rest(config: triton.Config) -> object:
+    others = {k: v for k, v in config.kwargs.items() if k not in values(config)}
+    return others, values(config).keys(), getattr(config.pre_hook, "__code__", config.pre_hook)
+
+
 def _alike(kernel: str, configs: list[triton.Config]) -> list[triton.Config]:
     """Return the configs that differ from the first in numbers alone, which a Config can hold."""
-
-    def rest(config: triton.Config) -> object:
-        others = {k: v for k, v in config.kwargs.items() if k not in values(config)}
-        return others, values(config).keys(), getattr(config.pre_hook, "__code__", config.pre_hook)
-
-    alike = [config for config in configs if rest(config) == rest(configs[0])]
+    alike = [config for config in configs if _rest(config) == _rest(configs[0])]
     if len(alike) < len(configs):
         note = f"{len(configs) - len(alike)} of {kernel}'s configs are left out: they differ"
         current().trace_state.notes[

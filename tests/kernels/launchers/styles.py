@@ -238,7 +238,7 @@ hooked = triton.autotune(
     key=["n"],
     prune_configs_by={
         "early_config_prune": lambda configs, args, **_: [
-            c for c in configs if c.kwargs["BLOCK"] <= 2 * args["n"]
+            c for c in configs if c.kwargs["BLOCK"] <= 2 * args["n"] and c.num_warps < 8
         ]
     },
 )(total_kernel)
@@ -249,6 +249,24 @@ def tuned_total(x):
     n = x.numel()
     hooked[lambda meta: (cdiv(n, meta["BLOCK"]),)](x, out, n)
     return out, scaled(x)
+
+
+def clamping(configs, args, **_):
+    for config in configs:
+        yield triton.Config({"BLOCK": min(config.kwargs["BLOCK"], args["n"])})
+
+
+clamped = triton.autotune(
+    configs=[triton.Config({"BLOCK": block}) for block in (64, 128)],
+    key=["n"],
+    prune_configs_by={"early_config_prune": clamping},
+)(total_kernel)
+
+
+def clamped_total(x):
+    out = torch.zeros(1, device=x.device)
+    clamped[lambda meta: (cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel())
+    return out
 
 
 tuned_scale = triton.autotune(

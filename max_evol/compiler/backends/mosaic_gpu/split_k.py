@@ -1,12 +1,15 @@
 """Shares a long sum out among more programs, where the source has too few to fill the card.
 
-One launch leaves each share's sums in an array. A second adds them up, and does the rest.
+One launch leaves each share's sums in an array. A second adds them up, and does the rest. The
+sums may be those of an online softmax, as in split-KV decoding.
 """
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 from max_evol.compiler import ir
+from max_evol.compiler.analysis.online_softmax import OnlineSoftmax, online_softmax
 from max_evol.compiler.backends.mosaic_gpu.lanes.loops import close_inductions
 from max_evol.compiler.backends.mosaic_gpu.wgmma import is_zero
 from max_evol.compiler.emit.names import free_name
@@ -63,7 +66,7 @@ def _depends_on_writes(partial: Launch, launch: Launch) -> bool:
 
 @dataclass(frozen=True)
 class _Sum:
-    """A carry that is only added to."""
+    """A carry that is only added to, or one of an online softmax."""
 
     position: int
     value: Value  # what the rest of the kernel takes: the loop's result, or its sum along an axis
@@ -77,6 +80,7 @@ class _Split:
         close_inductions(kernel)
         remove_dead_code(kernel.body)
         self._defs, self.sums = ir.defining_ops(kernel.body), list[_Sum]()
+        self._softmax: OnlineSoftmax | None = None
         repeated = [op for op in ir.walk(kernel.body) if isinstance(op, ir.Loop | ir.While)]
         outermost = [
             (block, loop)
@@ -89,6 +93,7 @@ class _Split:
 
     def _find_sums(self) -> list[_Sum]:
         loop, uses, found = self._loop, ir.use_counts(self._kernel.body), []
+        others = []
         for position, (carry, last) in enumerate(
             zip(loop.body.params[1:], loop.body.yields, strict=True)
         ):
@@ -97,14 +102,17 @@ class _Split:
                 add and add.fn == "add" and carry in add.args and uses[carry] == uses[last] == 1
             )
             if not is_sum or carry.dtype not in ("float32", "int32"):
-                return []
+                others.append(position)
+                found.append(_Sum(position, total, None))
+                continue
             user = next((op for op in self._block.ops if total in op.args), None)
             folds = isinstance(user, ir.Reduce) and user.combiner == "sum" and uses[total] == 1
             if user and folds and is_zero(loop.inits[position], self._defs):
                 found.append(_Sum(position, user.result, user))
             else:
                 found.append(_Sum(position, total, None))
-        return found
+        self._softmax = online_softmax(loop, others, self._kernel.indexing.axes, self._defs)
+        return found if self._softmax or not others else []
 
     @functools.cached_property
     def _shares(self) -> Sym:
@@ -145,8 +153,53 @@ class _Split:
         return at
 
     def _zeros(self, like: Value) -> Value:
-        zero = self._builder.zero(like.dtype)
-        return self._builder.broadcast(zero, like.shape) if like.shape else zero
+        return self._spread(self._builder.zero(like.dtype), like)
+
+    def _spread(self, scalar: Value, like: Value) -> Value:
+        return self._builder.broadcast(scalar, like.shape) if like.shape else scalar
+
+    def _shift(self, top: Value) -> Value:
+        """Return a maximum, or 0 where it is -inf. A share may have seen nothing else."""
+        builder = self._builder
+        is_empty = builder.binary("eq", top, -math.inf)
+        return builder.named(
+            builder.select(is_empty, builder.zero(top.dtype), top, top.shape), "shift"
+        )
+
+    def _start_the_softmax_afresh(self, softmax: OnlineSoftmax) -> None:
+        builder, loop = self._builder, self._loop
+        top = loop.body.yields[softmax.maximum]
+        loop.args[softmax.maximum + 2] = self._spread(builder.constant(-math.inf, top.dtype), top)
+        if not softmax.is_guarded:
+            with builder.aside() as ops:
+                shift = self._shift(top)
+            ir.replace_uses(Block(ops=loop.body.ops), {top: shift})
+            ir.insert(loop.body, self._defs[top], ops, after=True)
+
+    def _merged(self, carries: list[Value], parts: list[Value]) -> list[Value]:
+        """Add one share's sums to those so far. A softmax's get their common maximum first."""
+        builder, softmax = self._builder, self._softmax
+        if not softmax:
+            return [builder.binary("add", *pair) for pair in zip(carries, parts, strict=True)]
+        tops = carries[softmax.maximum], parts[softmax.maximum]
+        top = builder.binary("max", *tops)
+        shift, row = self._shift(top), softmax.row_axes[softmax.maximum]
+        gaps = [builder.binary("sub", each, shift) for each in tops]
+        ratios = [builder.apply(softmax.function, [gap], top.dtype, top.shape) for gap in gaps]
+
+        def rescaled(value: Value, ratio: Value, position: int) -> Value:
+            if position not in softmax.row_axes:
+                return value
+            if row is not None and (axis := softmax.row_axes[position]) is not None:
+                ratio = builder.move_axes(ratio, (row,), (axis,))
+            return builder.binary("mul", value, ratio)
+
+        return [
+            top
+            if n == softmax.maximum
+            else builder.binary("add", rescaled(carry, ratios[0], n), rescaled(part, ratios[1], n))
+            for n, (carry, part) in enumerate(zip(carries, parts, strict=True))
+        ]
 
     def partial(self) -> Launch:
         builder, loop, kernel = self._builder, self._loop, self._kernel
@@ -163,6 +216,8 @@ class _Split:
             low = builder.binary("add", loop.low, builder.binary("mul", share, each_share))
             high = builder.binary("min", builder.binary("add", low, each_share), loop.high)
             loop.args = [low, high, *map(self._zeros, loop.results)]
+            if self._softmax:
+                self._start_the_softmax_afresh(self._softmax)
         ir.insert(self._block, loop, before)
         arrays = [self._array(each) for each in self.sums]
         with builder.inside(self._block.ops):
@@ -179,16 +234,23 @@ class _Split:
                 self._zeros(each.value) if each.reduce else old.inits[each.position]
                 for each in self.sums
             ]
-            bounds = builder.constant(0), builder.constant(self._shares)
+            count = builder.constant(self._shares)
+            if self._softmax:  # a loop of no passes rescales nothing
+                count = builder.binary("min", count, builder.binary("sub", old.high, old.low))
+            bounds = (
+                builder.constant(0),
+                count if count.dtype == "int32" else builder.cast(count, "int32"),
+            )
         share = builder.named(builder.new("int32"), "share")
         body = Block(
             [share, *(builder.new(s.value.dtype, s.value.shape, s.value) for s in self.sums)]
         )
         with builder.inside(body.ops):
-            for each, carry in zip(self.sums, body.params[1:], strict=True):
+            parts = []
+            for each in self.sums:
                 load = ir.Load([self._offsets(share, each)], parameter=self._array(each))
-                part = builder.add(load, carry.dtype, carry.shape)
-                body.yields.append(builder.binary("add", carry, part))
+                parts.append(builder.add(load, each.value.dtype, each.value.shape))
+            body.yields = self._merged(body.params[1:], parts)
         loop = ir.Loop(
             [*bounds, *inits], [each.value for each in self.sums], old.line, blocks=[body]
         )

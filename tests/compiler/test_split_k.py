@@ -120,14 +120,19 @@ def test_an_online_softmax_is_split(workbench, name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["rewriting/long_decode", "more/decode_attention"])
-def test_decoding_with_few_heads_is_split(workbench, name):
-    path = workbench.folder / f"{Path(name).name}.py"
-    source = Path(f"examples/{name}.py").read_text()
-    path.write_text(source.replace("_inputs(128, 4, 2048)", "_inputs(2, 8, 16384)"))
-    path = str(path)
-    values = {"split_k": 4} | build.backend("gpu").first_schedule(workbench.program(path))
+def test_the_first_port_of_decoding_with_few_heads_is_split(workbench):
+    path = "examples/rewriting/long_decode.py"
+    values = build.backend("gpu").first_schedule(workbench.program(path))
     assert "decode_kernel_total(" in workbench.port(path, "gpu", **values)
+
+
+@slow
+def test_decoding_is_split_by_tile(workbench):
+    path = workbench.folder / "few_heads.py"
+    source = Path("examples/more/decode_attention.py").read_text()
+    path.write_text(source.replace("_inputs(128, 4, 2048)", "_inputs(2, 8, 16384)"))
+    text = workbench.port(str(path), "gpu", split_k=4)
+    assert "decode_kernel_total(" in text and "copy_gmem_to_smem" in text
 
 
 NOT_A_SOFTMAX = {

@@ -1,12 +1,16 @@
 """The ways that a launcher's Python goes, such as to another kernel for rows past 4,096."""
 
+import contextlib
 import linecache
 import sys
 from types import CodeType
 
 from max_evol.capture import compared_constants
+from max_evol.capture.call import CallInputs, call
+from max_evol.capture.input_validity import SEARCH_WORK
+from max_evol.capture.launch import Launches
 from max_evol.capture.reference import ReferenceRun
-from max_evol.capture.ttir.state import Mode
+from max_evol.failure import FailureError
 
 type Jump = tuple[CodeType, int, int]  # with the offsets that it goes from and to
 
@@ -20,15 +24,19 @@ def thresholds(run: ReferenceRun) -> list[int]:
     return sorted({c for c in constants if type(c) is int and _LEAST <= c <= _MOST}, reverse=True)
 
 
-def names(jump: Jump, limit: int) -> bool:
-    """Say whether a jump's condition is on a line that has this number."""
+def names(jump: Jump, limits: list[int]) -> bool:
+    """Say whether a jump's condition is on a line that has one of these numbers."""
     code, origin, _ = jump
     line = next(line for start, end, line in code.co_lines() if start <= origin < end)
-    return str(limit) in linecache.getline(code.co_filename, line or 0).replace("_", "")
+    text = linecache.getline(code.co_filename, line or 0).replace("_", "")
+    return any(str(limit) in text for limit in limits)
 
 
-def taken(run: ReferenceRun) -> set[Jump]:
-    """Call the source again, and return each jump in its own files that a condition decided."""
+def taken(run: ReferenceRun, inputs: CallInputs) -> set[Jump]:
+    """Return each jump that a condition in the source's files decides on these inputs.
+
+    No kernel is built or run, since one may unroll by the size that is tried.
+    """
     jumps, monitoring, files = set(), sys.monitoring, compared_constants.files_of(run)
 
     def note(code: CodeType, origin: int, destination: int) -> None:
@@ -39,7 +47,8 @@ def taken(run: ReferenceRun) -> set[Jump]:
     try:
         monitoring.register_callback(_TOOL, monitoring.events.BRANCH, note)
         monitoring.set_events(_TOOL, monitoring.events.BRANCH)
-        run.run(Mode())
+        with contextlib.suppress(FailureError):
+            call(run.loaded, inputs, Launches(budget=SEARCH_WORK, skipped=True))
     finally:
         monitoring.set_events(_TOOL, 0)
         monitoring.free_tool_id(_TOOL)

@@ -201,6 +201,15 @@ class _Split:
             for n, (carry, part) in enumerate(zip(carries, parts, strict=True))
         ]
 
+    def _whole_copies(self) -> list[Expr]:
+        """Return the checks that each vector's share starts on 16 bytes, as a copy by tile needs."""
+        indexing, has_products = self._kernel.indexing, ir.find(self._loop, ir.Dot)
+        lengths = {s.value.shape[0] for s in self.sums if has_products and len(s.value.shape) == 1}
+        # Where a traced call fails one, the launch is lowered by lane.
+        met = (n for n in lengths if not any(x % 4 for x in indexing.examples(indexing.static(n))))
+        checks = (call("eq", call("mod", n, 4), 0) for n in met)
+        return sorted((each for each in checks if each is not True), key=repr)
+
     def partial(self) -> Launch:
         builder, loop, kernel = self._builder, self._loop, self._kernel
         for block in list(ir.blocks(kernel.body)):
@@ -219,6 +228,7 @@ class _Split:
             if self._softmax:
                 self._start_the_softmax_afresh(self._softmax)
         ir.insert(self._block, loop, before)
+        kernel.guards += self._whole_copies()
         arrays = [self._array(each) for each in self.sums]
         with builder.inside(self._block.ops):
             for each, name in zip(self.sums, arrays, strict=True):

@@ -6,6 +6,7 @@ sums may be those of an online softmax, as in split-KV decoding.
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from max_evol.compiler import ir
@@ -201,14 +202,18 @@ class _Split:
             for n, (carry, part) in enumerate(zip(carries, parts, strict=True))
         ]
 
-    def _whole_copies(self) -> list[Expr]:
-        """Return the checks that each vector's share starts on 16 bytes, as a copy by tile needs."""
-        indexing, has_products = self._kernel.indexing, ir.find(self._loop, ir.Dot)
-        lengths = {s.value.shape[0] for s in self.sums if has_products and len(s.value.shape) == 1}
-        # Where a traced call fails one, the launch is lowered by lane.
-        met = (n for n in lengths if not any(x % 4 for x in indexing.examples(indexing.static(n))))
-        checks = (call("eq", call("mod", n, 4), 0) for n in met)
-        return sorted((each for each in checks if each is not True), key=repr)
+    def _whole_copies(self) -> Iterator[Expr]:
+        """Yield the checks that each vector's share starts on 16 bytes, as a copy by tile needs.
+
+        A tuned length is checked with its schedule, and a traced one that fails is stored by lane.
+        """
+        kernel, vectors = self._kernel, [s.value for s in self.sums if len(s.value.shape) == 1]
+        for (length,) in dict.fromkeys(each.shape for each in vectors):
+            symbols = [*static.symbols(kernel.on_host(length))]
+            is_size = symbols and not any(name.startswith("config.") for name in symbols)
+            traced = kernel.indexing.examples(kernel.indexing.static(length))
+            if is_size and ir.find(self._loop, ir.Dot) and not any(n % 4 for n in traced):
+                yield call("eq", call("mod", length, 4), 0)
 
     def partial(self) -> Launch:
         builder, loop, kernel = self._builder, self._loop, self._kernel

@@ -53,3 +53,12 @@ def test_a_wrong_row_for_a_label_that_leaves_its_own_is_caught(rig):
     source = "tests/kernels/verdicts/cross_entropy.py"
     wrong = rig.write(rig.emit(source), ("+ lax.div(y - remainder", "- lax.div(y - remainder"))
     assert "(case stray_" in failure_of(rig.ladder(source).verify, wrong).message
+
+
+@pytest.mark.slow
+def test_a_backward_fault_between_blocks_is_caught_though_one_block_holds_the_input(rig):
+    source = "tests/kernels/guards/fake_quant.py"
+    block = "x_block = pl.BlockSpec((block_rows, x.shape[1]), lambda i: ({}, 0))"
+    wrong = rig.write(rig.emit(source, "tpu"), (block.format("i"), block.format(0)))
+    failure = failure_of(rig.ladder(source, "tpu").numerics, wrong)
+    assert failure.evidence["case"].startswith("gradient_")

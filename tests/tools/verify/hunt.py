@@ -75,7 +75,7 @@ class Ending(NamedTuple):
     source: str
     origin: str  # "planted" or "unguarded"
     mutant: str
-    ending: str  # `UNTRACEABLE`, "forward", "backward", "harmless" or "missed"
+    ending: str  # `UNTRACEABLE`, "forward", "backward", "harmless", "undecided" or "missed"
     shown_by: str = ""  # the input on which a missed one is wrong
 
 
@@ -106,7 +106,7 @@ def hunt(rig, source, target, sample, done=(), deadline=math.inf):
 def _ending(rig, source, target, text, mutant):
     """How a mutant ends, and the input that shows a miss. Few need the whole ladder."""
     ladder, candidate = rig.ladder(source, target, patience=PATIENCE), rig.write(mutant.text)
-    found = "the search did not end"
+    found = ""
     with contextlib.suppress(FailureError):  # it may hang or crash, which the ladder will find too
         if case := _screened(rig, source, ladder, candidate):
             return case if case == UNTRACEABLE else _pass_of(case), ""
@@ -119,7 +119,7 @@ def _ending(rig, source, target, text, mutant):
         assert failure.kind != "unavailable", failure
         before = failure.step != "numerics"
         return UNTRACEABLE if before else _pass_of(failure.evidence.get("case", "")), ""
-    return "missed", found
+    return "missed" if found else "undecided", found  # the search may run out of time
 
 
 def _screened(rig, source, ladder, candidate):

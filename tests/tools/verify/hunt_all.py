@@ -15,7 +15,7 @@ from tests.tools.verify.hunt import SAMPLES, SOURCES, Ending, hunt
 from tests.tools.verify.rig import Rig
 from tests.tools.verify.screen import UNTRACEABLE
 
-ENDINGS = (UNTRACEABLE, "forward", "backward", "harmless", "missed")
+ENDINGS = (UNTRACEABLE, "forward", "backward", "harmless", "undecided", "missed")
 FINISHED = "finished"  # the origin of a line that stands for all of a source's sample
 
 
@@ -53,7 +53,7 @@ def hunt_source(source, samples, path, deadline):
 def summary(endings):
     """Yields a line for each mutant that passed, and then a table."""
     ended = [each for each in endings if each.origin != FINISHED]
-    yield from (": ".join(each) for each in ended if each.ending in ENDINGS[-2:])
+    yield from (": ".join(each) for each in ended if each.ending in ENDINGS[-3:])
     counts = Counter((each.target, each.origin, each.ending) for each in ended)
     yield " | ".join(("target", "sources", "mutants", *ENDINGS))
     for group in sorted({key[:2] for key in counts}):
@@ -80,7 +80,7 @@ def main():
     unfinished = [source for source, future in futures.items() if not future.result()]
     if unfinished:
         print("Not finished:", *unfinished)
-    return int(bool(unfinished) or any(each.ending == "missed" for each in endings))
+    return int(bool(unfinished) or any(each.ending in ENDINGS[-2:] for each in endings))
 
 
 if __name__ == "__main__":

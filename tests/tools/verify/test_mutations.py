@@ -16,7 +16,7 @@ LEAST = {"gpu-triton": 200, "gpu": 50, "tpu": 50}
 def test_a_sample(rig):
     source = "tests/kernels/verdicts/softmax.py"
     endings = Counter(each.ending for each in hunt(rig, source, "gpu-triton", sample=8))
-    assert not endings["missed"] and endings["forward"] >= 6
+    assert not (endings["missed"] or endings["undecided"]) and endings["forward"] >= 6
 
 
 def test_guards_are_deleted_from_each_kernel_and_from_the_launcher():
@@ -42,7 +42,7 @@ def test_the_search_finds_a_fault_that_ordinary_inputs_hide(rig, name):
 @pytest.mark.parametrize("target", ["gpu-triton", "gpu", "tpu"])
 def test_every_fault_that_changes_the_result_is_caught(rig, target):
     ended = [each for source in SOURCES for each in hunt(rig, source, target, SAMPLES[target])]
-    assert not [each for each in ended if each.ending == "missed"]
+    assert not [each for each in ended if each.ending in ("undecided", "missed")]
     counts = Counter((each.origin, each.ending) for each in ended)
     assert counts["planted", "forward"] + counts["planted", "backward"] >= LEAST[target]
     assert counts["planted", "backward"] and counts["unguarded", "backward"]

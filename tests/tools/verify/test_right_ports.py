@@ -27,7 +27,8 @@ def kernel(x_ref, o_ref):
         x = chunk(i)[1]
         new = jnp.maximum(top, x.max())
         return new, total * jnp.exp(top - new) + jnp.exp2((x - new) * 1.4426950408889634).sum()
-    top, total = jax.lax.fori_loop(0, pl.cdiv(n, 128), step, (jnp.float32(-1e38), jnp.float32(0)))
+    start = jnp.float32(jnp.finfo("float32").min), jnp.float32(0)
+    top, total = jax.lax.fori_loop(0, pl.cdiv(n, 128), step, start)
     @pl.loop(0, pl.cdiv(n, 128))
     def _(i):
         at, x = chunk(i)

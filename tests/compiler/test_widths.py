@@ -45,11 +45,10 @@ def test_a_product_that_may_pass_32_bits_keeps_them(workbench, value):
 
 
 def test_dividing_an_index_needs_none(workbench):
-    text = KERNEL.replace("    y = {}", "    start = row * step\n    y = {}")
-    value = "tl.where(start // 3 > 1, tl.load(x_ptr + start + lanes), x)"
-    assert "REQUIRES_X64" not in workbench.text(workbench.case_file(text.format(value)), "gpu")
-    value = "tl.where(start // 3 > 1, 0.0, x)"
-    assert "REQUIRES_X64" in workbench.text(workbench.case_file(text.format(value)), "gpu")
+    value = "tl.where(row * step // 3 > 1, tl.load(x_ptr + row * step + lanes), x)"
+    assert "REQUIRES_X64" not in workbench.text(workbench.case_file(KERNEL.format(value)), "gpu")
+    value = "tl.where(row * step // 3 > 1, 0.0, x)"
+    assert "REQUIRES_X64" in workbench.text(workbench.case_file(KERNEL.format(value)), "gpu")
 
 
 def test_an_offset_needs_none(workbench):

@@ -1,6 +1,6 @@
 """Writes the host's side of a launch, as far as every target shares it."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from max_evol.compiler.analysis.indexing import Indexing
@@ -94,14 +94,19 @@ class LaunchWriter:
         ]
 
     def index_check(
-        self, refs: Iterable[Ref], *, follows_x64: bool = True, flat_too: bool = False
+        self,
+        refs: Iterable[Ref],
+        *,
+        follows_x64: bool = True,
+        flat_too: bool = False,
+        always: Container[Ref] = (),
     ) -> list[str]:
         """Write the check that each dimension fits an index of JAX's own width.
 
         Pallas widens whole addresses by itself. With `flat_too`, the kernel also computes with
-        offsets into whole arrays.
+        offsets into whole arrays. Those in `always` are checked even if the source takes 32 bits.
         """
-        wide = [ref for ref in refs if ref.is_wide]
+        wide = [ref for ref in refs if ref.is_wide or ref in always]
         sizes = [self.sizes(ref) for ref in wide]
         if flat_too:  # no dimension is longer than its array, so that alone decides
             whole = [[static.product(ref.arg.buffer_shape)] for ref in wide]

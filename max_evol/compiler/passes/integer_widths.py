@@ -6,6 +6,7 @@ from typing import Literal
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.dataflow import reach
 from max_evol.compiler.ir import Block, Op, Value
+from max_evol.compiler.passes.cleanup import share_subexpressions
 from max_evol.compiler.passes.state import KernelLowering
 from max_evol.compiler.refusals import RefusedError
 
@@ -34,6 +35,7 @@ def wide_operation(body: Block) -> Op | None:
     or folded back into a smaller range may be there to pass 32 bits, and so may a product of data
     that is compared, or a sum of data that is stored. Dividing an index folds nothing.
     """
+    share_subexpressions(body := ir.copy(body))  # an index may be written out again elsewhere
     ops = list(ir.walk(body))
     for op in ops:
         if any(value.dtype in ("float64", "uint64") for value in _computed(op)):

@@ -32,6 +32,7 @@ _LAYOUTS = {
 class _Printer(PallasPrinter):
     refs: list[str]
     row_barriers: Collection[str]
+    wide_refs: Collection[int]
 
     def region(self, op: Op) -> list[str]:
         if not isinstance(op, ops.AccumulatorScope):
@@ -63,6 +64,11 @@ def _index(p: _Printer, op: ir.RefAccess, extents: list[Expr]) -> list[str]:
 
 def _element(p: _Printer, op: ir.RefAccess) -> str:
     return f"{p.refs[op.ref]}[{', '.join(_index(p, op, []))}]"
+
+
+def _read(p: _Printer, op: ir.Read) -> Code:
+    """Write the load of one element. With x64 on, an array of the source's int64 has 64 bits."""
+    return Code(_element(p, op) + ".astype(jnp.int32)" * (op.ref in p.wide_refs))
 
 
 def run_length(p: PallasPrinter, runs: Adjacency | None, longest: int) -> object:
@@ -188,7 +194,7 @@ _RULES: dict[Opcode, LoweringRule] = {
     "not": invert,
     ir.Constant: LOWERING_RULES[ir.Constant],
     ir.BlockId: lambda p, op: call("lax.axis_index", repr(GRID_NAMES[op.axis])),
-    ir.Read: lambda p, op: Code(_element(p, op)),
+    ir.Read: _read,
     ir.Write: lambda p, op: Code(f"{_element(p, op)} = {p.strong(op.stored)}"),
     ir.Reduce: _reduce,
     ops.WarpgroupId: lambda p, op: call("lax.axis_index", repr(THREAD_NAME)),
@@ -241,4 +247,5 @@ def write_kernel(kernel: GpuKernel) -> KernelText:
     names = Names(kernel.body, kernel.names, (*refs, *spelling.values()))
     printer = _Printer(_RULES, names, spelling)
     printer.refs, printer.row_barriers = kernel.ref_names, kernel.row_barriers
+    printer.wide_refs = {ref.number for ref in kernel.refs if ref.arg.dtype == "int64"}
     return finish(source, printer, refs, printer.block(kernel.body), parameters, spelling)

@@ -59,7 +59,8 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
         return lines
     needs = [kernel.on_host(need.condition) for need in kernel.requirements if need.checked_by_port]
     lines += host.checks([*(guard for ref in kernel.refs for guard in ref.guards), *needs])
-    lines += host.index_check(kernel.refs, follows_x64=False, flat_too=kernel.measures_offsets)
+    narrow = {"follows_x64": False, "flat_too": kernel.measures_offsets}
+    lines += host.index_check(kernel.refs, always=kernel.flat, **narrow)
     grid = [host.code(size) for size in reversed(launch.grid)]
     if kernel.mapping.is_linear:
         grid = [_block_count(module, kernel, host, lines)]
@@ -94,7 +95,7 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     lines += bound.lines
     code = call(
         "plgpu.kernel",
-        bound.code,
+        call("_in_32_bits", bound.code),
         out_type=types[0] if len(types) == 1 else tuple_of(types) if types else None,
         scratch_types=f"[{', '.join(_scratch(kernel, host))}]",
         grid=tuple_of(grid),

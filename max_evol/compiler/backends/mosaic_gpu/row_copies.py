@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.poly import Poly
@@ -46,7 +47,7 @@ def load_rows(kernel: GpuKernel, access: Access) -> None:
     for test in _tests(kernel, op.mask):
         if along not in kernel.indexing.axes(test):
             starts = builder.select(test, starts, builder.constant(-1, starts.dtype), side)
-    limits = [builder.value(limit) for limit in _column_limits(kernel, op, *found) if limit]
+    limits = [builder.value(n) for n in _column_limits(kernel, op, *found) if n is not None]
     limit = functools.reduce(
         functools.partial(builder.binary, "min"), limits, builder.constant(shape[1])
     )
@@ -54,7 +55,7 @@ def load_rows(kernel: GpuKernel, access: Access) -> None:
         [starts, limit],
         buffer=kernel.buffer(op.parameter, ref.arg.dtype, list(shape)),
         dims=[],
-        rows=runs,
+        rows=replace(runs, multiples=(*runs.multiples, shape[1])),
         **edges.flat_place(access),
     )
     tile = builder.move_axes(builder.add(copy, ref.arg.dtype, shape), (-2, -1), (down, along))

@@ -126,7 +126,8 @@ def _producer(kernel: GpuKernel, rings: list[Ring], slots: dict[Ring, list[Value
                 block.ops.append(op)
     remove_dead_code(body)
     for op in ir.walk(body):
-        tiles = op.IS_VIEW or any(len(value.shape) > 1 for value in op.results)
+        # All warpgroups would reduce through one scratch buffer.
+        tiles = op.IS_VIEW or isinstance(op, ir.Reduce) or any(v.shape[1:] for v in op.results)
         if tiles or (isinstance(op, ir.Read) and op.mutable):
             message = "a copy's place depends on computed tiles, so no other warpgroup can issue it"
             raise RefusedError(message, op.line, "illegal_tile")

@@ -1,5 +1,6 @@
 """The building blocks of a Mosaic GPU port."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,17 @@ from max_evol.compiler.emit.runtime.platforms import _on_cpu
 def _core_count() -> int:
     """The card's multiprocessors. An export from a host with no card takes an H100's."""
     return 1 if _on_cpu() else getattr(jax.devices()[0], "core_count", 132)
+
+
+def _in_32_bits(kernel: Callable) -> Callable:
+    """The kernel, with 32 bits for Python's numbers even where its caller has x64 on."""
+
+    @functools.wraps(kernel)
+    def narrow(*refs: Any) -> None:
+        with jax.enable_x64(False):
+            kernel(*refs)
+
+    return narrow
 
 
 def _in_place(array: jax.Array) -> Any:

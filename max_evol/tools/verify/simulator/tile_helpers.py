@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
 
 from max_evol.tools.verify.simulator.block import Barrier, SharedAccess, SharedBuffer
 from max_evol.tools.verify.simulator.evaluate import HazardError
@@ -18,6 +19,10 @@ def run_inline(warpgroup: Warpgroup, eqn: Any, *operands: Any) -> Any:
     body, count = eqn.params["mgpu_fn"], eqn.params["pytree_args"].num_leaves
     if not is_tile_helper(body):
         raise HazardError("unchecked", UNKNOWN_CODE, eqn)
+    if body.func.__name__ in ("_issue_loads", "_issue_stores") and body.keywords["run"] != 1:
+        layout = eqn.params["flat_arg_types"][1].to_mgpu()
+        if body.keywords["run"] != 2 or layout not in (mgpu.WGMMA_LAYOUT, mgpu.WGMMA_COL_LAYOUT):
+            raise HazardError("unchecked", "a run is a pair of columns in wgmma's layout", eqn)
     transforms = eqn.params["pytree_ref_transforms"].unflatten(operands[count:])
     args = (x if t is None else x.through(t) for x, t in zip(operands, transforms, strict=False))
     return _RULES[body.func.__name__](warpgroup, *args, **body.keywords)

@@ -153,6 +153,15 @@ def test_tuned_values_are_symbols_and_pruned_configs_are_left_out():
     assert total.args["BLOCK"].value == static.Sym("config.total_BLOCK")
     assert [config["BLOCK"] for config in total.configs] == [16, 32]
     assert total.args["out_ptr"].fill == 0
+    assert "num_warps" not in repr(total.facts)  # which a `Config` need not have
+
+
+def test_a_pruner_that_clamps_a_tile_clamps_the_ports():
+    program = traced(source("clamped_total"), [r(32)])
+    block = launches(program)[0].args["BLOCK"].value
+    assert str(static.code(block)) == "min(config.BLOCK, n)"
+    for n in (16, 256):
+        assert_matches_source(ported(program), source("clamped_total"), [r(n)])
 
 
 def test_where_symbols_fail_the_port_takes_the_traced_sizes_and_says_so():

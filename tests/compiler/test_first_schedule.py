@@ -90,6 +90,14 @@ def test_a_tile_that_a_guard_reads_keeps_its_traced_size(workbench):
     assert first_config(guarded)["BM"] == launch.configs[0]["BM"]
 
 
+def test_a_tile_that_the_launcher_rejects_is_not_chosen(workbench):
+    launch = workbench.launch("examples/matmul.py")
+    best = first_config(launch)["BN"]
+    pruned = replace(launch, facts=(Call("ne", (Sym("config.BN"), best)),))
+    assert best not in {config["BN"] for config in traced_configs(pruned)}
+    assert first_config(pruned)["BN"] != best
+
+
 def test_advice_to_go_by_lane_wins_over_the_first_schedule(workbench):
     program = workbench.program("examples/matmul.py")
     plain = build.default_schedule(program, "gpu")

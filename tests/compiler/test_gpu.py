@@ -1,5 +1,6 @@
 """Mosaic GPU ports by tile pass the ladder, whose simulator checks barriers and copies as well."""
 
+import jax
 import pytest
 import torch
 
@@ -7,6 +8,7 @@ from max_evol.compiler import build
 from max_evol.compiler.backends.mosaic_gpu.choice import tile_obstacles
 from max_evol.failure import FailureError
 from max_evol.tools.verify.numerics import NumericsCheck
+from tests.compiler.host.harness import imported
 from tests.compiler.sampling import sampled
 from tests.tools.verify.rig import ROOT
 
@@ -61,7 +63,7 @@ CHANGES = [
         "_keep_wait_below",
         slow,
     ),
-    (STYLES + "row_blocks.py", TWO, "warpgroup == 0", slow),
+    (STYLES + "row_blocks.py", {"warpgroups": 2}, "_every_slot", slow),
     (STYLES + "looped_norm.py", {"programs_per_block": 2, "num_stages": 1}, "first_program", slow),
     (ATTENTION, TWO | {"grid_order": 1}, "num_programs_0 - 1", slow),
     (ATTENTION, CHEAP | {"grid_order": 2}, "lax.cond", slow),
@@ -101,6 +103,27 @@ def test_it_stays_in_registers_only_where_a_faulty_ptxas_cannot_compile_it(workb
     unguarded = workbench.write(text.replace("    _refuse_old_ptxas()\n", ""))
     with pytest.raises(FailureError, match="stays in registers"):
         workbench.ladder(path, "gpu").compile(unguarded)
+
+
+@pytest.mark.usefixtures("simulated_alone")
+def test_two_warpgroups_do_not_share_the_scratch_of_a_reduction(workbench):
+    path = STYLES + "row_blocks.py"
+    with pytest.raises(FailureError, match="one scratch buffer"):
+        workbench.text(path, "gpu", **TWO)
+    # Here the copying warpgroup sums a tile too.
+    summing = "jnp.sum(plgpu.layout_cast(jnp.ones((64, 8)), plgpu.Layout.WGMMA), 0)"
+    stray = f"    def copy():\n        pl.when({summing}.sum() < 0)(plgpu.commit_smem)\n"
+    text = workbench.text(path, "gpu", warpgroups=2).replace("    def copy():\n", stray, 1)
+    with pytest.raises(FailureError, match="scratch buffer for reductions"):
+        workbench.ladder(path, "gpu").numerics(workbench.write(text))
+
+
+def test_a_port_by_tile_lowers_with_x64_on(workbench):
+    port = imported(workbench.text("examples/matmul.py", "gpu", by_lane=False))
+    args = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((256, 256), (256, 256), (256,))]
+    with jax.enable_x64(True):
+        lowered = jax.jit(port.forward).trace(*args).lower(lowering_platforms=("cuda",))
+    assert "mosaic_gpu" in lowered.as_text()
 
 
 def test_a_recurrence_makes_each_product_once(program):

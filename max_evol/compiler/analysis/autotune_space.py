@@ -1,5 +1,6 @@
 """Finds the values that an autotuned parameter may take without changing the source's meaning."""
 
+import functools
 from collections.abc import Iterator
 
 from max_evol.compiler import ir
@@ -19,13 +20,23 @@ def source_knobs(launch: Launch) -> list[Knob]:
     return [_knob(launch, name) for name in names if name not in _OPTIONS]
 
 
+@functools.lru_cache(maxsize=256)
 def traced_configs(launch: Launch) -> list[dict[str, Number]]:
-    """Return the source's configs that agree with the traced one wherever a guard reads it."""
-    fixed = fixed_by_guards(launch)
-    return [config for config in launch.configs if fixed.items() <= config.items()]
+    """Return the source's configs that the port takes in every traced call."""
+    return [config for config in launch.configs if takes(launch, config)] or [*launch.configs[:1]]
 
 
-def fixed_by_guards(launch: Launch) -> dict[str, Number]:
+def takes(launch: Launch, config: dict[str, Number]) -> bool:
+    """Whether some tuned values pass the launcher's checks, and are as traced for each guard."""
+    tuned = {f"config.{launch.prefix}{name}": value for name, value in config.items()}
+    checks = [fact for fact in launch.facts if tuned.keys() & set(static.symbols(fact))]
+    known = (hints | tuned for hints in launch.hints.values())
+    if any(static.substitute(check, values) is False for values in known for check in checks):
+        return False
+    return all(config.get(name, value) == value for name, value in _guarded(launch).items())
+
+
+def _guarded(launch: Launch) -> dict[str, Number]:
     """Return the tuned values that a guard reads, as they were traced."""
     resolve = Bindings(launch).resolve
     read = {name for guard in launch.kernel.guards for name in static.symbols(resolve(guard))}

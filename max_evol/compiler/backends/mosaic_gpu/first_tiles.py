@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from max_evol.compiler import ir
-from max_evol.compiler.analysis.autotune_space import fixed_by_guards, source_knobs, traced_configs
+from max_evol.compiler.analysis.autotune_space import source_knobs, takes, traced_configs
 from max_evol.compiler.backends.mosaic_gpu import ops
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import BenchSizes
 from max_evol.compiler.backends.mosaic_gpu.launch import lowered_by_tile
@@ -61,9 +61,9 @@ def _doubled(launch: Launch, config: TileSizes) -> Iterator[TileSizes]:
     """Yield it with each size doubled in turn, where the knob allows that."""
     for knob in source_knobs(launch):
         name = knob.name.removeprefix(launch.prefix)
-        is_free = knob.kind == "tile" and name not in fixed_by_guards(launch)
-        if is_free and 2 * config[name] in knob.choices:
-            yield config | {name: 2 * config[name]}
+        doubled = config | {name: 2 * config[name]}
+        if knob.kind == "tile" and doubled[name] in knob.choices and takes(launch, doubled):
+            yield doubled
 
 
 def _operand_costs(launch: Launch) -> tuple[int, ...]:

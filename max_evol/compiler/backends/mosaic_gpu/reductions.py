@@ -19,6 +19,9 @@ def reduce(assigner: LayoutAssigner, op: ir.Reduce, layout: RegisterLayout) -> V
     back = {assigner.axes.follow(op, 0, axis): axis for axis in axes}
     if not gone:
         return assigner.get(tile, layout.through(back.get))
+    if layout.kind != "row" and assigner.kernel.options.computing > 1:
+        message = "two warpgroups would reduce across their warps through one scratch buffer"
+        raise RefusedError(message, op.line, "illegal_tile")
     if layout == SCALAR:
         source = assigner.entire(
             tile, axes, "matrix" if len(axes) == 2 else natural_kind(assigner, tile)

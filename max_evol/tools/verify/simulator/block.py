@@ -61,6 +61,14 @@ class SharedBuffer:
         self.history = [*(earlier for earlier in self.history if earlier.footprint.any()), access]
 
 
+class ReductionScratch(SharedBuffer):
+    def __init__(self) -> None:
+        super().__init__(np.zeros(1))
+
+    def __str__(self) -> str:
+        return "Mosaic's one scratch buffer for reductions across warps"
+
+
 class RegisterBuffer(SharedBuffer):
     """A warpgroup's own registers. Only a wgmma, whose accumulator they are, can race for them."""
 

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from max_evol.compat import jax_pallas
+from max_evol.compat.jax_core import primitive_name
 from max_evol.tools.verify.simulator import values
 from max_evol.tools.verify.simulator.block import (
     Barrier,
     Clock,
+    ReductionScratch,
     RegisterBuffer,
     SharedAccess,
     SharedBuffer,
@@ -71,6 +73,7 @@ class BlockProgram:
     pending_copies: PendingCopies = field(default_factory=PendingCopies)
     collective: dict[tuple[int, int], list[SimulatedRef]] = field(default_factory=dict)
     row_barriers: dict[SharedBuffer, list[Any]] = field(default_factory=dict)  # of inline code
+    scratch: SharedBuffer = field(default_factory=ReductionScratch)
 
 
 class Warpgroup:
@@ -85,6 +88,9 @@ class Warpgroup:
         rules: dict[str, PrimitiveRule] = {
             **values.MOVES,
             **values.ARITHMETIC,
+            **dict.fromkeys(
+                (n for n in values.ARITHMETIC if n.startswith("reduce_")), self._reduce
+            ),
             **dict.fromkeys(_NO_EFFECT.split(), lambda *_: ()),
             **dict.fromkeys(("get", "load"), self._get),
             "swap": self._swap,
@@ -116,6 +122,12 @@ class Warpgroup:
     def _axis_index(self, eqn: Any) -> int:
         names = list(self.program.mesh.shape)
         return (*self.program.ids, self._number)[names.index(eqn.params["axis_name"])]
+
+    def _reduce(self, eqn: Any, x: np.ndarray) -> Any:
+        """Rows lie in different warps. Mosaic gives all warpgroups one buffer to combine them."""
+        if 0 in eqn.params.get("axes", ()):
+            self.program.scratch.touch(np.zeros(1, int), self._access(writes=True), self.clock)
+        return values.ARITHMETIC[primitive_name(eqn)](eqn, x)
 
     def _run_scoped(self, eqn: Any, *constants: Any) -> list[Any]:
         body = eqn.params["jaxpr"]

@@ -181,29 +181,30 @@ def test_an_index_stays_in_its_row_only_if_the_source_checks_that(axes, guard, c
 
 CHUNKS = """
 @triton.jit
-def kernel(h, table, y, T, H, tables, BT: tl.constexpr, D: tl.constexpr):
+def kernel(h, scores, table, y, T, H, tables, BT: tl.constexpr, D: tl.constexpr):
     chunks, d = tl.cdiv(T, BT), tl.arange(0, D)
     chunk, head = tl.program_id(0) % chunks, tl.program_id(0) // chunks % H
     batch = tl.program_id(0) // chunks // H
     v = tl.load(h + ((batch * chunks + chunk) * H + head) * D + d)
     v += tl.load(table + tl.where(tables == 1, 0, batch) * D + d)
     t = chunk * BT + tl.arange(0, BT)[:, None]
-    tl.store(y + ((batch * T + t) * H + head) * D + d, v[None, :], t < T)
+    score = tl.load(scores + ((batch * T + t) * H + head) * BT, t < T)
+    tl.store(y + ((batch * T + t) * H + head) * D + d, v[None, :] * score, t < T)
 
-def run(x, h, table, chunk):
+def run(x, h, scores, table, chunk):
     B, T, H, D = x.shape
     y = torch.empty_like(x)
-    kernel[(B * H * triton.cdiv(T, chunk),)](h, table, y, T, H, table.shape[0], chunk, D)
+    kernel[(B * H * triton.cdiv(T, chunk),)](h, scores, table, y, T, H, table.shape[0], chunk, D)
     return y
 """
 
 
 def test_a_batch_splits_where_the_sizes_are_related_as_they_were_traced(axes):
     calls = (
-        [torch.randn(b, t, h, 8), torch.randn(b, -(-t // 16), h, 8), torch.randn(1, 8), 16]
+        [*map(torch.randn, [(b, t, h, 8), (b, -(-t // 16), h, 8), (b, t, h, 16), (1, 8)]), 16]
         for b, t, h in [(2, 40, 5), (3, 100, 4)]
     )
     split = axes(CHUNKS, *calls)[0]
-    assert split.axes == {"h": 0, "y": 0}
+    assert split.axes == {"h": 0, "scores": 0, "y": 0}
     tests = {str(static.code(test)) for test in split.conditions}
     assert {"chunk == 16", "h_dim1 == pl.cdiv(T, 16)", "tables == 1"} <= tests

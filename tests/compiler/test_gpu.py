@@ -1,5 +1,7 @@
 """Mosaic GPU ports by tile pass the ladder, whose simulator checks barriers and copies as well."""
 
+import re
+
 import pytest
 import torch
 
@@ -82,9 +84,14 @@ def test_a_schedule_changes_the_kernel_and_not_its_result(workbench, path, value
 
 def test_a_kernel_that_the_interpreter_cannot_run_keeps_the_plain_one(workbench):
     path = STYLES + "two_stage_attention.py"
-    assert workbench.text(path, "gpu", **TWO, overlap_products=True).count("plgpu.kernel(") == 2
-    assert workbench.text(path, "gpu", **TWO, take_turns=True).count("plgpu.kernel(") == 2
-    assert workbench.text(path, "gpu", by_lane=False, skip_masks=True).count("plgpu.kernel(") == 1
+    for values, stand_ins in [
+        (TWO | {"overlap_products": True}, 1),
+        (TWO | {"take_turns": True}, 1),
+        ({"by_lane": False, "skip_masks": True}, 0),
+    ]:
+        text = workbench.text(path, "gpu", **values)
+        assert len(re.findall(r"def \w+_on_cpu\(", text)) == stand_ins
+        assert text.count("plgpu.kernel(") == 1
 
 
 def test_a_left_operand_that_a_loop_reuses_is_staged_once(workbench):

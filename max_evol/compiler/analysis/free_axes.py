@@ -100,11 +100,14 @@ def _as_traced(launch: Launch) -> dict[str, Expr]:
         if all({*static.symbols(count)} <= call.keys() for call in calls)
     ]
     taken = in_grid.union(*map(static.symbols, counts))
-    for name in (name for name in launch.sizes if name not in taken):
-        equal = (n for n in counts if all(static.evaluate(n, c) == c.get(name) for c in calls))
-        # With one traced call, any two sizes may be equal by chance.
-        if len({call.get(name) for call in calls}) > 1 and (count := next(equal, None)):
-            values[name] = static.substitute(count, values)
+    known = [*map(Sym, values), *counts]
+    columns = {name: [call.get(name) for call in calls] for name in launch.sizes}
+    # One that equals a size of the grid is taken for that, by the proof itself.
+    usual = [column for name, column in columns.items() if name in taken]
+    for name, column in columns.items():
+        equal = (each for each in known if [static.evaluate(each, c) for c in calls] == column)
+        if column not in usual and (found := next(equal, None)):
+            values[name] = static.substitute(found, values)
     return values
 
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from jax._src.interpreters import mlir
+from jax._src.lib import mosaic_gpu_dialect
 from jaxlib.mlir import ir
 from jaxlib.triton import dialect
 
@@ -39,6 +40,8 @@ def shared_memory(lowered: Any) -> list[tuple[str, int]]:
     found: list[tuple[str, int]] = []
     context = mlir.make_ir_context()
     context.allow_unregistered_dialects = True
+    # JAX renews its context after ten uses, and a new one does not know Mosaic's barriers.
+    mosaic_gpu_dialect.register_dialect(context)
     for kernel in _kernels(lowered, MOSAIC_GPU_CALL, "module"):
         module = ir.Module.parse(kernel, context)
         module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)

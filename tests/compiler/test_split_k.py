@@ -106,6 +106,7 @@ GUARDED = ("shift = new", 'shift = tl.where(new == float("-inf"), 0.0, new)')
 SOFTMAXES = {
     "plain": SOFTMAX,
     "guarded, from a hole": SOFTMAX.replace(*GUARDED).replace("cols < 20", "cols < 0"),
+    "NaN, where a head begins in a hole": SOFTMAX.replace("cols < 20", "cols < 20 * (head > 0)"),
     "base 2, with a sink": SOFTMAX.replace("tl.exp(", "tl.exp2(").replace(
         '[16], float("-inf")', "[16], 0.5"
     ),

@@ -154,26 +154,25 @@ class _Split:
         return at
 
     def _zeros(self, like: Value) -> Value:
-        return self._spread(self._builder.zero(like.dtype), like)
+        zero = self._builder.zero(like.dtype)
+        return self._builder.broadcast(zero, like.shape) if like.shape else zero
 
-    def _spread(self, scalar: Value, like: Value) -> Value:
-        return self._builder.broadcast(scalar, like.shape) if like.shape else scalar
-
-    def _shift(self, top: Value) -> Value:
+    def _shift(self, top: Value, share: Value | None = None) -> Value:
         """Return a maximum, or 0 where it is -inf. A share may have seen nothing else."""
         builder = self._builder
         is_empty = builder.binary("eq", top, -math.inf)
+        if share:  # the first starts as the source does, and gives NaN where that does
+            is_empty = builder.binary("and", is_empty, builder.binary("gt", share, 0))
         return builder.named(
             builder.select(is_empty, builder.zero(top.dtype), top, top.shape), "shift"
         )
 
-    def _start_the_softmax_afresh(self, softmax: OnlineSoftmax) -> None:
+    def _start_the_softmax(self, softmax: OnlineSoftmax, first_top: Value, share: Value) -> None:
         builder, loop = self._builder, self._loop
-        top = loop.body.yields[softmax.maximum]
-        loop.args[softmax.maximum + 2] = self._spread(builder.constant(-math.inf, top.dtype), top)
+        top, loop.args[softmax.maximum + 2] = loop.body.yields[softmax.maximum], first_top
         if not softmax.is_guarded:
             with builder.aside() as ops:
-                shift = self._shift(top)
+                shift = self._shift(top, share)
             ir.replace_uses(Block(ops=loop.body.ops), {top: shift})
             ir.insert(loop.body, self._defs[top], ops, after=True)
 
@@ -229,9 +228,9 @@ class _Split:
                 each_share = builder.binary("idiv", rounded, self._shares)
             low = builder.binary("add", loop.low, builder.binary("mul", share, each_share))
             high = builder.binary("min", builder.binary("add", low, each_share), loop.high)
-            loop.args = [low, high, *map(self._zeros, loop.results)]
+            inits, loop.args = loop.inits, [low, high, *map(self._zeros, loop.results)]
             if self._softmax:
-                self._start_the_softmax_afresh(self._softmax)
+                self._start_the_softmax(self._softmax, inits[self._softmax.maximum], share)
         ir.insert(self._block, loop, before)
         kernel.guards += self._whole_copies()
         arrays = [self._array(each) for each in self.sums]

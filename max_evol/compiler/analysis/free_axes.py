@@ -100,7 +100,7 @@ def _as_traced(launch: Launch) -> dict[str, Expr]:
         if all({*static.symbols(count)} <= call.keys() for call in calls)
     ]
     taken = in_grid.union(*map(static.symbols, counts))
-    known = [*map(Sym, values), *counts]
+    known: list[Expr] = [*map(Sym, values), *counts]
     columns = {name: [call.get(name) for call in calls] for name in launch.sizes}
     # One that equals a size of the grid is taken for that, by the proof itself.
     usual = [column for name, column in columns.items() if name in taken]

@@ -1,5 +1,6 @@
 """The ladder's numerics: where each case runs, and which disagreements count."""
 
+import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -82,7 +83,8 @@ class NumericsCheck:
             self._simulate_small_tiles()
         self._interpret(too_long, delivering)
         if not self._on_hardware:
-            self._simulate_held_out(max(_HANG, 2 * simulated_in))
+            held_out = [case for case in self._cases.values() if case.held_out]
+            self._simulate_held_out(self._job, held_out, max(_HANG, 2 * simulated_in))
             self._notes += outputs.short_of(self._capture.bench, self._compared_cases())
         if lines := ", ".join(map(str, sorted(self._unreached))):
             self._notes.append(
@@ -155,7 +157,7 @@ class NumericsCheck:
             raise FailureError(Failure("numerics", "structure", message))
         return simulation.too_long
 
-    def _simulate_held_out(self, ample: float) -> None:
+    def _simulate_held_out(self, job: CandidateJob, cases: list[Case], ample: float) -> None:
         """Simulate the held-out cases, the cheapest first, and name those that cannot be.
 
         One that is no larger than a small case, and does not end in `ample` seconds, hangs.
@@ -163,11 +165,11 @@ class NumericsCheck:
         largest = max(map(hazard_cases.cost, self._small))
         seconds = self._workers.timeouts.simulating_extents
         deadline = time.monotonic() + seconds
-        for case in sorted((c for c in self._cases.values() if c.held_out), key=hazard_cases.cost):
+        for case in sorted(cases, key=hazard_cases.cost):
             why, left = f"{seconds:g} s are too few to simulate it", deadline - time.monotonic()
             try:
                 if left > 0:
-                    self._simulate_one(case, left)
+                    self._simulate_one(job, case, left)
                     continue
             except FailureError as error:
                 failure, hangs = error.failure, left >= ample and hazard_cases.cost(case) <= largest
@@ -175,11 +177,13 @@ class NumericsCheck:
                     why = failure.message
                 elif failure.kind != "timeout" or hangs:
                     raise
-            note = f"{outputs.NOT_CHECKED} the case {case.name} ({outputs.sizes(case)}): {why}."
-            self._notes.append(note)
+            tiles = " under SMALL_TILES" if job.small_tiles else ""
+            self._notes.append(
+                f"{outputs.NOT_CHECKED} the case {case.name} ({outputs.sizes(case)}){tiles}: {why}."
+            )
 
-    def _simulate_one(self, case: Case, seconds: float) -> None:
-        arguments = self._job, without_answers([case]), None, seconds
+    def _simulate_one(self, job: CandidateJob, case: Case, seconds: float) -> None:
+        arguments = job, without_answers([case]), None, seconds
         # A TPU's interpreter keeps no deadline, so the worker has one too.
         simulation = self._workers.on_candidate(
             "running:in_simulator",
@@ -188,22 +192,29 @@ class NumericsCheck:
             step="numerics",
             seconds=seconds + _GRACE,
         )
-        self._agreements += self._require(self._compared(simulation.runs, 1), "simulator")
-        self._unreached -= set(simulation.entered)
+        agreements = self._require(self._compared(simulation.runs, 1), "simulator")
+        if not job.small_tiles:
+            self._agreements += agreements
+            self._unreached -= set(simulation.entered)
 
     def _simulate_small_tiles(self) -> None:
         """Simulate each pass at each size under the port's `SMALL_TILES`.
 
         A tuned tile may hold a whole small input, which leaves the edges of blocks untried.
+        Held-out cases count too if they are no larger than a small one, or are its backward pass.
         """
         by_size: dict[tuple[object, ...], Case] = {}
-        for case in self._small:
-            by_size.setdefault((case.entry, outputs.sizes(case), bool(case.gradient)), case)
-        job, cases = replace(self._job, small_tiles=True), without_answers(by_size.values())
+        sizes, most = {*map(outputs.sizes, self._small)}, max(map(hazard_cases.cost, self._small))
+        for case in (*self._small, *self._cases.values()):
+            if outputs.sizes(case) in sizes or hazard_cases.cost(case) <= most:
+                by_size.setdefault((case.entry, outputs.sizes(case), bool(case.gradient)), case)
+        job = replace(self._job, small_tiles=True)
+        cases = without_answers(case for case in by_size.values() if not case.held_out)
         arguments = job, cases, self._operations, self._workers.timeouts.simulating
         runs = self._run("in_simulator", Simulation, *arguments).runs
         count = len(runs) if self._on_hardware else len(cases)
         self._require(self._compared(runs, count), "simulator")
+        self._simulate_held_out(job, [case for case in by_size.values() if case.held_out], math.inf)
 
     def _interpret(self, too_long: Sequence[str], delivering: bool) -> None:
         """Run the port as a user would on a CPU, with jit and without."""

@@ -62,3 +62,12 @@ def test_a_backward_fault_between_blocks_is_caught_though_one_block_holds_the_in
     wrong = rig.write(rig.emit(source, "tpu"), (block.format("i"), block.format(0)))
     failure = failure_of(rig.ladder(source, "tpu").numerics, wrong)
     assert failure.evidence["case"].startswith("gradient_")
+
+
+@pytest.mark.slow
+def test_a_backward_fault_between_blocks_is_caught_where_only_a_held_out_case_spans_two(rig):
+    source = "tests/kernels/guards/hidden_guards.py"
+    block = "g_block = pl.BlockSpec((config.backward_block_rows, n), lambda i: ({}))"
+    wrong = rig.write(rig.emit(source, "tpu"), (block.format("i, 0"), block.format("0, i")))
+    failure = failure_of(rig.ladder(source, "tpu").numerics, wrong)
+    assert failure.evidence["case"] == "gradient_tall"

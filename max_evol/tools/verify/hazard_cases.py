@@ -25,7 +25,7 @@ def chosen(cases: Sequence[Case], sides: Sequence[GuardSide]) -> list[Case]:
     while missing := missing - reach[picked[-1].name]:
         picked.append(max(cases, key=worth))
     for case in sorted(cases, key=cost):
-        if _call(case) not in map(_call, picked):
+        if call_of(case) not in map(call_of, picked):
             picked.append(case)
     return picked
 
@@ -47,5 +47,6 @@ def cost(case: Case) -> int:
     return 1 + sum(math.prod(a.shape) for a in (*data.inputs(case), *data.leaves(case.outputs)))
 
 
-def _call(case: Case) -> tuple[object, ...]:
+def call_of(case: Case) -> tuple[object, ...]:
+    """Return what the cases of one entry, size and pass have in common."""
     return case.entry, outputs.sizes(case), bool(case.gradient)

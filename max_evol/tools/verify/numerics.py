@@ -207,7 +207,7 @@ class NumericsCheck:
         sizes, most = {*map(outputs.sizes, self._small)}, max(map(hazard_cases.cost, self._small))
         for case in (*self._small, *self._cases.values()):
             if outputs.sizes(case) in sizes or hazard_cases.cost(case) <= most:
-                by_size.setdefault((case.entry, outputs.sizes(case), bool(case.gradient)), case)
+                by_size.setdefault(hazard_cases.call_of(case), case)
         job = replace(self._job, small_tiles=True)
         cases = without_answers(case for case in by_size.values() if not case.held_out)
         arguments = job, cases, self._operations, self._workers.timeouts.simulating

@@ -208,6 +208,8 @@ class CaseCollector:
                 self._differentiate([probe])
         if together := combinations.all_arguments(base, varied):
             self._differentiate([kept.keep("arguments", "probe", together)])
+        # A port may refuse these, so they have no part in that combination.
+        self._differentiate([kept.keep(name, "probe", run) for name, run in scalars.negated(base)])
 
     def _ragged_probes(self) -> None:
         """Add values that lose to a padded lane, at a size that has such lanes."""

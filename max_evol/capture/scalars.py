@@ -17,6 +17,7 @@ from max_evol.capture.reference import ReferenceRun
 from max_evol.capture.ttir.guards import Side
 
 _FACTOR = 0.75
+_EPSILON = 1e-3  # a float up to this only keeps a divisor from 0
 _MAX_SPECIAL = 6  # values of one argument
 
 
@@ -77,6 +78,21 @@ def deciding(
             yield argument.label + (f"_value{number}" if number > 1 else ""), each
 
 
+def negated(base: ReferenceRun) -> Iterator[tuple[str, ReferenceRun]]:
+    """Yield a run for each float whose sign changes the result, as a scale's does in a maximum.
+
+    One that the source compares with a constant is left out: `deciding` tries those limits.
+    """
+    floats = [each for each in plain_arguments.of(base) if type(each.value) is float]
+    compared = compared_constants.by_name(base) if floats else {}
+    for argument in floats:
+        is_free = (
+            _EPSILON < abs(argument.value) < math.inf and argument.name.lower() not in compared
+        )
+        if is_free and (run := _tried(base, argument, -argument.value)):
+            yield f"{argument.label}_negated", run
+
+
 def _tried(
     run: ReferenceRun, argument: PlainArgument, value: object, *wanted: ValidityCheck
 ) -> ReferenceRun | None:
@@ -135,7 +151,7 @@ def _special(argument: PlainArgument, compared: Compared) -> list[Any]:
     limits = [type(value)(c) for c in own if type(c) in (int, type(value))]
     if type(value) is int:
         past = [limit + (1 if limit > value else -1) for limit in limits]
-    else:  # a negative probability or scale is mostly an oversight that the source lets through
+    else:  # a negative probability is mostly an oversight that the source lets through
         past = [
             limit * (1 / _FACTOR if limit > value else _FACTOR) for limit in limits if limit > 0
         ]

@@ -359,6 +359,20 @@ SOURCES = {
         "[torch.randint(9, (6, 40)), torch.zeros(9, dtype=torch.int32)]",
         starts_from_zero=("launch(x, counts)", "launch(x, counts.zero_())"),
     ),
+    "scaled_maximum": source(
+        by_row(
+            ", scale",
+            """
+            tl.store(out_ptr + row, tl.max(tl.where(live, x * scale, -float("inf"))))
+            """,
+            """
+            def run(x, scale):
+                return launch(x, x.new_empty(len(x)), scale)
+            """,
+        ),
+        "[torch.randn(6, 40), 0.5]",
+        scales_after_the_maximum=('x * scale, -float("inf")))', 'x, -float("inf"))) * scale'),
+    ),
     "launcher_branch": source(
         by_row(
             ", scale",

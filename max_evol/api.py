@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import secrets
 import tempfile
@@ -82,12 +83,12 @@ class RunError(Exception):
 
 def port(source: PathText, **options: Unpack[Options]) -> Result:
     """Ports a Triton source to Pallas. A port that does not pass is a result, not an error."""
-    return _start("port", source, None, options)
+    return _at_each_size("port", source, None, options)
 
 
 def verify(source: PathText, candidate: PathText, **options: Unpack[Options]) -> Result:
     """Checks a Pallas module against its Triton source."""
-    return _start("verify", source, candidate, options)
+    return _at_each_size("verify", source, candidate, options)
 
 
 def optimize(source: PathText, candidate: PathText, **options: Unpack[Options]) -> Result:
@@ -196,12 +197,42 @@ def resume(
             return _run(folder, request, _workers(folder, request), settings, progress, user)
 
 
+def _at_each_size(
+    command: Command, source: PathText, candidate: PathText | None, options: Options
+) -> Result:
+    """Run a command, and go on to the source's other benchmark sizes if it passes."""
+    first = _start(command, source, candidate, options)
+    if first.exit_code or not first.benchmarks or "," in str(first.target):
+        return first
+    from max_evol.graph import shape_classes
+
+    alike: Options = {**options, "target": first.target, "seed": first.seed}
+
+    def run(command: Command, at: int, module: Path | None, out: Path | None = None) -> Result:
+        if progress := options.get("progress"):
+            progress(Event("capture", "note", f"{command} at the size {first.benchmarks[at].name}"))
+        return _start(command, source, module, {**alike, "out": out}, bench_size=at)
+
+    def port_into(at: int, out: Path) -> Result:
+        try:
+            return run("port", at, None, out)
+        except RunError as error:  # the first port is delivered, and stays
+            return error.result
+
+    check = functools.partial(run, "verify")
+    with _errors(command, os.fspath(source)):
+        if candidate:
+            return shape_classes.verify_other_sizes(first, Path(candidate), check)
+        return shape_classes.port_other_sizes(first, load_settings().home, port_into, check)
+
+
 def _start(
     command: Command,
     source: PathText,
     candidate: PathText | None,
     options: Options,
     editing: tuple[str, PathText | None] | None = None,  # an instruction, and its reference
+    bench_size: int = 0,
 ) -> Result:
     """Create a run's folder and request, start its workers, and take it to its result."""
     if unknown := set(options) - set(Options.__annotations__):
@@ -226,7 +257,7 @@ def _start(
         request = RunRequest(
             command=command,
             named=named,
-            source=parsed,
+            source=dataclasses.replace(parsed, bench_size=bench_size),
             source_sha256=files.digest(file.read_bytes()) if file.is_absolute() else None,
             candidate=theirs,
             directory=Path.cwd(),

@@ -58,6 +58,20 @@ def home(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
+def own_calls_only(monkeypatch):
+    """Capture derives no case from the source's own calls, but for the example's backward pass."""
+    from max_evol.capture import gradient_cases
+    from max_evol.capture.forward_cases import CaseCollector
+
+    def own_calls(collector, bench):
+        example = collector.own_calls()
+        if example.run.first.launches.differentiable:
+            gradient_cases.at_example(collector.kept, example)
+
+    monkeypatch.setattr(CaseCollector, "collect", own_calls)
+
+
+@pytest.fixture
 def world(monkeypatch, tmp_path):
     """The real graph, agents, search and storage, around scripted tools."""
     from tests.graph.world import World

@@ -7,35 +7,42 @@ from typing import Any
 import torch
 
 from max_evol.capture import adapter
-from max_evol.capture.spec import DtypeSpec, parse_input, refusal, split_name, suggestion
+from max_evol.capture.spec import (
+    DtypeSpec,
+    bench_groups,
+    parse_input,
+    refusal,
+    split_name,
+    suggestion,
+)
 
 type Specs = tuple[object, ...]  # each a `TensorSpec` or a plain value
 
 
 def arranged(
     launcher: Callable[..., Any], name: str, inputs: Sequence[str], bench_inputs: Sequence[str]
-) -> tuple[Callable[..., Any], Specs, Specs]:
-    """Return what to call, with its arguments by position for the example and the benchmark.
+) -> tuple[Callable[..., Any], Specs, tuple[Specs, ...]]:
+    """Return what to call, with its arguments by position for the example and each benchmark size.
 
-    The benchmark has the example's value for each argument that it does not give.
+    A benchmark size has the example's value for each argument that it does not give.
     """
     args, keywords = _parsed(inputs)
-    bench_args, bench_keywords = _parsed(bench_inputs)
+    groups = [_parsed(group) for group in bench_groups(inputs, bench_inputs)]
     try:
         signature = adapter.signature_of(launcher)
     except ValueError:  # a built-in function
-        return launcher, args, bench_args
+        return launcher, args, tuple(group for group, _ in groups)
     example = _bound(signature, name, signature.bind, args, keywords)
-    bench = _bound(signature, name, signature.bind_partial, bench_args, bench_keywords)
-    if extra := bench.keys() - example.keys():
+    benches = [_bound(signature, name, signature.bind_partial, *group) for group in groups]
+    if extra := set().union(*benches) - example.keys():
         raise refusal("usage", f"--bench-input gives {min(extra)}: give it with --input too")
     # A parameter that is left out keeps its place if a later one is given.
     ordered = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     last = max((at for at, p in enumerate(ordered) if p.name in example), default=-1)
     values = {p.name: p.default for p in ordered[: last + 1]} | example
-    calls = [values.values(), (values | bench).values()]
+    calls = [values.values(), *((values | bench).values() for bench in benches)]
     call = adapter.adapted(launcher, list(values), max(last + 1, len(args)), calls)
-    return call, adapter.plain(calls[0]), adapter.plain(calls[1]) if bench else ()
+    return call, adapter.plain(calls[0]), tuple(map(adapter.plain, calls[1:]))
 
 
 def _parsed(texts: Sequence[str]) -> tuple[Specs, dict[str, object]]:

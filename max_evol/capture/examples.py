@@ -42,7 +42,7 @@ class Examples:
     """The ways to build a source's inputs: the example, the benchmark's, and variations."""
 
     example: InputBuilder
-    bench: InputBuilder | None
+    bench: InputBuilder | None  # it may return several input lists, by name
     given: InputBuilder | None  # returns a list of input lists
     family: Callable[[], InputFamily]
 
@@ -130,15 +130,18 @@ def _from_recording(loaded: Loaded) -> Examples:
 def _from_texts(source: Source, loaded: Loaded) -> Examples:
     if not source.inputs:  # which is right only if the launcher takes none
         arguments.arranged(loaded.call, loaded.name, (), ())
-    specs, bench = loaded.specs, list(loaded.bench_specs)
+    specs = loaded.specs
     sizes = sorted({size for spec in specs for size in getattr(spec, "shape", ()) if size > 1})
 
     def builder(values: Sequence[int]) -> InputBuilder:
         new = dict(zip(sizes, values, strict=True))
         return functools.partial(_draw_all, [_resized(spec, new) for spec in specs])
 
-    draw_bench = functools.partial(_draw_all, bench) if bench else None
-    return Examples(builder(sizes), draw_bench, None, lambda: InputFamily(sizes, builder))
+    def draw_bench() -> dict[str, list[object]]:
+        return {f"size{n}": _draw_all([*each]) for n, each in enumerate(loaded.bench_specs, 1)}
+
+    bench = draw_bench if loaded.bench_specs else None
+    return Examples(builder(sizes), bench, None, lambda: InputFamily(sizes, builder))
 
 
 def _resized(spec: object, new: dict[int, int]) -> object:

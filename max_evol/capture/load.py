@@ -62,7 +62,7 @@ class Loaded:
     others: dict[str, "Loaded"] = field(default_factory=dict)  # a script's further launchers
     overlaps: tuple[tuple[Overlap, ...], ...] = ()  # for each of `calls`
     specs: arguments.Specs = ()  # a function's arguments to `call`, from `--input`
-    bench_specs: arguments.Specs = ()
+    bench_specs: tuple[arguments.Specs, ...] = ()  # for each benchmark size
     recorded: tuple[RecordedCall, ...] = ()  # calls in a run of the user's, without their data
     recorded_as: str = ""  # the module's name in that run
 
@@ -74,7 +74,8 @@ def load(source: Source) -> Loaded:
     recording = wire.loads(Recording, source.recording) if source.recording else None
     if recording:
         importing.search_as(recording, by_name=source.location == recording.module)
-    loaded, as_built = _once(replace(source, inputs=(), bench_inputs=(), recording=None), text)
+    bare = replace(source, inputs=(), bench_inputs=(), recording=None, bench_size=0)
+    loaded, as_built = _once(bare, text)
     as_built.restore()  # timing runs the model without undoing what it keeps
     if recording:
         return _with_recording(loaded, as_passed(recording))

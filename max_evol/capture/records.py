@@ -35,6 +35,15 @@ class Source:
     script_args: tuple[str, ...] = ()  # what follows the file's name in `sys.argv`
     skip_imports: tuple[str, ...] = ()  # missing modules that the kernel does not need
     recording: str | None = None  # a `Recording` as JSON, whose calls are the inputs
+    bench_size: int = 0  # which one to tune for, if it gives several
+
+
+@dataclass(frozen=True)
+class BenchSize:
+    """One of several sizes that a source gives to tune for."""
+
+    name: str
+    shapes: tuple[tuple[int, ...], ...]  # of the arrays among its arguments
 
 
 @dataclass(frozen=True)
@@ -157,6 +166,7 @@ class Capture:
     # The cases that are held out: very long or short along one axis, or probes of one more fault.
     extents: tuple[Case, ...] = ()
     bench_gradient: Case | None = None  # the backward pass of `bench`, unless that is the example
+    bench_sizes: tuple[BenchSize, ...] = ()  # if there are several. `bench` is one of them
 
     def passing(self, names: Container[str]) -> "Capture":
         """Return the capture for a port that takes the host values with these names."""

@@ -11,6 +11,7 @@ import torch
 import triton
 
 from max_evol.capture import data, tensors
+from max_evol.capture.bench_sizes import BenchPicker
 from max_evol.capture.call import CallInputs, CallResult
 from max_evol.capture.cases import CaseSet, gradient_of, outline, store, with_backward
 from max_evol.capture.cuda_shim import has_gpu
@@ -90,9 +91,8 @@ def _capture(source: Source, loaded: Loaded, root: Path, seed: int) -> Capture:
         _check_apart(loaded, inputs, shared)
 
     kept = CaseSet(example, root, seed)
-    bench_args = None
-    if examples.bench:
-        bench_args = _bench_inputs(examples.bench, seed, loaded.file)
+    picker = examples.bench and BenchPicker(examples.bench, source.bench_size, loaded.file)
+    bench_args = _bench_inputs(picker, seed, loaded.file) if picker else None
     CaseCollector(kept, examples).collect(bench_args)
     bench = _bench(example, bench_args, root, seed) if bench_args else kept.cases[0]
     bench_gradient = _bench_gradient(kept, bench, bench_args) if bench_args else None
@@ -121,6 +121,7 @@ def _capture(source: Source, loaded: Loaded, root: Path, seed: int) -> Capture:
         sides=kept.sides(),
         extents=tuple(case for case in kept.cases if case.held_out),
         bench_gradient=bench_gradient,
+        bench_sizes=picker.sizes if picker else (),
     )
 
 

@@ -90,11 +90,12 @@ def parse_source(
         recording = _recording(inputs, bench_inputs)
     else:
         _check_inputs(inputs)
-    _check_inputs(bench_inputs)
+    for group in bench_groups(inputs, bench_inputs):
+        _check_inputs(group)
     if function is None and (inputs or bench_inputs):
         raise refusal("usage", f"--input goes with a function: write {text}:FUNCTION")
     by_position = not any(split_name(each)[0] for each in (*inputs, *bench_inputs))
-    if bench_inputs and by_position and len(bench_inputs) != len(inputs):
+    if bench_inputs and by_position and (not inputs or len(bench_inputs) % len(inputs)):
         counts = f"got {len(bench_inputs)} for {len(inputs)}"
         raise refusal("usage", f"give one --bench-input for each --input, or name them: {counts}")
     path = Path(location).expanduser()
@@ -103,6 +104,22 @@ def parse_source(
         location = str(path.resolve())
     given = tuple(inputs), tuple(bench_inputs), tuple(script_args), tuple(skip_imports)
     return Source(location, function, *given, recording)
+
+
+def bench_groups(inputs: Sequence[str], bench_inputs: Sequence[str]) -> list[list[str]]:
+    """Split the `--bench-input` texts into sizes.
+
+    A name that comes again starts another, and so does a text past the last positional `--input`.
+    """
+    groups: list[list[str]] = []
+    positional = sum(not split_name(each)[0] for each in inputs) or len(inputs)
+    for text in bench_inputs:
+        name = split_name(text)[0]
+        repeats = sum(split_name(each)[0] == name for group in groups[-1:] for each in group)
+        if not groups or repeats >= (1 if name else positional):
+            groups.append([])
+        groups[-1].append(text)
+    return groups
 
 
 def read_source(path: Path) -> str:

@@ -56,7 +56,7 @@ InputsOption = Annotated[
     option("--input", "SPEC", "A function's argument: 'bf16[8,4096]', 1e-5 or 'z=f32[8]'."),
 ]
 BenchInputsOption = Annotated[
-    list[str] | None, option("--bench-input", "SPEC", "The same, at the sizes to tune for.")
+    list[str] | None, option("--bench-input", "SPEC", "The same, at each size to tune for.")
 ]
 SkipImportsOption = Annotated[
     list[str] | None,

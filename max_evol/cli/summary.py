@@ -78,6 +78,8 @@ def _rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "speed", wording.speed(result.timing)
     elif result.not_timed:
         yield "speed", result.not_timed
+    for size in result.benchmarks:
+        yield "size", wording.benchmark_size(size)
     if result.tpu:
         yield from tpu.rows(result.tpu)
     if result.search:

@@ -9,7 +9,7 @@ from max_evol.graph import faults
 from max_evol.graph.context import RunContext
 from max_evol.graph.state import State
 from max_evol.tools.report import coverage
-from max_evol.tools.report.result import OutputCheck, Repair, Result, Status
+from max_evol.tools.report.result import BenchmarkSize, OutputCheck, Repair, Result, Status
 from max_evol.tools.verify.cards import CARDS
 from max_evol.tools.verify.records import Numerics
 
@@ -77,12 +77,23 @@ def _with_proof(result: Result, proof: Numerics, state: State, context: RunConte
         "verifier_notes": (*proof.notes, *(coverage.notes(covered) if covered else ())),
         "versions": result.versions | proof.versions,
         "timing": state.timing,
+        "benchmarks": _benchmarks(state, context),
         "not_timed": state.not_timed,
         "search": state.search,
         "tpu": state.tpu,
         "designs": state.designs,
     }
     return result.model_copy(update=facts)
+
+
+def _benchmarks(state: State, context: RunContext) -> tuple[BenchmarkSize, ...]:
+    own = {"run_id": context.folder.id, "timing": state.timing}
+    return tuple(
+        BenchmarkSize(name=each.name, shapes=each.shapes).model_copy(
+            update=own if at == context.request.source.bench_size else {}
+        )
+        for at, each in enumerate(context.capture.bench_sizes)
+    )
 
 
 def _notes(

@@ -48,22 +48,14 @@ def refused(capture):
 
 
 @pytest.fixture
-def port(tmp_path, monkeypatch):
+def port(tmp_path, own_calls_only):
     """Port a source on its own calls alone, and check that the port matches on each."""
     import jax
 
-    from max_evol.capture import data, gradient_cases, run
-    from max_evol.capture.forward_cases import CaseCollector
+    from max_evol.capture import data, run
     from max_evol.capture.spec import parse_source
     from max_evol.compiler.host.trace import trace
     from tests.compiler.host import harness
-
-    def own_calls(collector, bench):
-        example = collector.own_calls()
-        if example.run.first.launches.differentiable:
-            gradient_cases.at_example(collector.kept, example)
-
-    monkeypatch.setattr(CaseCollector, "collect", own_calls)
 
     def port(source, *inputs, **more):
         captured = run.capture(parse_source(str(source), inputs, **more), str(tmp_path / "data"), 1)

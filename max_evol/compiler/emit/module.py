@@ -32,6 +32,7 @@ from max_evol.compiler.ir.static import Number
 from max_evol.compiler.refusals import Refusals
 from max_evol.compiler.syntax import indented
 
+HELPERS_HEADING = "# The rest is not particular to these kernels."
 # The helpers that run while a port is imported, and so cannot stand last with the others.
 _DECORATING = "_Split", "_launcher", "_with_gradient", "_with_vjp"
 _STANDARD = "contextvars", "dataclasses", "functools", "math", "operator"
@@ -153,7 +154,7 @@ class ModuleWriter:
             *["# These stand in on a CPU, for kernels that Pallas cannot interpret."]
             * bool(stand_ins),
             *(kernels[name] for name in stand_ins),
-            "# The rest is not particular to these kernels.",
+            HELPERS_HEADING,
             *(text for name, text in helpers.items() if name not in _DECORATING),
         ]
         if self.needs_x64 or program.needs_x64:
@@ -191,7 +192,7 @@ class ModuleWriter:
     def _imports(self, used: set[str]) -> list[str]:
         groups = (_IMPORTS[0], {**_IMPORTS[1], **self.imports})
         lines = ([line for name, line in group.items() if name in used] for group in groups)
-        return ["\n".join(sorted(each, key=_import_order)) for each in lines]
+        return ["\n".join(sorted(each, key=import_order)) for each in lines]
 
     def _notes(self) -> list[str]:
         wide = ["It computes in 64 bits: call it under `jax.enable_x64(True)`."]
@@ -238,7 +239,7 @@ class ModuleWriter:
         return names
 
 
-def _import_order(line: str) -> tuple[bool, list[str]]:
+def import_order(line: str) -> tuple[bool, list[str]]:
     return line.startswith("from"), line.split()[1:]
 
 

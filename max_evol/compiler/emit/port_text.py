@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from max_evol.compiler.emit.module import formatted
+from max_evol.compiler.emit.module import formatted, import_order
 
 _STANDARD = re.compile(r"(import|from) (?!jax|numpy|ml_dtypes)")
 _GRADIENT_PART = re.compile(r"(?<!def )\b(?:_with_vjp|_with_gradient|_saving)\(\s*(\w+)")
@@ -51,14 +51,21 @@ class PortText:
             lines[line - 1] = before + names.get(name, name).encode() + after
         return b"\n".join(lines[statement.first_line : node.end_lineno]).decode().strip()
 
+    def remove(self, name: str) -> Statement:
+        self.statements.remove(statement := self.defined.pop(name))
+        return statement
+
     def is_entry(self, name: str) -> bool:
         """Whether it is one of the source's functions, which a user calls."""
+        return name == "forward" or self.takes_config(name)
+
+    def takes_config(self, name: str) -> bool:
+        """Whether it is a function that a user may give a `config`."""
         node = self.defined[name].node
-        takes_config = isinstance(node, ast.FunctionDef) and any(
-            arg.arg == "config" and default
-            for arg, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
-        )
-        return name == "forward" or (takes_config and name not in self._gradient_parts)
+        if not isinstance(node, ast.FunctionDef) or name in self._gradient_parts:
+            return False
+        keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
+        return any(arg.arg == "config" and default for arg, default in keywords)
 
 
 def shared_names(first: PortText, second: PortText, own: Collection[str] = ()) -> set[str]:
@@ -86,7 +93,7 @@ def shared_names(first: PortText, second: PortText, own: Collection[str] = ()) -
 
 def module_text(docstring: str, imports: Iterable[str], statements: Iterable[str]) -> str:
     """Return a formatted module. Each import stands once, the standard library's first."""
-    lines = list(dict.fromkeys(imports))
+    lines = sorted(set(imports), key=import_order)
     groups = ([i for i in lines if bool(_STANDARD.match(i)) == own] for own in (True, False))
     head = [docstring, *("\n".join(group) for group in groups)]
     return formatted("\n\n".join(head) + "\n\n\n" + "\n\n\n".join(statements) + "\n")

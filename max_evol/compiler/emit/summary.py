@@ -23,7 +23,9 @@ def write_summary(
     program: Program, description: str, notes: Iterable[str], sharding: Mapping[str, list[str]]
 ) -> str:
     """`sharding` has the free axes in words of each kernel's launches, by the kernel's name."""
-    listed = map(_item, [*_arguments(program), *_grouped(_condensed(notes)), *_sharding(sharding)])
+    listed = map(
+        list_item, [*_arguments(program), *_grouped(_condensed(notes)), *_sharding(sharding)]
+    )
     details = "\n".join([f"Ported from {program.source_name} to {description}.", *listed, _UNTIMED])
     return docstring(f"{program.docstring}\n\n{details}" if program.docstring else details)
 
@@ -31,10 +33,10 @@ def write_summary(
 def with_speed(port: str, speed: str) -> str:
     """Return a port with these words in the place of what its docstring says of its speed."""
     plain = re.sub(r'[\\"]|[^ -~]', "", speed)
-    return _SPEED_NOTE.sub(lambda _: _item(f"{_SPEED}{plain}."), port, count=1)
+    return _SPEED_NOTE.sub(lambda _: list_item(f"{_SPEED}{plain}."), port, count=1)
 
 
-def _item(note: str) -> str:
+def list_item(note: str) -> str:
     return textwrap.fill(
         note, 96, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
     )

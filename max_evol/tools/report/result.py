@@ -98,6 +98,16 @@ class LaunchTime(_Record):
     port_ms: float
 
 
+class BenchmarkSize(_Record):
+    """One of several sizes that the source gives to tune for."""
+
+    name: str
+    shapes: tuple[tuple[int, ...], ...]  # of the arrays among its arguments
+    run_id: str | None = None  # the run that ported or checked it, if there was one
+    timing: Measurement | None = None
+    problem: str = ""  # why the module has no port for it
+
+
 class DesignReport(_Record):
     """One rewrite of a kernel by a model, and how it fared."""
 
@@ -165,6 +175,7 @@ class Result(_Record):
     verifier_notes: tuple[str, ...] = ()  # what else it showed, and what it could not
     dropped: dict[str, str] = {}  # variations of the input that the source did not accept
     timing: Measurement | None = None
+    benchmarks: tuple[BenchmarkSize, ...] = ()  # if there are several. `timing` is the first's
     launches: tuple[LaunchTime, ...] = ()
     not_timed: str | None = None  # why a passing port has no timing
     search: SearchSummary | None = None

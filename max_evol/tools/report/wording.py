@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from max_evol.tools.bench.alternation import tied
 from max_evol.tools.bench.records import Measurement, Timing
 from max_evol.tools.report import launch_times, tpu
-from max_evol.tools.report.result import DesignReport, Result, SearchSummary, Usage
+from max_evol.tools.report.result import BenchmarkSize, DesignReport, Result, SearchSummary, Usage
 from max_evol.tools.verify.records import KernelResources
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -37,6 +37,9 @@ def _shortfalls(result: Result) -> str:
     timing, found = result.timing, []
     if timing and _is_slower(timing):
         found.append(f"{timing.speedup:.2f} times its speed forward")
+    for size in result.benchmarks[1:]:
+        if size.timing and _is_slower(size.timing):
+            found.append(f"{size.timing.speedup:.2f} times its speed for {size.name}")
     if (step := launch_times.total(result.launches, training=True)) and launch_times.is_slower(
         step
     ):
@@ -64,6 +67,16 @@ def _outcome(result: Result) -> str:
         "unsupported": f"this is beyond what max_evol can {result.command}",
         "error": "the run did not finish",
     }[result.status]
+
+
+def benchmark_size(size: BenchmarkSize) -> str:
+    """Say how one of several benchmark sizes fared."""
+    shapes = ", ".join(f"[{','.join(map(str, shape))}]" for shape in size.shapes)
+    if size.problem:
+        return f"{size.name} ({shapes}) has no port of its own: {size.problem}"
+    if not size.run_id:
+        return f"{size.name} ({shapes}) was neither tuned for nor checked"
+    return f"{size.name} ({shapes}): {speed(size.timing) if size.timing else 'passed, untimed'}"
 
 
 def built(result: Result) -> str:

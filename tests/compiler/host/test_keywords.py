@@ -6,8 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from max_evol.capture import data, gradient_cases, run
-from max_evol.capture.forward_cases import CaseCollector
+from max_evol.capture import data, run
 from max_evol.capture.spec import parse_source
 from max_evol.compiler.host.trace import trace
 from max_evol.failure import FailureError
@@ -62,15 +61,8 @@ X = np.arange(1, 51, dtype=np.float32)
 
 
 @pytest.fixture
-def port(tmp_path, monkeypatch):
+def port(tmp_path, own_calls_only):
     """Port a launcher on its example alone, and check it there with the keywords on offer."""
-
-    def example(collector, bench):
-        kept = collector.own_calls()
-        if kept.run.first.launches.differentiable:
-            gradient_cases.at_example(collector.kept, kept)
-
-    monkeypatch.setattr(CaseCollector, "collect", example)
 
     def port(launcher):
         (path := tmp_path / "case.py").write_text(HEAD + KERNEL + textwrap.dedent(launcher) + TAIL)

@@ -275,3 +275,17 @@ def test_what_no_wait_or_copy_can_do_is_lowered_by_lane(workbench, value, reason
     path = workbench.case_file(ROWS.format(value, "x"))
     assert reason in "".join(tile_obstacles(workbench.launch(path)))
     assert "_launch(" in workbench.text(path, "gpu", by_lane=False)
+
+
+def test_an_8_bit_left_operand_that_the_kernel_computes_is_staged(workbench):
+    assert "_staged(" in workbench.port(STYLES + "quantized_scores.py", "gpu", by_lane=False)
+
+
+def test_a_left_operand_is_opaque_only_where_a_mask_may_make_it_constant(workbench):
+    path = workbench.folder / "masked_scores.py"
+    text = (ROOT / STYLES / "quantized_scores.py").read_text()
+    for old, new in [("int8", "float16"), ("int32", "float32"), (">> 6", "/ 64")]:
+        text = text.replace(old, new)
+    path.write_text(text)
+    assert "_opaque(p)" in workbench.port(str(path), "gpu", by_lane=False)
+    assert "_opaque(" not in workbench.text(STYLES + "two_stage_attention.py", "gpu", by_lane=False)

@@ -104,3 +104,21 @@ def test_rows_are_copied_into_slots_that_take_turns(dtype, rows, columns, width,
     scratch = [gpu._swizzled((2, rows, columns), x.dtype, width), plgpu.SMEM((128,), jnp.int32)]
     got = launched(kernel, want.astype(x.dtype), [x, starts], scratch)
     np.testing.assert_array_equal(got, want.astype(float))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_opaque_left_operand_gives_the_same_product(dtype):
+    a, b = (
+        np.sign(drawn(64 * 128 + n, "int8")[n:]).reshape(64, 128).astype(jnp.dtype(dtype))
+        for n in (0, 1)
+    )
+
+    def kernel(a_ref, b_ref, out_ref, b_smem, barrier):
+        plgpu.copy_gmem_to_smem(b_ref, b_smem, barrier)
+        plgpu.barrier_wait(barrier)
+        left = gpu_tile_helpers._opaque(plgpu.load(a_ref, layout=MATRIX, optimized=False))
+        out_ref[...] = gpu._dot(left, b_smem.transpose((1, 0))).astype(jnp.float32)
+
+    want = a.astype(np.float32) @ b.astype(np.float32).T
+    scratch = [gpu._swizzled(b.shape, b.dtype, 64), plgpu.Barrier()]
+    np.testing.assert_array_equal(launched(kernel, want, [a, b], scratch), want)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from max_evol.compiler import ir
 from max_evol.compiler.backends.mosaic_gpu import ops
 from max_evol.compiler.backends.mosaic_gpu.adjacency import Adjacency
+from max_evol.compiler.backends.mosaic_gpu.constant_operands import Opaque
 from max_evol.compiler.backends.mosaic_gpu.gathers import PAIR
 from max_evol.compiler.backends.mosaic_gpu.smem import COPY_BYTES
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
@@ -223,6 +224,7 @@ _RULES: dict[Opcode, LoweringRule] = {
     ops.TileScatter: _by_lane("_store_lanes"),
     ops.InitBarriers: lambda p, op: call("_init_barriers", op.buffer.name, op.arrivals),
     ops.RefuseOldPtxas: lambda p, op: call("_refuse_old_ptxas"),
+    Opaque: lambda p, op: call("_opaque", p.text(op.args[0])),
     ops.Wait: _wait,
     ops.Arrive: lambda p, op: call("plgpu.barrier_arrive", _at(p, op.barrier, op.args)),
     ops.Meet: lambda p, op: call("_meet", op.barrier),

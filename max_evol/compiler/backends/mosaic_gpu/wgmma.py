@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from max_evol.compiler import ir
+from max_evol.compiler.backends.mosaic_gpu.constant_operands import Opaque, may_hold_constants
 from max_evol.compiler.backends.mosaic_gpu.layout_assigner import LayoutAssigner
 from max_evol.compiler.backends.mosaic_gpu.ops import (
     RefuseOldPtxas,
@@ -101,22 +102,30 @@ def _operand(
     turned = layout.axes != assigner.axes(value)
     # wgmma transposes 16-bit types alone. Others must lie along the contracted axis.
     misfit = value.dtype == "float32" and turned == is_left
+    # Mosaic takes no other type from registers in the layout that a product leaves them in.
     may_stay = is_left and not turned and dtypes.BITS[value.dtype] == 16
     if may_stay and assigner.kernel.options.left_in_registers and assigner.is_outer(value, user):
         assigner.kernel.keeps_operand = True
-        return assigner.full(value, layout), None, False
+        return _in_registers(assigner, value, layout), None, False
     if isinstance(op, TileIn) and not misfit:
         return window(assigner, op, layout), op.buffer, turned
     turned ^= misfit
     own_rows = is_left and not turned
-    if own_rows and value.dtype != "float32" and not assigner.is_outer(value, user):
-        return assigner.full(value, layout), None, False
+    if may_stay and not assigner.is_outer(value, user):
+        return _in_registers(assigner, value, layout), None, False
     # ptxas 13.0 overwrites a left operand that a loop keeps in registers. So it is staged, once.
     axes = assigner.axes(value)[:: -1 if misfit else 1]
     whole = layout if own_rows else assigner.entire(value, axes, "matrix")
     staged, buffer = assigner.staged.get((value, whole)) or _stage(assigner, value, whole)
     read = replace(layout, split=False) if own_rows else layout
     return _view(assigner, staged, buffer, read, turned), buffer, turned
+
+
+def _in_registers(assigner: LayoutAssigner, value: Value, layout: RegisterLayout) -> Value:
+    new = assigner.full(value, layout)
+    if may_hold_constants(value, assigner.defs):
+        return assigner.builder.add(Opaque([new]), new.dtype, new.shape)
+    return new
 
 
 def _stage(

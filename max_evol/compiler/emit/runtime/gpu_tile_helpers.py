@@ -14,6 +14,7 @@ from max_evol.compiler.emit.runtime.gpu_tile_ptx import (
     _issue_barriers,
     _issue_loads,
     _issue_new_ptx,
+    _issue_opaque,
     _issue_rows,
     _issue_stores,
     _issue_wait,
@@ -50,6 +51,16 @@ def _refuse_old_ptxas() -> None:
     """Fail to compile under ptxas 13.0, which overwrites a left operand that stays in registers."""
     if not _on_cpu():
         plgpu.inline_mgpu()(functools.partial(_issue_new_ptx))()
+
+
+def _opaque(x: jax.Array) -> jax.Array:
+    """The same 16-bit left operand. ptxas 13.5 can corrupt a store if it sees constants in one."""
+    if _on_cpu():
+        return x
+    layout = plgpu.Layout.WGMMA
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
+    body = functools.partial(_issue_opaque)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(body)(x)
 
 
 def _init_barriers(barriers: Any, arrivals: int) -> None:

@@ -75,6 +75,17 @@ def _issue_new_ptx(_: Any) -> None:
     mgpu_utils.inline_ptx(never)
 
 
+def _issue_opaque(_: Any, x: Any) -> Any:
+    """Flip no bit, by a zero that ptxas cannot foresee."""
+    unknown = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 31;"
+    zero = mgpu_utils.inline_ptx(unknown, result_types=_integer(32))
+    registers = np.empty_like(x.registers)
+    for index, register in np.ndenumerate(x.registers):
+        same = mlir_arith.xori(mgpu_utils.bitcast(register, zero.type), zero)
+        registers[index] = mgpu_utils.bitcast(same, register.type)
+    return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=x.is_signed)
+
+
 def _issue_barriers(_: Any, barriers: Any, *, arrivals: int) -> None:
     """Lay out eight mbarriers, and after them a byte for each thread with the phases it awaits."""
     thread = mgpu_utils.thread_idx()

@@ -114,6 +114,7 @@ _RULES: dict[str, Any] = {
     "_issue_loads": _loads,
     "_issue_stores": _stores,
     "_issue_new_ptx": lambda _: (),
+    "_issue_opaque": lambda _, x: (x,),
     "_issue_barriers": _barriers,
     "_issue_wait": _wait,
     "_issue_rows": _rows,

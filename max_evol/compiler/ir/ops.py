@@ -305,6 +305,7 @@ class Dot(Op):
     NAME = "dot"
     # Of float32. "split" sums three products of the high and low parts, as tf32x3 and bf16x3 do.
     precision: Literal["tf32", "split", "full"]
+    formed: bool = False  # a pass made it, so the source does not promise sides of 16 or more
 
     def check(self, types: TypeChecker) -> None:
         types.count(self.args, 2, 3)

@@ -41,6 +41,7 @@ from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.passes import program_mapping
 from max_evol.compiler.passes.coarsening import coarsen_loops
+from max_evol.compiler.passes.dots import forming
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.runner import PassRunner
 from max_evol.compiler.passes.scales import fold_scales
@@ -118,7 +119,8 @@ def lower(program: Program, launch: Launch, schedule: Schedule, run: PassRunner)
 def _parts(
     launch: Launch, values: Mapping[str, Number], taken: frozenset[str] = frozenset()
 ) -> tuple[Launch, ...]:
-    """Return the launch itself, or the two that the schedule splits it into."""
+    """Return the launch as the schedule rewrites it, or the two that it splits it into."""
+    launch = forming.as_scheduled(launch, values)
     is_split = values.get(launch.prefix + split_k.KNOB, 1) > 1
     return (split_k.split_reduction(launch, taken) if is_split else ()) or (launch,)
 
@@ -162,7 +164,8 @@ def min_smem_bytes(launch: Launch, symbols: Mapping[str, Number]) -> int:
 def knobs(program: Program) -> list[Knob]:
     found: dict[str, Knob] = {}
     for launch in launches(program):
-        for knob in _knobs(launch):
+        formed = forming.form_dots(launch)
+        for knob in (*_knobs(launch), *forming.dot_knobs(launch), *_knobs(formed)):
             found.setdefault(knob.name, knob)
     return list(found.values())
 
@@ -242,6 +245,10 @@ def first_schedule(program: Program) -> dict[str, Number]:
     x64 = needs_x64(program, Schedule())
     for prefix in dict.fromkeys(launch.prefix for launch in launches(program)):
         own = [launch for launch in launches(program) if launch.prefix == prefix]
+        if any(map(forming.gains_tensor_cores, own)):
+            own = [forming.form_dots(launch) for launch in own]
+            values |= {k.name: k.default for each in own[::-1] for k in _knobs(each)}
+            values[prefix + forming.KNOB] = True
         offered = frozenset(k.name.removeprefix(prefix) for each in own for k in _knobs(each))
         with contextlib.suppress(ZeroDivisionError):  # in a branch that these sizes do not take
             chosen = first_values(own, offered, x64=x64)
@@ -267,6 +274,8 @@ def _seeds(program: Program) -> Iterator[dict[str, Number]]:
 
 def _styles(launch: Launch) -> list[dict[str, Number]]:
     """Return a launch's starting points. If it prefers lanes, the two lowerings take turns."""
+    if (formed := forming.form_dots(launch)) is not launch:
+        return [style | {forming.KNOB: True} for style in _styles(formed)]
     lanes = [{"by_lane": True, "drop_fill": True} | style for style in _LANE_STYLES]
     if tile_obstacles(launch):
         return lanes

@@ -18,6 +18,7 @@ from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuKernel, GpuOpt
 from max_evol.compiler.ir import dtypes, static
 from max_evol.compiler.ir.program import Launch, Program, TensorArg, launches
 from max_evol.compiler.ir.static import Number
+from max_evol.compiler.passes.dots.forming import has_whole_tiles
 from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.schedule import Schedule
 
@@ -70,6 +71,8 @@ def pads(kernel: GpuKernel, symbols: Mapping[str, Number]) -> bool:
 @functools.lru_cache(maxsize=256)
 def tile_obstacles(launch: Launch) -> tuple[str, ...]:
     """Return why the plain schedule cannot lower a launch by tiles, if it cannot."""
+    if not has_whole_tiles(launch):
+        return ("a sum of products may be shorter than wgmma takes, at some sizes",)
     values = _plain(launch)
     try:
         kernel = lowered_by_tile(launch, GpuOptions())

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from max_evol.compiler.analysis import cost
 from max_evol.compiler.analysis.autotune_space import config_seeds, source_knobs
 from max_evol.compiler.backends.triton.launch import fixed_option, lowered, write_launch
-from max_evol.compiler.backends.triton.passes import TritonOptions, run_passes
+from max_evol.compiler.backends.triton.passes import TritonOptions, can_form_dots, run_passes
 from max_evol.compiler.backends.triton.state import TritonKernel
 from max_evol.compiler.emit.module import ModuleWriter
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
+from max_evol.compiler.passes.dots import forming
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.runner import PassRunner
 from max_evol.compiler.schedule import Knob, Schedule
@@ -60,6 +61,7 @@ def knobs(program: Program) -> list[Knob]:
             own.append(
                 Knob(f"{launch.prefix}drop_fill", "option", False, (False, True), "sparsity")
             )
+        own += forming.dot_knobs(launch) if can_form_dots(launch) else ()
         for knob in (*source_knobs(launch), *own):
             found.setdefault(knob.name, knob)
     return list(found.values())
@@ -74,17 +76,23 @@ def _option(
 
 
 def first_schedule(program: Program) -> dict[str, Number]:
-    return {}
+    gaining = filter(forming.gains_tensor_cores, launches(program))
+    return {launch.prefix + forming.KNOB: True for launch in gaining if can_form_dots(launch)}
 
 
 def seeds(program: Program) -> list[dict[str, Number]]:
-    cheap: dict[str, Number] = {f"{launch.prefix}drop_fill": True for launch in launches(program)}
+    flags = (
+        each.prefix + name for each in launches(program) for name in ("drop_fill", forming.KNOB)
+    )
+    cheap: dict[str, Number] = dict.fromkeys(flags, True)
     return [seed | cheap for seed in config_seeds(program) or [{}]]
 
 
 def min_smem_bytes(launch: Launch, symbols: Mapping[str, Number]) -> int:
     """Count a dot's pipelined operands once a stage, less the one that older cards leave out."""
     stages = static.evaluate(static.Sym(f"config.{launch.prefix}num_stages"), symbols)
+    if symbols.get(f"config.{launch.prefix}{forming.KNOB}") and can_form_dots(launch):
+        launch = forming.form_dots(launch)
     return int(max(stages - 1, 1)) * cost.staged_bytes(launch, symbols)
 
 

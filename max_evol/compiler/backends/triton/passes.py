@@ -12,6 +12,7 @@ from max_evol.compiler.memory.refs import Addressing
 from max_evol.compiler.passes.accesses import choose_strategies, lower_accesses, name_tile_starts
 from max_evol.compiler.passes.annotations import drop_implicit_checks, mark_nonnegative_divisions
 from max_evol.compiler.passes.cleanup import hoist_program_ids, remove_dead_code
+from max_evol.compiler.passes.dots import forming
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.integer_widths import measures_offsets, narrow_integers, needed_width
 from max_evol.compiler.passes.locks import expand_locks, refuse_swaps
@@ -26,16 +27,26 @@ class TritonOptions:
     addressing: Addressing
     drop_fill: bool
     wide_integers: bool
+    form_dots: bool
 
     @classmethod
     def of(cls, schedule: Schedule, launch: Launch) -> Self:
         addressing: Addressing = "flat" if schedule.addressing == "flat" else "proved"
         drop_fill = bool(schedule.values.get(f"{launch.prefix}drop_fill"))
-        return cls(addressing, drop_fill, schedule.wide_integers)
+        dots = bool(schedule.values.get(launch.prefix + forming.KNOB)) and can_form_dots(launch)
+        return cls(addressing, drop_fill, schedule.wide_integers, dots)
+
+
+def can_form_dots(launch: Launch) -> bool:
+    """Whether there are dots to form, and Triton takes their tiles at every size."""
+    formed = forming.form_dots(launch)
+    return formed is not launch and forming.has_whole_tiles(formed)
 
 
 def run_passes(launch: Launch, options: TritonOptions, run: PassRunner) -> TritonKernel:
     launch = run(expand_locks, launch)
+    if options.form_dots:
+        launch = run(forming.form_dots, launch)
     if options.drop_fill:
         launch = run(drop_fills, launch)
     kernel = run(TritonKernel, launch, options.addressing)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from max_evol.compiler import ir
+from max_evol.compiler.analysis.inductions import induction_steps
 from max_evol.compiler.backends.mosaic_gpu.lanes.ops import LaneRead, Relayout, ToScalar
 from max_evol.compiler.ir import Block, Op, Value
 from max_evol.compiler.passes.state import KernelState
@@ -63,8 +64,8 @@ def close_inductions(kernel: KernelState) -> None:
         closed: dict[Value, Value] = {}
         with builder.aside() as ops:
             for carry, value, at in zip(body.params[1:], body.yields, loop.inits, strict=True):
-                steps = _steps(value, carry, defs, varying) if "int" in carry.dtype else None
-                if steps is None:
+                steps = induction_steps(value, carry, defs, varying)
+                if steps is None or "int" not in carry.dtype:
                     continue
                 trips = builder.binary("sub", loop.counter, loop.low)
                 trips = trips if trips.dtype == carry.dtype else builder.cast(trips, carry.dtype)
@@ -77,19 +78,3 @@ def close_inductions(kernel: KernelState) -> None:
                 closed[carry] = at
         ir.replace_uses(body, closed)
         body.ops[:0] = ops
-
-
-def _steps(
-    value: Value, carry: Value, defs: Mapping[Value, Op], varying: set[Value]
-) -> list[tuple[ir.ElementwiseFn, Value]] | None:
-    """Return what is added to the carry and taken from it to give `value`, if that is all."""
-    steps: list[tuple[ir.ElementwiseFn, Value]] = []
-    while value != carry:
-        op = defs.get(value)
-        if op is None or op.fn not in ("add", "sub"):
-            return None
-        value, step = op.args[::-1] if op.fn == "add" and op.args[1] in varying else op.args
-        if step in varying:
-            return None
-        steps.append((op.fn, step))
-    return steps

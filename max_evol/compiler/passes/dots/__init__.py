@@ -1,0 +1,1 @@
+"""Turns the matrix products that a source spells out with `*` and `+` into `dot`."""

@@ -27,9 +27,9 @@ KERNEL = """
 def kernel(A, B, T, C, K, DEPTH: tl.constexpr):
     i, j = tl.arange(0, 32), tl.arange(0, 32)
     acc, other = tl.full((32, 32), 0.5, tl.float32), tl.zeros((32, 32), tl.float32)
-    total, at, step = tl.zeros((32,), tl.float32), B + j, 0
+    total, count, at, step = tl.zeros((32,), tl.float32), 0.0, B + j, 0
     {}
-    out = acc + other + total[None, :] + step
+    out = acc + other + total[None, :] + count + step
     tl.store(C + i[:, None] * 32 + j[None, :], out)
 
 def run(a, b, table):
@@ -114,6 +114,9 @@ LOOPS = {
     + "    total += tl.load(at - 32)",
     "a count that goes on": edited(LOOP, "k * 32", "step", ADD, f"{ADD}{NEXT}step += 32"),
     "another carry": edited(LOOP, ADD, f"{ADD}{NEXT}total = tl.maximum(total, w)"),
+    "sums of a vector and of a scalar": edited(
+        LOOP, ADD, f"total -= w + 1{NEXT}{ADD}{NEXT}count += tl.load(T + k) + 1.0"
+    ),
     "ones under a mask": edited(LOOP, W, "tl.load(B + k * 32 + j, (j + k) % 3 > 0, 1.0)"),
     "a where": edited(LOOP, "x[:, None]", "tl.where(i > k, x, 0.0)[:, None]"),
     "an inner loop": edited(
@@ -146,6 +149,32 @@ def test_a_loop_of_outer_products_takes_the_tensor_cores(tmp_path, name):
     case = Case(tmp_path, LOOPS[name])
     assert case.operand_types == {"float16"}
     case.assert_matches(inputs(37), inputs(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "loops", "is_first"),
+    [("sums of a vector and of a scalar", 1, True), ("another carry", 2, False)],
+)
+def test_only_a_carry_that_is_no_sum_keeps_the_sources_loop(tmp_path, name, loops, is_first):
+    case = Case(tmp_path, LOOPS[name])
+    assert len(ir.find(case.formed.kernel.body, ir.Loop)) == loops
+    assert build.first_schedule(case.program, "gpu").values["form_dots"] == is_first
+
+
+@pytest.mark.parametrize(
+    ("taps", "after", "loops"),
+    [
+        ("range(2, 5)", "", 1),
+        ("range(4 - K % 7)", "", 2),
+        ("range(3)", f"{NEXT}acc *= 2", 2),
+        ("range(3)", f"{NEXT}other += acc", 2),
+    ],
+)
+def test_a_nest_that_only_sums_becomes_one_loop(tmp_path, taps, after, loops):
+    inner = edited(LOOP, "\n    ", NEXT, "i * K", "(i + tap) % 32 * K").rstrip()
+    case = Case(tmp_path, f"for tap in {taps}:{inner}{after}")
+    assert len(ir.find(case.formed.kernel.body, ir.Loop)) == loops
+    case.assert_matches(inputs(37), inputs(6))
 
 
 @pytest.mark.parametrize("name", COMPUTED)

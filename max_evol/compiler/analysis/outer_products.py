@@ -9,7 +9,7 @@ from max_evol.compiler.analysis.indexing import INDEX_TYPES
 from max_evol.compiler.analysis.inductions import Steps, induction_steps
 from max_evol.compiler.ir import Op, Value
 
-_PURE = ir.Constant | ir.ProgramId | ir.Arange | ir.Elementwise | ir.Rearranging
+PURE = ir.Constant | ir.ProgramId | ir.Arange | ir.Elementwise | ir.Rearranging
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class OuterProductSums:
     """The sums of one loop that are matrix products over its counter.
 
     `products` holds the multiplications of each such carry, by its position. They may lie in inner
-    loops and branches that go the same way in every pass.
+    loops and branches that go the same way in every pass. `additions` holds those of the sums of
+    scalars and vectors beside them.
     """
 
     def __init__(self, loop: ir.Loop, axes: Axes, defs: Mapping[Value, Op]) -> None:
@@ -36,14 +37,15 @@ class OuterProductSums:
         }
         self._vectorisable = {loop.counter: True}
         self.products: dict[int, list[Op]] = {}
+        self.additions: dict[int, list[Op]] = {}
         if ir.has_effect(loop) or any(op.hints.volatile for op in ir.find(loop, ir.Load)):
             return
         carries = zip(loop.body.params[1:], loop.body.yields, strict=True)
         for position, (carry, last) in enumerate(carries):
-            if len(carry.shape) == 2 and (added := self._added(last, carry)):
+            if carry.dtype == "float32" and (added := self._added(last, carry)):
                 others = (v for at, v in enumerate(loop.body.yields) if at != position)
                 if _dependents(loop, [carry]).isdisjoint(others):
-                    self.products[position] = added
+                    (self.products if len(axes(carry)) > 1 else self.additions)[position] = added
 
     def factors(self, product: Op) -> tuple[Value, ...]:
         """Return the column, and then the row."""
@@ -52,7 +54,7 @@ class OuterProductSums:
     def _moved(self, loop: ir.Loop) -> Iterator[tuple[Value, Induction]]:
         changing = self.varying | set(ir.values(loop.body))
         for op in loop.body.ops:
-            if isinstance(op, _PURE) and changing.isdisjoint(op.args):
+            if isinstance(op, PURE) and changing.isdisjoint(op.args):
                 changing.discard(op.result)
         defs = {op.result: op for op in loop.body.ops if op.fn}
         carries = zip(loop.body.params[1:], loop.inits, loop.body.yields, strict=True)
@@ -62,7 +64,10 @@ class OuterProductSums:
                 yield carry, Induction(loop, start, steps)
 
     def _added(self, value: Value, carry: Value) -> list[Op] | None:
-        """Return the products that `value` adds to the carry or takes from it, if that is all."""
+        """Return how `value` adds terms to the carry or takes them from it, if that is all.
+
+        For a matrix that is the terms' products, and otherwise the additions themselves.
+        """
         if value == carry:
             return []
         op = self._defs.get(value)
@@ -77,8 +82,10 @@ class OuterProductSums:
         if op.fn not in ("add", "sub"):
             return None
         for total, term in [op.args, op.args[::-1]] if op.fn == "add" else [op.args]:
-            if terms := self._terms(term):
+            if len(self._axes(carry)) > 1 and (terms := self._terms(term)):
                 return _joined(self._added(total, carry), terms)
+            if len(self._axes(carry)) < 2 and self.is_vectorisable(term):
+                return _joined(self._added(total, carry), [op])
         return None
 
     def _terms(self, value: Value) -> list[Op] | None:
@@ -92,9 +99,9 @@ class OuterProductSums:
         if op.fn != "mul" or value.dtype != "float32" or len(value.shape) != 2:
             return None
         is_outer = [*map(self._axes, self.factors(op))] == [(-2,), (-1,)]
-        return [op] if is_outer and all(map(self._is_vectorisable, op.args)) else None
+        return [op] if is_outer and all(map(self.is_vectorisable, op.args)) else None
 
-    def _is_vectorisable(self, value: Value) -> bool:
+    def is_vectorisable(self, value: Value) -> bool:
         """Whether a scalar or a vector can be computed for many passes at once."""
         if value not in self._vectorisable:
             self._vectorisable[value] = len(self._axes(value)) < 2 and self._follows(value)
@@ -104,13 +111,13 @@ class OuterProductSums:
         if value not in self.varying:
             return True
         if found := self.inductions.get(value):
-            return found.loop.low not in self.varying and self._is_vectorisable(found.start)
+            return found.loop.low not in self.varying and self.is_vectorisable(found.start)
         op = self._defs.get(value)
         if not isinstance(op, ir.Elementwise | ir.Rearranging | ir.Load):
             return False
         if op.fn in ("idiv", "rem") and op.args[1] in self.varying:
             return False  # it might be zero past the loop's end
-        return all(map(self._is_vectorisable, op.args))
+        return all(map(self.is_vectorisable, op.args))
 
 
 def _joined(*parts: list[Op] | None) -> list[Op] | None:

@@ -147,7 +147,8 @@ def _written(program: Program, schedule: Schedule) -> tuple[str, ModuleWriter]:
         lines = write_tile_launch(module, schedule, main) if by_tile else by_lane(main)
         return [split_k.write_shares(main), *lines, *by_lane(*total)] if total else lines
 
-    return module.text(schedule.values, write), module
+    text = module.text(schedule.values, write)
+    return text + forming.write_small_tiles(program, text), module
 
 
 def min_smem_bytes(launch: Launch, symbols: Mapping[str, Number]) -> int:
@@ -245,7 +246,7 @@ def first_schedule(program: Program) -> dict[str, Number]:
     x64 = needs_x64(program, Schedule())
     for prefix in dict.fromkeys(launch.prefix for launch in launches(program)):
         own = [launch for launch in launches(program) if launch.prefix == prefix]
-        if any(map(forming.gains_tensor_cores, own)):
+        if any(map(forming.clearly_gains, own)):
             own = [forming.form_dots(launch) for launch in own]
             values |= {k.name: k.default for each in own[::-1] for k in _knobs(each)}
             values[prefix + forming.KNOB] = True

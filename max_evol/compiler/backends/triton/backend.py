@@ -34,7 +34,8 @@ def emit(program: Program, schedule: Schedule) -> str:
         ("gpu_triton", "arithmetic", "host"),
         needs_x64=program.needs_x64 or any(kernel.width == "wide" for kernel in kernels),
     )
-    return module.text(schedule.values, functools.partial(write_launch, module, schedule))
+    text = module.text(schedule.values, functools.partial(write_launch, module, schedule))
+    return text + forming.write_small_tiles(program, text)
 
 
 def knobs(program: Program) -> list[Knob]:
@@ -76,7 +77,7 @@ def _option(
 
 
 def first_schedule(program: Program) -> dict[str, Number]:
-    gaining = filter(forming.gains_tensor_cores, launches(program))
+    gaining = filter(forming.clearly_gains, launches(program))
     return {launch.prefix + forming.KNOB: True for launch in gaining if can_form_dots(launch)}
 
 

@@ -1,15 +1,17 @@
 """Runs the rewrites that form dots, and offers them as knobs."""
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.ir import static
-from max_evol.compiler.ir.program import Launch
+from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Expr, Number
 from max_evol.compiler.passes.dots.broadcast_sums import contract_broadcasts
+from max_evol.compiler.passes.dots.loop_nests import collapse_nests
 from max_evol.compiler.passes.dots.loop_sums import DEPTH, chosen_loops, chunk_loops, most_passes
 from max_evol.compiler.passes.dots.operands import SMALLEST, narrow_operands
 from max_evol.compiler.passes.state import KernelRewrite
@@ -41,7 +43,8 @@ def form_dots(launch: Launch) -> Launch:
     deepest = 32 if any(op.args[0].dtype == "float32" for op in dots) else 64
     depth = next(n for n in _DEPTHS if n >= min(passes, deepest))
     # The analyses take each tuned value from the source's configs.
-    return replace(formed, configs=tuple(c | {DEPTH: depth} for c in formed.configs or ({},)))
+    configs = tuple(config | {DEPTH: depth} for config in formed.configs or ({},))
+    return collapse_nests(replace(formed, configs=configs))
 
 
 def as_scheduled(launch: Launch, values: Mapping[str, Number]) -> Launch:
@@ -58,9 +61,22 @@ def dot_knobs(launch: Launch) -> list[Knob]:
     return knobs
 
 
-def gains_tensor_cores(launch: Launch) -> bool:
-    """Whether it forms a dot of 16-bit operands."""
-    return any(op.args[0].dtype != "float32" for op in _formed(form_dots(launch)))
+def write_small_tiles(program: Program, text: str) -> str:
+    """Write the Config under which the checks' small inputs take several dots, if they need one.
+
+    Their sizes are chosen for the source's loop, and may all fit one chunk.
+    """
+    names = dict.fromkeys(launch.prefix + DEPTH for launch in launches(program))
+    small = [f"{name}={_DEPTHS[0]}" for name in names if re.search(rf"config\.{name}\b", text)]
+    about = "# The shortest dots: with them, small inputs take several."
+    return f"\n{about}\nSMALL_TILES = Config({', '.join(small)})\n" if small else ""
+
+
+def clearly_gains(launch: Launch) -> bool:
+    """Whether a dot gets the tensor cores, and no copy of its loop is left to load pass by pass."""
+    formed = form_dots(launch)
+    is_narrow = any(op.args[0].dtype != "float32" for op in _formed(formed))
+    return is_narrow and _loading_loops(formed) <= _loading_loops(launch)
 
 
 def has_whole_tiles(launch: Launch) -> bool:
@@ -73,6 +89,12 @@ def has_whole_tiles(launch: Launch) -> bool:
 
     operands = (arg for op in _formed(launch) for arg in op.args)
     return all(is_whole(bindings.resolve(n)) for arg in operands for n in arg.shape)
+
+
+def _loading_loops(launch: Launch) -> int:
+    """Count the innermost loops that load."""
+    loops = (loop.body for loop in ir.find(launch.kernel.body, ir.Loop))
+    return sum(bool(ir.find(body, ir.Load)) and not ir.find(body, ir.Loop) for body in loops)
 
 
 def _formed(launch: Launch) -> list[ir.Dot]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from max_evol.compiler import ir
-from max_evol.compiler.analysis.outer_products import Induction, OuterProductSums
+from max_evol.compiler.analysis.outer_products import PURE, Induction, OuterProductSums
 from max_evol.compiler.ir import Shape, Value, static
 from max_evol.compiler.ir.static import Sym
 from max_evol.compiler.passes.dots.operands import SMALLEST, are_long, is_zero
@@ -64,6 +64,7 @@ class _Chunker:
     def __init__(self, kernel: KernelRewrite, sums: OuterProductSums) -> None:
         self._builder, self._axes, self._sums = kernel.builder, kernel.indexing.axes, sums
         self._loop, self._defs = sums.loop, ir.defining_ops(kernel.body)
+        self._inside = set(ir.values(sums.loop.body))
         self._built: dict[tuple[Value, int | None], Value] = {}
 
     def run(self, block: ir.Block) -> list[ir.Dot]:
@@ -88,7 +89,7 @@ class _Chunker:
         builder, loop = self._builder, self._loop
         copy = replace(loop.on(loop.args, loop.results), blocks=[builder.clone(loop.body, {})])
         for at, result in enumerate(copy.results):
-            without = copy if at in self._sums.products else loop
+            without = copy if at in self._sums.products | self._sums.additions else loop
             without.results[at] = builder.new(result.dtype, result.shape)
         builder.append(copy)
 
@@ -107,22 +108,36 @@ class _Chunker:
 
     def _rewrite(self, block: ir.Block) -> list[ir.Dot]:
         products = {op for ops in self._sums.products.values() for op in ops}
-        self._built, dots = {}, []
-        for op in [op for op in block.ops if op in products]:
-            with self._builder.aside() as ops:
-                factors = enumerate(self._sums.factors(op))
-                operands = [self._operand(factor, side) for side, factor in factors]
-            dots.append(ir.Dot(operands, op.results, op.line, precision="full", formed=True))
-            ir.replace_op(block, op, *ops, dots[-1])
+        additions = {op for ops in self._sums.additions.values() for op in ops}
+        old, block.ops, self._built = block.ops, [], {}
+        dots = []
+        with self._builder.inside(block.ops):
+            for op in old:
+                if op in products:
+                    factors = enumerate(self._sums.factors(op))
+                    args = [self._operand(factor, side) for side, factor in factors]
+                    dots.append(ir.Dot(args, op.results, op.line, precision="full", formed=True))
+                elif op in additions:
+                    at = int(self._sums.is_vectorisable(op.args[1]))
+                    op.args[at] = self._total(op.args[at], op.line)
+                block.ops.append(dots[-1] if op in products else op)
         return dots
 
-    def _operand(self, factor: Value, side: int) -> Value:
+    def _total(self, term: Value, line: int) -> Value:
+        """Return the sum of a scalar or a vector over the chunk."""
+        builder, axes = self._builder, self._axes(term)
+        tile = self._operand(term, 1 if axes else None)
+        builder.line = line
+        total = builder.add(ir.Reduce([tile], combiner="sum", axis=0), tile.dtype, tile.shape[1:])
+        return builder.move_axes(total, (-1,), axes) if axes else total
+
+    def _operand(self, factor: Value, side: int | None) -> Value:
         """Past the loop's end both operands are zero, since zero times infinity is not."""
         builder, shape = self._builder, self._shape(factor, side)
         tile = self._filled(self._placed(factor, side), shape)
         if self._is_zero_past_the_end(factor):
             return tile
-        live = builder.expand(self._live, [side])
+        live = self._along(self._live, side)
         return builder.select(live, tile, builder.zero(tile.dtype), shape)
 
     def _is_zero_past_the_end(self, value: Value) -> bool:
@@ -147,6 +162,8 @@ class _Chunker:
         if value not in self._sums.varying:
             if not axes:
                 return builder.reshape(value, ()) if value.shape else value
+            if len(value.shape) == 2 and axes == (-1 if side else -2,):
+                return value
             while isinstance(op := self._defs.get(value), ir.Expand):
                 value = op.args[0]
             row = builder.move_axes(value, self._axes(value), (-1,))
@@ -189,14 +206,15 @@ class _Chunker:
         at = self._placed(carry.start, side)
         done = done if done.dtype == at.dtype else builder.cast(done, at.dtype)
         for fn, step in carry.steps:
-            amount = self._placed(self._again(step, loop), side)
-            at = builder.binary(fn, at, builder.binary("mul", done, amount))
+            moved = done
+            if ir.constant_of(step, self._defs) != 1:
+                moved = builder.binary("mul", done, self._placed(self._again(step), side))
+            at = builder.binary(fn, at, moved)
         return at
 
-    def _again(self, step: Value, loop: ir.Loop) -> Value:
+    def _again(self, step: Value) -> Value:
         """Compute a step here, since the loop may do so only further down."""
         op = self._defs.get(step)
-        if op is None or op not in loop.body.ops:
+        if not (isinstance(op, PURE) and step in self._inside):
             return step
-        args = [self._again(arg, loop) for arg in op.args]
-        return self._builder.add(op.on(args), step.dtype, step.shape)
+        return self._builder.add(op.on(map(self._again, op.args)), step.dtype, step.shape)

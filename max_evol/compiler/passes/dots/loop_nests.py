@@ -24,8 +24,8 @@ def collapse_nests(launch: Launch) -> Launch:
 
 def _sole_inner_loop(outer: ir.Loop) -> ir.Loop | None:
     body = outer.body
-    inner, *others = [op for op in body.ops if op.blocks] or [None]
-    if others or not isinstance(inner, ir.Loop):
+    inner = next((op for op in body.ops if isinstance(op, ir.Loop)), None)
+    if inner is None:
         return None
     has_dot = any(isinstance(op, ir.Dot) and op.formed for op in inner.body.ops)
     is_cheap = all(isinstance(op, PURE) for op in body.ops if op is not inner)  # to repeat

@@ -12,6 +12,7 @@ from max_evol.compiler.analysis.autotune_space import config_seeds, source_knobs
 from max_evol.compiler.backends.mosaic_gpu import split_k
 from max_evol.compiler.backends.mosaic_gpu.choice import (
     is_by_lane,
+    may_avoid_padding,
     needs_x64,
     prefers_lanes,
     tile_obstacles,
@@ -225,6 +226,7 @@ def _knobs(launch: Launch) -> list[Knob]:
         (True, Knob("warps", "warps", 0, (0, *few, 4, 8, 16, *[32] * (not products)), "layout")),
         (bool(loops), Knob("prefetch", "option", prefetch_depth(launch), _DEPTHS, "pipelining")),
         (approximable, Knob("approx_math", "option", False, _FLAG, "layout")),
+        (may_avoid_padding(launch), Knob("avoid_padding", "option", False, _FLAG, "layout", True)),
         (True, Knob("by_lane", "option", prefers_lanes(launch), _FLAG, "layout", True)),
     )
     own = (

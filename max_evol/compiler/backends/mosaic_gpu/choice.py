@@ -57,6 +57,17 @@ def prefers_lanes(launch: Launch) -> bool:
     return bool(kernel.turned or kernel.flat) or pads(kernel, symbols)
 
 
+def may_avoid_padding(launch: Launch) -> bool:
+    """Whether the benchmark has an unaligned array, which a kernel of products can take flat."""
+    if not ir.find(launch.kernel.body, ir.Dot) or tile_obstacles(launch):
+        return False
+    symbols = bench_symbols(launch, next(iter(launch.configs), {}) | PLAIN)
+    with contextlib.suppress(RefusedError, ZeroDivisionError):
+        if pads(lowered_by_tile(launch, GpuOptions()), symbols):
+            return not pads(lowered_by_tile(launch, GpuOptions(avoid_padding=True)), symbols)
+    return False
+
+
 def pads(kernel: GpuKernel, symbols: Mapping[str, Number]) -> bool:
     """Whether the host copies an array into a padded one, at these sizes."""
     return any(

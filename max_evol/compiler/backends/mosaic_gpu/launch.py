@@ -44,7 +44,8 @@ def write_tile_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) 
     if tuned.is_interpretable and options.warpgroups == 1:
         return _launch(module, schedule, tuned)
     module.notes.append(_CPU_NOTE)
-    plain = lowered_by_tile(launch, GpuOptions(drop_fill=options.drop_fill))
+    same_arrays = GpuOptions(drop_fill=options.drop_fill, avoid_padding=options.avoid_padding)
+    plain = lowered_by_tile(launch, same_arrays)
     on_gpu, on_cpu = (indented(_launch(module, schedule, each)) for each in (tuned, plain))
     return ["if not _on_cpu():", *on_gpu, "else:", *on_cpu]
 

@@ -31,6 +31,7 @@ class GpuOptions:
     fold_scales: bool = False
     drop_fill: bool = False
     approx_math: bool = False
+    avoid_padding: bool = False  # arrays that are unaligned at the benchmark's size leave TMA
     grid_order: int = 0
     programs_per_block: bool = False
     blocks_per_core: bool = False

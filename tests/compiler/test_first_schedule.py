@@ -1,7 +1,9 @@
 """A first port gets the schedule that suits its kernels, and the plain one if that fails."""
 
+import re
 from dataclasses import replace
 
+import jax
 import pytest
 
 from max_evol.agents.debugger import RuleDebugger
@@ -13,7 +15,9 @@ from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import first_config
 from max_evol.compiler.ir.static import Call, Sym
 from max_evol.compiler.passes.branches import inline_decided_branches
 from max_evol.failure import Failure
+from tests.compiler.host.harness import imported
 from tests.compiler.snippets import LOAD, STORE
+from tests.tools.verify.rig import ROOT
 
 ATTENTION = "tests/kernels/styles/two_stage_attention.py"
 
@@ -27,6 +31,37 @@ def changes(workbench, path):
 def test_a_matmul_takes_the_largest_tiles_and_a_warpgroup_for_copies(workbench):
     wanted = {"BM": 128, "BN": 256, "warpgroups": 3, "num_stages": 4, "blocks_per_core": 1}
     assert wanted.items() <= changes(workbench, "examples/matmul.py").items()
+
+
+def matmul_at(workbench, m, k, n):
+    path = workbench.folder / f"matmul_{m}_{k}_{n}.py"
+    text = (ROOT / "examples/matmul.py").read_text()
+    path.write_text(text.replace("_inputs(8192, 4096, 8192)", f"_inputs({m}, {k}, {n})"))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "by_tile"),
+    [
+        ((4095, 4096, 4096), True),
+        pytest.param((4096, 4104, 4104), True, marks=pytest.mark.slow),
+        pytest.param((4096, 4095, 4096), False, marks=pytest.mark.slow),
+    ],
+)
+def test_an_unaligned_benchmark_is_never_padded(workbench, sizes, by_tile):
+    path, (m, k, n) = matmul_at(workbench, *sizes), sizes
+    text = workbench.text(path, "gpu", **changes(workbench, path))
+    assert ("plgpu.wgmma(" in text) == by_tile
+    arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(m, k), (k, n), (n,)]]
+    lowered = jax.jit(imported(text).forward).trace(*arrays).lower(lowering_platforms=("cuda",))
+    assert not re.search(r"stablehlo\.(pad|slice)", lowered.as_text())
+
+
+@pytest.mark.slow
+def test_a_port_that_avoids_padding_passes_the_ladder(workbench):
+    path = matmul_at(workbench, 4095, 4096, 4096)
+    text = workbench.port(path, "gpu", **changes(workbench, path))
+    assert "_copy_rows(" in text and "plgpu.copy_gmem_to_smem(" in text  # the weights stay on TMA
 
 
 def test_attention_overlaps_its_products_on_a_longer_tile(workbench):

@@ -46,6 +46,7 @@ CHEAP: KnobChanges = {
     "fold_scales": True,
     "drop_fill": True,
     "approx_math": True,
+    "avoid_padding": True,
 }
 
 _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment

@@ -43,7 +43,10 @@ def flatten_refs(kernel: GpuKernel) -> None:
 
 
 def _is_ragged(kernel: GpuKernel, ref: Ref) -> bool:
-    """Whether, at the benchmark's size, an array ends within one of the units that TMA copies."""
+    """Whether, at the benchmark's size, an array ends within one of the units that TMA copies.
+
+    A loaded matrix whose rows start off 16 bytes does not count: `cp.async` is too slow for it.
+    """
     atoms, launch, size = kernel.indexing.atoms, kernel.launch, dtypes.size(ref.arg.dtype)
     bench = BenchSizes(launch, next(iter(launch.configs), {}))
     extents = [bench.of((extent,)) for extent in ref.sizes(atoms, from_array=False)]
@@ -51,6 +54,8 @@ def _is_ragged(kernel: GpuKernel, ref: Ref) -> bool:
         tiled = [extent for extent, dim in zip(extents, access.dims, strict=True) if dim.lanes]
         steps = [COPY_BYTES // size]
         if len(tiled) == 2:
+            if access.is_load and tiled[-1] % steps[0]:
+                return False
             columns = bench.of(edges.tile_shape(access)[1][-1:])
             steps = [TILE_ROWS, min(SWIZZLE_BYTES // size, columns)]
         if any(extent % step for extent, step in zip(tiled, steps, strict=False)):

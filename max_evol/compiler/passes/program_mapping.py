@@ -27,7 +27,7 @@ class ProgramMapping:
 
 
 def map_programs(
-    body: Block, builder: IRBuilder, rank: int, mapping: ProgramMapping
+    body: Block, builder: IRBuilder, sizes: list[Expr], mapping: ProgramMapping
 ) -> Block | None:
     """Compute each `program_id` from a `block_id`, and return the new loop's body, if there is one.
 
@@ -36,11 +36,10 @@ def map_programs(
 
     Programs may run in any order, so every order is legal unless they wait for each other.
     """
-    sizes: list[Expr] = [ir.grid_size(axis) for axis in range(rank)]
     old, body.ops = body.ops, []
     with builder.inside(body.ops):
         if not mapping.is_linear:
-            ids = [builder.add(ir.BlockId(axis=axis), "int32") for axis in range(rank)]
+            ids = [builder.add(ir.BlockId(axis=axis), "int32") for axis in range(len(sizes))]
             _bind(builder, old, ids, sizes, mapping)
             return None
         block = builder.named(builder.add(ir.BlockId(axis=0), "int32"), "block")

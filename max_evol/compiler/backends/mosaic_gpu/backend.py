@@ -17,6 +17,7 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
     prefers_lanes,
     tile_obstacles,
 )
+from max_evol.compiler.backends.mosaic_gpu.clusters import expose_tile_axes
 from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values, may_split
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     first_config,
@@ -74,6 +75,7 @@ _NEVER_APPROXIMATED = {"tanh", "sin", "cos", "erf"}
 # Where a search starts, besides each tile size that the source lists.
 _TWO_COMPUTE = {"warpgroups": 3, "take_turns": True, "store_columns": 64}
 _RESIDENT = _TWO_COMPUTE | {"blocks_per_core": 1}
+_PAIRED = _RESIDENT | {"num_stages": 3, "overlap_products": True}
 _UNEVEN = _RESIDENT | {
     "free_rounds": 4,
     "grid_order": program_mapping.REVERSED,
@@ -188,6 +190,7 @@ def _knobs(launch: Launch) -> list[Knob]:
     products = ir.find(launch.kernel.body, ir.Dot)
     orders = (0, 1, 2, 3) if len(launch.grid) > 1 else (0, 1)
     factors = tuple(n for n in (2, 4) if coarsen_loops(launch, n) is not launch)
+    pairs = _multicast_axes(launch)
     few = (1, 2) if wanted_warps(launch) <= 2 else ()
     rows = (
         (bool(factors), Knob("coarsening", "tile", 1, (1, *factors))),
@@ -219,6 +222,7 @@ def _knobs(launch: Launch) -> list[Knob]:
             ),
         ),
         (matrices, Knob("grid_order", "option", 0, orders, "layout")),
+        (bool(pairs), Knob("multicast", "option", 0, (0, *pairs), "layout", True)),
         (matrices, Knob("store_columns", "option", 256, (32, 64, 128, 256), "layout")),
         (masked, Knob("skip_masks", "option", False, _FLAG, "sparsity")),
         (drop_fills(launch) is not launch, Knob("drop_fill", "option", False, _FLAG, "sparsity")),
@@ -240,6 +244,20 @@ def _knobs(launch: Launch) -> list[Knob]:
         for k in source_knobs(launch)
     )
     return [*tiles, *own]
+
+
+@functools.lru_cache(maxsize=64)
+def _multicast_axes(launch: Launch) -> tuple[int, ...]:
+    """Return the grid's axes, counted from 1, along which neighbours share a tile in a loop."""
+    loops = ir.find(launch.kernel.body, ir.Loop)
+    if not any(ir.find(loop, ir.Dot) for loop in loops) or tile_obstacles(launch):
+        return ()
+    found = []
+    for axis in range(1, len(expose_tile_axes(launch).grid) + 1):
+        with contextlib.suppress(RefusedError):
+            if lowered_by_tile(launch, GpuOptions(warpgroups=2, multicast=axis)).cluster:
+                found.append(axis)
+    return tuple(found)
 
 
 def first_schedule(program: Program) -> dict[str, Number]:
@@ -283,7 +301,8 @@ def _styles(launch: Launch) -> list[dict[str, Number]]:
     if tile_obstacles(launch):
         return lanes
     styles = _MATRIX_STYLES if has_matrices(launch) else _ROW_STYLES
-    tiles = [{"by_lane": False} | CHEAP | style for style in styles]
+    paired = (_PAIRED | {"multicast": axis} for axis in reversed(_multicast_axes(launch)))
+    tiles = [{"by_lane": False} | CHEAP | style for style in (styles[0], *paired, *styles[1:])]
     if not prefers_lanes(launch):
         return tiles + lanes
     return [style for pair in itertools.zip_longest(lanes, tiles) for style in pair if style]

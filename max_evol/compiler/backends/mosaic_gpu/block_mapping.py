@@ -20,7 +20,8 @@ def map_programs_to_blocks(kernel: GpuKernel) -> None:
     kernel.mapping = ProgramMapping(options.grid_order, run, resident)
     (warpgroup,) = ir.find(body, WarpgroupId)
     body.ops.remove(warpgroup)
-    if loop := map_programs(body, kernel.builder, len(kernel.launch.grid), kernel.mapping):
+    sizes = kernel.in_clusters(map(ir.grid_size, range(len(kernel.launch.grid))))
+    if loop := map_programs(body, kernel.builder, sizes, kernel.mapping):
         loads = [op for op in loop.ops if isinstance(op, TileIn) and not op.mutable]
         body.ops[-1:-1] = hoist_invariant(loop, loads)
     body.ops.insert(0, warpgroup)

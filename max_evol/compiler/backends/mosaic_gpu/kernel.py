@@ -22,7 +22,7 @@ from max_evol.compiler.ir.static import Expr
 from max_evol.compiler.syntax import Code, binary, call, tuple_of
 
 GRID_NAMES = ("x", "y", "z")
-THREAD_NAME = "warpgroup"
+THREAD_NAME, CLUSTER_NAME = "warpgroup", "cluster"
 _LAYOUTS = {
     "matrix": "plgpu.Layout.WGMMA",
     "row": "plgpu.Layout.WGMMA.reduce(1)",
@@ -111,7 +111,8 @@ def _copy_in(p: _Printer, op: ops.CopyIn) -> Code:
     mode = "plgpu.OOBFillMode.UNDEFINED" if len(op.buffer.shape) == 1 else None
     part = "" if op.extents == op.buffer.shape else f".at[:{p.static(op.extents[0])}]"
     places = _at(p, op.buffer.name, op.rest).then(part), _at(p, op.barrier, op.rest)
-    return call("plgpu.copy_gmem_to_smem", source, *places, oob_mode=mode)
+    axes = repr(CLUSTER_NAME) if op.multicast else None
+    return call("plgpu.copy_gmem_to_smem", source, *places, oob_mode=mode, collective_axes=axes)
 
 
 def _tile_out(p: _Printer, op: ops.TileOut) -> Code:
@@ -199,6 +200,7 @@ _RULES: dict[Opcode, LoweringRule] = {
     ir.Write: lambda p, op: Code(f"{_element(p, op)} = {p.strong(op.stored)}"),
     ir.Reduce: _reduce,
     ops.WarpgroupId: lambda p, op: call("lax.axis_index", repr(THREAD_NAME)),
+    ops.ClusterRank: lambda p, op: call("lax.axis_index", repr(CLUSTER_NAME)),
     ops.CopyIn: _copy_in,
     ops.TileOut: _tile_out,
     ops.Slot: lambda p, op: _at(p, op.buffer.name, op.args),

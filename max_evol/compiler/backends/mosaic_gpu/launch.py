@@ -5,7 +5,12 @@ import math
 from collections.abc import Mapping
 
 from max_evol.compiler.backends.mosaic_gpu.block_mapping import RESIDENT, ROUNDS
-from max_evol.compiler.backends.mosaic_gpu.kernel import GRID_NAMES, THREAD_NAME, write_kernel
+from max_evol.compiler.backends.mosaic_gpu.kernel import (
+    CLUSTER_NAME,
+    GRID_NAMES,
+    THREAD_NAME,
+    write_kernel,
+)
 from max_evol.compiler.backends.mosaic_gpu.passes import run_passes
 from max_evol.compiler.backends.mosaic_gpu.smem import SmemBuffer
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel, GpuOptions
@@ -62,7 +67,8 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     lines += host.checks([*(guard for ref in kernel.refs for guard in ref.guards), *needs])
     narrow = {"follows_x64": False, "flat_too": kernel.measures_offsets}
     lines += host.index_check(kernel.refs, always=kernel.flat, **narrow)
-    grid = [host.code(size) for size in reversed(launch.grid)]
+    cluster = _cluster_size(module, kernel, host, lines)
+    grid = [host.code(size) for size in reversed(_grid(kernel))]
     if kernel.mapping.is_linear:
         grid = [_block_count(module, kernel, host, lines)]
     multiples = {
@@ -101,6 +107,8 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
         scratch_types=f"[{', '.join(_scratch(kernel, host))}]",
         grid=tuple_of(grid),
         grid_names=GRID_NAMES[: len(grid)][::-1],
+        cluster=cluster and tuple_of([cluster]),
+        cluster_names=cluster and (CLUSTER_NAME,),
         num_threads=kernel.options.warpgroups if several else None,
         thread_name=repr(THREAD_NAME) if several else None,
         compiler_params="plgpu.CompilerParams(approx_math=True)"
@@ -150,10 +158,28 @@ def check_requirements(kernel: GpuKernel, values: Mapping[str, Number]) -> None:
                 )
 
 
+def _cluster_size(
+    module: ModuleWriter, kernel: GpuKernel, host: LaunchWriter, lines: list[str]
+) -> Code | None:
+    if not kernel.cluster:
+        return None
+    if isinstance(size := kernel.on_host(kernel.cluster.size), static.Call):
+        name = free_name("cluster_size", module.host_names)
+        lines.append(f"{name} = {host.code(size)}")
+        host.names[size] = name
+    return host.code(size)
+
+
+def _grid(kernel: GpuKernel) -> list[Expr]:
+    """Return the grid over the host's symbols. With clusters, it counts those."""
+    size = {kernel.cluster.size.name: kernel.on_host(kernel.cluster.size)} if kernel.cluster else {}
+    return [static.substitute(n, size) for n in kernel.in_clusters(kernel.launch.grid)]
+
+
 def _block_count(
     module: ModuleWriter, kernel: GpuKernel, host: LaunchWriter, lines: list[str]
 ) -> Code:
-    total = static.product(kernel.launch.grid)
+    total = static.product(_grid(kernel))
     if kernel.mapping.run:
         return host.code(static.call("cdiv", total, kernel.on_host(kernel.mapping.run)))
     if not kernel.mapping.resident:
@@ -161,8 +187,11 @@ def _block_count(
     blocks, rounds = (free_name(name, module.host_names) for name in (RESIDENT, ROUNDS))
     host.names |= {Sym(RESIDENT): blocks, Sym(ROUNDS): rounds}
     programs, config = host.code(total), f"config.{kernel.launch.prefix}"
+    room: object = f"{config}blocks_per_core * _core_count()"
+    if kernel.cluster:
+        room = call("pl.cdiv", room, host.code(kernel.on_host(kernel.cluster.size)))
     lines += [
-        f"{blocks} = min({programs}, {config}blocks_per_core * _core_count())",
+        f"{blocks} = min({programs}, {room})",
         f"{rounds} = max({programs} // {blocks} - {config}free_rounds, 1)",
     ]
     return Code(f"{programs} - ({rounds} - 1) * {blocks}")
@@ -185,11 +214,12 @@ def _scratch(kernel: GpuKernel, host: LaunchWriter) -> list[str]:
 
     barriers = (
         call(
-            "plgpu.Barrier",
+            "plgpu.ClusterBarrier" if name in kernel.cluster_barriers else "plgpu.Barrier",
+            collective_axes=(CLUSTER_NAME,) if name in kernel.cluster_barriers else None,
             num_arrivals=None if arrivals == 1 else arrivals,
             num_barriers=None if count == 1 else on_host(count),
         )
-        for arrivals, count in kernel.barriers.values()
+        for name, (arrivals, count) in kernel.barriers.items()
     )
     return [*(str(memory(buffer)) for buffer in kernel.buffers), *map(str, barriers)]
 

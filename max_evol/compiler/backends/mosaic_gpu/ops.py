@@ -26,6 +26,7 @@ class TileCopy(ir.RefAccess, UsesSmem):
 
     copied: Expr | None = None  # how much of a row's buffer it fills, if not all
     rows: Adjacency | None = None
+    multicast: bool = False  # each block of the cluster copies a part, into all of them
 
     @property
     def extents(self) -> list[Expr]:
@@ -330,6 +331,16 @@ class RefuseOldPtxas(Op):
 
 class WarpgroupId(Op):
     NAME = "warpgroup"
+
+    def check(self, types: TypeChecker) -> None:
+        types.count(self.args, 0)
+        types.integers(self.results, scalar=True)
+
+
+class ClusterRank(Op):
+    """The block's number in its cluster."""
+
+    NAME = "cluster_rank"
 
     def check(self, types: TypeChecker) -> None:
         types.count(self.args, 0)

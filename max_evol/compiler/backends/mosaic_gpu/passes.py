@@ -1,5 +1,7 @@
 """The passes that take a launch to Mosaic GPU, in order."""
 
+from dataclasses import replace
+
 from max_evol.compiler.backends.mosaic_gpu.accumulators import (
     mark_accumulating_loops,
     scope_accumulators,
@@ -11,6 +13,7 @@ from max_evol.compiler.backends.mosaic_gpu.async_products import (
     split_products,
 )
 from max_evol.compiler.backends.mosaic_gpu.block_mapping import map_programs_to_blocks
+from max_evol.compiler.backends.mosaic_gpu.clusters import expose_tile_axes, form_clusters
 from max_evol.compiler.backends.mosaic_gpu.early_loads import hoist_small_loads
 from max_evol.compiler.backends.mosaic_gpu.flat_refs import choose_flat_refs, flatten_refs
 from max_evol.compiler.backends.mosaic_gpu.hazards import order_accesses
@@ -48,6 +51,7 @@ from max_evol.compiler.passes.coarsening import coarsen_loops
 from max_evol.compiler.passes.fills import drop_fills
 from max_evol.compiler.passes.integer_widths import require_32_bits
 from max_evol.compiler.passes.mask_skipping import skip_true_masks
+from max_evol.compiler.passes.program_mapping import BANDED
 from max_evol.compiler.passes.redundant_loads import share_loads
 from max_evol.compiler.passes.runner import PassRunner
 from max_evol.compiler.passes.scales import fold_scales
@@ -56,6 +60,9 @@ from max_evol.compiler.passes.wrapped_indices import mask_wrapped_indices
 
 def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKernel:
     launch = run(inline_decided_branches, launch)
+    if options.multicast and (exposed := run(expose_tile_axes, launch)) is not launch:
+        # Bands keep the reuse in the L2 cache that the source's swizzle was for.
+        launch, options = exposed, replace(options, grid_order=options.grid_order or BANDED)
     launch = run(expand_argmax, launch)
     launch = run(mask_wrapped_indices, launch)
     launch = run(share_loads, launch)
@@ -87,6 +94,8 @@ def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKerne
     run(assign_layouts, kernel)
     run(align_copies, kernel)
     run(hoist_program_ids, body, kernel.names)
+    if options.multicast:
+        run(form_clusters, kernel)
     run(map_programs_to_blocks, kernel)
     run(share_subexpressions, body)
     run(remove_dead_code, body)

@@ -58,6 +58,11 @@ class Ring:
         """Whether a wgmma is still reading the tiles when the pass ends."""
         return bool(self.loop and self.loads[0].in_flight)
 
+    @property
+    def is_multicast(self) -> bool:
+        """Whether the cluster's other block also writes to its slots."""
+        return any(load.multicast for load in self.loads)
+
     def depth(self, kernel: GpuKernel) -> Expr:
         """Return the number of slots. Only an innermost loop gets the full number of stages."""
         outer = any(ir.find(inner, TileIn) for inner in ir.find(self.loops[-1].body, ir.Loop))
@@ -71,6 +76,8 @@ class Ring:
     def can_follow(self, other: "Ring") -> bool:
         """Whether it can take over the slots of an earlier ring, which has ended by then."""
         if not self.slots or self.slots != other.slots or len(self.loads) != len(other.loads):
+            return False
+        if self.is_multicast != other.is_multicast:  # a pair must agree on the next slot
             return False
         if any(block is other.block for _, block in self.around):
             return False
@@ -146,6 +153,8 @@ def _allocate(kernel: GpuKernel, ring: Ring) -> None:
     if ring.loops and kernel.options.warpgroups > 1:
         ring.free = kernel.name(f"{stem}_free")
         kernel.barriers[ring.free] = kernel.options.computing, ring.slots or 1
+        if ring.is_multicast:
+            kernel.cluster_barriers.add(ring.free)
     for load in ring.loads:
         load.buffer.copies = [ring.slots] if ring.slots else []
 
@@ -188,6 +197,7 @@ def copy_of(load: TileIn, ring: Ring, starts: list[Value], slot: list[Value]) ->
         buffer=load.buffer,
         copied=load.copied,
         rows=load.rows,
+        multicast=load.multicast,
         barrier=ring.ready,
     )
 

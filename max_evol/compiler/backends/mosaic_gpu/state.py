@@ -1,6 +1,6 @@
 """What the passes of the Mosaic GPU target share about one kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -35,12 +35,15 @@ class GpuOptions:
     grid_order: int = 0
     programs_per_block: bool = False
     blocks_per_core: bool = False
+    multicast: int = 0  # programs pair up along this axis of the grid, counted from 1
 
     @classmethod
     def of(cls, values: Mapping[str, Number], prefix: str) -> Self:
         given = {f.name: values.get(prefix + f.name, f.default) for f in fields(cls)}
         persistent = bool(given["blocks_per_core"])
         several = given["programs_per_block"] not in (0, 1) and not persistent
+        if given["warpgroups"] == 1:  # only a copying warpgroup can wait for another block
+            given["multicast"] = 0
         return cls(**given | {"programs_per_block": several, "blocks_per_core": persistent})  # type: ignore[arg-type]
 
     @property
@@ -70,6 +73,14 @@ class Ordering:
     loads: bool  # none may be issued ahead of its place
 
 
+@dataclass(frozen=True)
+class Cluster:
+    """Blocks that run neighbouring programs at the same time."""
+
+    axis: int  # of the grid
+    size: Sym  # the kernel's parameter: 2, or 1 at sizes where the programs do not pair up
+
+
 class GpuKernel(KernelLowering):
     def __init__(self, launch: Launch, options: GpuOptions) -> None:
         super().__init__(launch, "proved")
@@ -88,11 +99,20 @@ class GpuKernel(KernelLowering):
         self.flat: dict[Ref, str] = {}  # those that TMA cannot serve, and why not
         self.row_barriers: dict[str, tuple[SmemBuffer, int]] = {}  # for cp.async, with arrivals
         self.mapping = ProgramMapping()
+        self.cluster: Cluster | None = None
+        self.cluster_barriers: set[str] = set()  # every block of the cluster arrives at these
         self.is_interpretable = True
         self.keeps_operand = False  # in registers throughout a loop
         self._taken = {*self.indexing.bindings.names}
         self.ref_names = [self.name(ref_name(ref.name, ())) for ref in self.refs]
         self.has_matrices = any(len(self.indexing.axes(v)) > 1 for v in ir.values(self.body))
+
+    def in_clusters(self, grid: Iterable[Expr]) -> list[Expr]:
+        """Return the sizes of a grid of programs, counted in clusters."""
+        sizes = list(grid)
+        if cluster := self.cluster:
+            sizes[cluster.axis] = static.call("floordiv", sizes[cluster.axis], cluster.size)
+        return sizes
 
     def name(self, wish: str) -> str:
         self._taken.add(name := free_name(wish, (*self._taken, *self.builder.parameters)))

@@ -75,7 +75,7 @@ _NEVER_APPROXIMATED = {"tanh", "sin", "cos", "erf"}
 # Where a search starts, besides each tile size that the source lists.
 _TWO_COMPUTE = {"warpgroups": 3, "take_turns": True, "store_columns": 64}
 _RESIDENT = _TWO_COMPUTE | {"blocks_per_core": 1}
-_PAIRED = _RESIDENT | {"num_stages": 3, "overlap_products": True}
+_PAIRED: dict[str, Number] = _RESIDENT | {"num_stages": 3, "overlap_products": True}
 _UNEVEN = _RESIDENT | {
     "free_rounds": 4,
     "grid_order": program_mapping.REVERSED,
@@ -301,7 +301,7 @@ def _styles(launch: Launch) -> list[dict[str, Number]]:
     if tile_obstacles(launch):
         return lanes
     styles = _MATRIX_STYLES if has_matrices(launch) else _ROW_STYLES
-    paired = (_PAIRED | {"multicast": axis} for axis in reversed(_multicast_axes(launch)))
+    paired = [_PAIRED | {"multicast": axis} for axis in reversed(_multicast_axes(launch))]
     tiles = [{"by_lane": False} | CHEAP | style for style in (styles[0], *paired, *styles[1:])]
     if not prefers_lanes(launch):
         return tiles + lanes

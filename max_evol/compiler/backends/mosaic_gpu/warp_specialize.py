@@ -60,8 +60,8 @@ def split_off_producer(kernel: GpuKernel) -> Block:
             ops = [CommitSmem()] if ring.in_registers else []
             ops.append(Arrive(slots[ring][:], barrier=ring.free))
             ir.insert(ring.block, ring.last, ops, after=True)
-    # Every slot starts out free, so that the copier can always wait before it copies. Its last waits
-    # also keep the block alive until its partner in a cluster has stopped signalling it.
+    # Every slot starts out free, so that the copier can always wait before it copies. Its last
+    # waits also keep the block alive until its partner in a cluster has stopped signalling it.
     free = dict.fromkeys(ring.free for ring in rings if ring.free)
     kernel.body.ops[:0] = [EverySlot(barrier=b, action="arrive") for b in free]
     producer.ops += [EverySlot(barrier=b, action="wait") for b in free]

@@ -6,7 +6,7 @@ so a missing wait is found whichever way the hardware would have ordered things.
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -94,6 +94,7 @@ class Barrier:
     """An mbarrier. Each completed phase holds the joined clocks of those who arrived."""
 
     arrivals: int
+    blocks: tuple[int, ...] = ()  # of a cluster barrier: the ranks at which an arrival counts
     pending: int = 0
     gathering: Clock = field(default_factory=Counter)
     phases: list[Clock] = field(default_factory=list)
@@ -108,13 +109,16 @@ class Barrier:
             self.gathering, self.pending = Counter(), 0
 
 
-class ThreadBlock:
-    """Runs one warpgroup at a time, and changes to another only when that one has to wait."""
+class Scheduler:
+    """Runs one of a cluster's warpgroups at a time, and changes only when that one has to wait."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, names: Sequence[str], on_switch: Callable[[int], None]) -> None:
+        self._names, self._on_switch = names, on_switch
         self._turn = threading.Condition()
         self._running = 0
-        self._can_run: dict[int, Callable[[], bool]] = {i: lambda: True for i in range(size)}
+        self._can_run: dict[int, Callable[[], bool]] = dict.fromkeys(
+            range(len(names)), lambda: True
+        )
         self._error: BaseException | None = None
 
     def run(self, body: Callable[[int], None]) -> None:
@@ -150,11 +154,12 @@ class ThreadBlock:
         self._turn.wait_for(lambda: self._running == me or self._error)
         if self._error:
             raise InterruptedError
+        self._on_switch(me)
 
     def _hand_over(self) -> None:
         ready = [number for number, can_run in self._can_run.items() if can_run()]
         if self._can_run and not ready:
-            message = f"warpgroup {min(self._can_run)} waits on a barrier that never completes"
+            message = f"{self._names[min(self._can_run)]} waits on a barrier that never completes"
             raise HazardError("race", f"{message}: on a GPU the kernel hangs")
         self._running = ready[0] if ready else -1
         self._turn.notify_all()

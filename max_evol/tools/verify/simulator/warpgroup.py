@@ -17,10 +17,11 @@ from max_evol.tools.verify.simulator.block import (
     Clock,
     ReductionScratch,
     RegisterBuffer,
+    Scheduler,
     SharedAccess,
     SharedBuffer,
-    ThreadBlock,
 )
+from max_evol.tools.verify.simulator.cluster import Cluster, CollectiveCopy
 from max_evol.tools.verify.simulator.evaluate import HazardError, JaxprEvaluator, SimulatedCall
 from max_evol.tools.verify.simulator.memory import ATOMICS, GlobalBuffer, poison
 from max_evol.tools.verify.simulator.pending_copies import THREADS, PendingCopies
@@ -68,7 +69,9 @@ class BlockProgram:
 
     mesh: Any
     ids: tuple[int, ...]
-    block: ThreadBlock
+    scheduler: Scheduler
+    cluster: Cluster
+    partners: list["BlockProgram"]  # every block of the cluster, by rank
     shared: list[SharedBuffer] = field(default_factory=list)
     pending_copies: PendingCopies = field(default_factory=PendingCopies)
     collective: dict[tuple[int, int], list[SimulatedRef]] = field(default_factory=dict)
@@ -79,8 +82,13 @@ class BlockProgram:
 class Warpgroup:
     """Runs a kernel as one warpgroup, with a vector clock of what it has waited for."""
 
-    def __init__(self, number: int, run: SimulatedCall, run_inline: Callable[..., Any]) -> None:
+    def __init__(
+        self, number: int, per_block: int, run: SimulatedCall, run_inline: Callable[..., Any]
+    ) -> None:
+        """`number` counts through all the blocks of a cluster."""
         self._number, self._run, self._turn = number, run, run.turn
+        self.rank, self._index = divmod(number, per_block)
+        self.name = f"warpgroup {self._index}" + f" of block {self.rank}" * (self.rank > 0)
         self._wgmmas, self._stores = (number, "wgmmas"), (number, "stores")
         self._landings = number, "landings"  # a store has read its source well before it lands
         self.clock: Clock = Counter()
@@ -117,11 +125,13 @@ class Warpgroup:
     def execute(self, program: BlockProgram, kernel: Any, refs: Sequence[SimulatedRef]) -> None:
         self.program = program
         self.clock, self._issued = Counter({self._number: 1}), Counter()
+        self._synchronised = 0  # the epoch up to which all of its threads are known to have come
+        self._outermost = next((e for e in kernel.eqns if primitive_name(e) == "run_scoped"), None)
         self._evaluator.run(kernel, refs)
 
     def _axis_index(self, eqn: Any) -> int:
         names = list(self.program.mesh.shape)
-        return (*self.program.ids, self._number)[names.index(eqn.params["axis_name"])]
+        return (*self.program.ids, self._index)[names.index(eqn.params["axis_name"])]
 
     def _reduce(self, eqn: Any, x: np.ndarray) -> Any:
         """Rows lie in different warps. Mosaic gives all warpgroups one buffer to combine them."""
@@ -135,29 +145,42 @@ class Warpgroup:
         # The warpgroups meet at the same allocation, however far apart they are in time.
         self._issued[id(eqn)] += 1
         key = (id(eqn), self._issued[id(eqn)])
-        refs = self.program.collective.get(key) or [
-            self._allocate(aval).allocated_with(transforms)
-            for aval, transforms in zip(avals, eqn.params["ref_transforms"], strict=True)
-        ]
+        program, layouts = self.program, list(zip(avals, eqn.params["ref_transforms"], strict=True))
+
+        def allocate(rank: int) -> list[SimulatedRef]:
+            return [self._allocate(rank, aval).allocated_with(each) for aval, each in layouts]
+
+        if eqn is self._outermost and key not in program.collective and program.partners[1:]:
+            # The kernel's own scratch is there in every block before any of them starts.
+            for rank, partner in enumerate(program.partners):
+                partner.collective[key] = allocate(rank)
+            for same in zip(*(each.collective[key] for each in program.partners), strict=True):
+                program.cluster.link([ref.memory for ref in same])
+        refs = program.collective.get(key) or allocate(self.rank)
         if eqn.params["collective_axes"]:
-            self.program.collective[key] = refs
+            program.collective[key] = refs
         own = [
-            self._allocate(a) if _in_registers(a) else r for a, r in zip(avals, refs, strict=True)
+            self._allocate(self.rank, aval) if _in_registers(aval) else ref
+            for aval, ref in zip(avals, refs, strict=True)
         ]
         return self._evaluator.run(body, [*constants, *own])
 
-    def _allocate(self, aval: Any) -> SimulatedRef:
-        if type(aval.dtype).__name__ == "BarrierType":
-            count = math.prod(aval.shape)
-            return SimulatedRef.to(
-                [Barrier(aval.dtype.num_arrivals) for _ in range(count)], aval.shape
-            )
+    def _allocate(self, rank: int, aval: Any) -> SimulatedRef:
+        kind, program = type(aval.dtype).__name__, self.program.partners[rank]
+        if kind == "BarrierType" or (
+            kind == "ClusterBarrierType" and not aval.dtype.leader_tracked
+        ):
+            lines = getattr(aval.dtype, "collective_axes", ())
+            blocks = tuple({peer for axes in lines for peer in program.cluster.peers(rank, axes)})
+            arrivals = aval.dtype.num_arrivals * (len(blocks) or 1)
+            barriers = [Barrier(arrivals, blocks) for _ in range(math.prod(aval.shape))]
+            return SimulatedRef.to(barriers, aval.shape)
         if _in_registers(aval):
             return SimulatedRef.to(RegisterBuffer(np.zeros(aval.shape, aval.dtype)))
         if type(aval).__name__ != "AbstractRef" or not isinstance(aval.dtype, np.dtype):
             raise HazardError("unchecked", f"the simulator cannot allocate a {aval}")
-        self.program.shared.append(SharedBuffer(poison(aval.shape, aval.dtype, self._turn)))
-        return SimulatedRef.to(self.program.shared[-1])
+        program.shared.append(SharedBuffer(poison(aval.shape, aval.dtype, self._turn)))
+        return SimulatedRef.to(program.shared[-1])
 
     def _run_state(self, eqn: Any, *initial: Any) -> list[Any]:
         if not all(eqn.params["is_initialized"]):
@@ -172,7 +195,7 @@ class Warpgroup:
 
     def _access(self, *, writes: bool) -> SharedAccess:
         epoch = self.clock[self._number]
-        return SharedAccess(self._number, epoch, f"warpgroup {self._number}", writes, False)
+        return SharedAccess(self._number, epoch, self.name, writes, False)
 
     def _read(self, ref: SimulatedRef, access: SharedAccess | None = None) -> np.ndarray:
         offsets = ref.offsets("reads")
@@ -232,12 +255,16 @@ class Warpgroup:
 
     def _copy_in(self, eqn: Any, source: SimulatedRef, target: SimulatedRef, *rest: Any) -> None:
         params, leaves = eqn.params, iter(rest)
-        if params["collective_axes"] or not params["has_barrier"]:
-            raise HazardError("unchecked", "the simulator has only plain copies with a barrier")
+        if params["leader_tracked"] is not None or not params["has_barrier"]:
+            raise HazardError("unchecked", "the simulator needs a barrier in each copy's own block")
         barriers = next(leaves)
         source = source.at(params["src_transforms_treedef"], leaves)
         target = target.at(params["dst_transforms_treedef"], leaves)
         barrier = _barrier(barriers.at(params["barrier_transforms_treedef"], leaves))
+        if barrier.blocks:
+            raise HazardError(
+                "unchecked", "the simulator has no copy that signals a cluster barrier"
+            )
         if next(leaves, True):
             self._run.copies += 1
             source.view.check_copy(target.view.tiling, source.memory.dtype.itemsize)
@@ -251,6 +278,13 @@ class Warpgroup:
             if mode != "ZEROS":
                 tile = poison(offsets.shape, dtype, self._turn)
             tile[inside] = self._load(source.memory, offsets[inside])
+            cluster = self.program.cluster
+            if (peers := cluster.peers(self.rank, tuple(params["collective_axes"] or ())))[1:]:
+                places = source.memory, offsets, target.memory, target.offsets("writes")
+                copy = CollectiveCopy(*places, tile, barrier, self.clock.copy())
+                self.clock[self._number] += 1
+                cluster.multicast(self.rank, peers, copy)
+                return
             access = SharedAccess(barrier, len(barrier.phases) + 1, "a copy from GMEM", True, True)
             self.write(target, tile, access)
         elif not jax_pallas.SKIPPED_COPY_ARRIVES:
@@ -294,12 +328,20 @@ class Warpgroup:
     def _commit_smem(self, _: Any) -> None:
         for access in (access for shared in self.program.shared for access in shared.history):
             access.fenced |= self.clock[access.agent] >= access.epoch
+        self._synchronised = self.clock[self._number]
+        self.clock[self._number] += 1
 
     def _drain(self, queue: Any, left: int) -> None:
         self.clock[queue] = max(self.clock[queue], self._issued[queue] - left)
 
     def arrive(self, barrier: Barrier) -> None:
-        barrier.arrive(self.clock)
+        if barrier.blocks:
+            # One thread arrives for the warpgroup, and does not wait for the others to finish.
+            clock = self.clock.copy()
+            clock[self._number] = self._synchronised
+            self.program.cluster.arrive(self.rank, barrier, clock)
+        else:
+            barrier.arrive(self.clock)
         self.clock[self._number] += 1
 
     def _barrier_arrive(self, eqn: Any, barriers: SimulatedRef, *rest: Any) -> None:
@@ -313,11 +355,12 @@ class Warpgroup:
 
     def wait(self, barrier: Barrier) -> None:
         phase = barrier.awaited[self._number]
-        self.program.block.wait(self._number, lambda: len(barrier.phases) > phase)
+        self.program.scheduler.wait(self._number, lambda: len(barrier.phases) > phase)
         if len(barrier.phases) > phase + 1:
-            message = f"a barrier can complete twice before warpgroup {self._number} waits on it"
+            message = f"a barrier can complete twice before {self.name} waits on it"
             raise HazardError("race", message)
         self.clock |= barrier.phases[phase]
+        self._synchronised = max(self._synchronised, barrier.phases[phase][self._number])
         barrier.awaited[self._number] += 1
 
     def _wgmma(

@@ -26,10 +26,12 @@ RESIDENT = {"blocks_per_core": 1}
 def simulated(text, *arrays):
     """The port's result, and the size of its clusters. It must also lower for a GPU."""
     module, backend = imported(text), targets.backend("gpu")
-    with port.Port(module.forward, False, "gpu", named=vars(module).get).running():
+    run = SimulatedCall(0, math.inf)
+    with port.Port(module.forward, False, "gpu", for_cpu=module._FOR_CPU).running():
         call = jax.jit(module.forward).trace(*arrays)
         backend.validate(call.lower(lowering_platforms=("cuda",)))
-        (result,) = host.simulate(call.jaxpr, arrays, backend.launchers, SimulatedCall(0, math.inf))
+        (result,) = host.simulate(call.jaxpr, arrays, backend.launchers, run)
+    assert run.copies
     (launch,) = filter(walk.is_kernel, walk.equations(call.jaxpr))
     return result.astype(np.float32), math.prod(launch.params["meshes"][0].cluster)
 
@@ -78,7 +80,7 @@ def test_a_clustered_port_passes_the_ladder(workbench, monkeypatch, path, values
         (8, 8, {"multicast": 1}, 1),
         (330, 136, {"multicast": 2, "programs_per_block": 4}, 2),
         (1140, 580, {"multicast": 2} | RESIDENT, 2),
-        pytest.param(1200, 840, {"multicast": 2} | RESIDENT, 1, marks=slow),
+        (1200, 840, {"multicast": 2} | RESIDENT, 1),
     ],
 )
 def test_only_an_even_count_pairs_up_and_any_is_right(workbench, m, n, values, size):

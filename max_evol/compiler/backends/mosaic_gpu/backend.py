@@ -250,14 +250,11 @@ def _knobs(launch: Launch) -> list[Knob]:
 def _multicast_axes(launch: Launch) -> tuple[int, ...]:
     """Return the grid's axes, counted from 1, along which neighbours share a tile in a loop."""
     loops = ir.find(launch.kernel.body, ir.Loop)
-    if not any(ir.find(loop, ir.Dot) for loop in loops) or tile_obstacles(launch):
-        return ()
-    found = []
-    for axis in range(1, len(expose_tile_axes(launch).grid) + 1):
+    if any(ir.find(loop, ir.Dot) for loop in loops) and not tile_obstacles(launch):
         with contextlib.suppress(RefusedError):
-            if lowered_by_tile(launch, GpuOptions(warpgroups=2, multicast=axis)).cluster:
-                found.append(axis)
-    return tuple(found)
+            plain = lowered_by_tile(expose_tile_axes(launch), GpuOptions())
+            return tuple(axis + 1 for axis in plain.shared_tiles)
+    return ()
 
 
 def first_schedule(program: Program) -> dict[str, Number]:

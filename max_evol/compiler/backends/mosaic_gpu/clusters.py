@@ -26,6 +26,17 @@ def expose_tile_axes(launch: Launch) -> Launch:
     return replace(plain, kernel=replace(plain.kernel, body=body), grid=(columns, rows, batch))
 
 
+def find_shared_tiles(kernel: GpuKernel) -> None:
+    """Note, for each grid axis, the loops' copies of matrices by TMA that neighbours both make."""
+    loops = ir.find(kernel.body, ir.Loop)
+    looped = dict.fromkeys(op for loop in loops for op in ir.find(loop, TileIn))
+    plain = [op for op in looped if len(op.extents) == 2 and not (op.rows or op.mutable)]
+    for axis in range(len(kernel.launch.grid)) if plain else ():
+        uniform = uniform_ops(kernel.body, axis)
+        if shared := [op for op in plain if op in uniform]:
+            kernel.shared_tiles[axis] = shared
+
+
 def form_clusters(kernel: GpuKernel) -> None:
     """Pair the programs along one axis, if both load some tile in a loop. Ids then count pairs.
 
@@ -33,8 +44,7 @@ def form_clusters(kernel: GpuKernel) -> None:
     do(%k): tile_in b_ptr[%k:]    ->     do(%k): tile_in b_ptr[%k:] {multicast}
     """
     axis, body, builder = kernel.options.multicast - 1, kernel.body, kernel.builder
-    shared = _shared_loads(body, axis) if axis < len(kernel.launch.grid) else []
-    if not shared:
+    if not (shared := kernel.shared_tiles.get(axis)):
         kernel.remarks.append(f"no multicast: neighbours along axis {axis} share no loop's tile")
         return
     for load in shared:
@@ -50,17 +60,6 @@ def form_clusters(kernel: GpuKernel) -> None:
             first = builder.binary("mul", pair, size)
             builder.append(ir.Elementwise([first, rank], op.results, function="add"))
         ir.replace_op(body, op, *ops)
-
-
-def _shared_loads(body: ir.Block, axis: int) -> list[TileIn]:
-    """Return the loops' copies of matrices by TMA that both programs of a pair would make."""
-    uniform = uniform_ops(body, axis)
-    looped = dict.fromkeys(op for _, loop in ir.loops(body) for op in ir.find(loop, TileIn))
-    return [
-        op
-        for op in looped
-        if op in uniform and len(op.extents) == 2 and not (op.rows or op.mutable)
-    ]
 
 
 def _cluster_size(kernel: GpuKernel, axis: int, shared: list[TileIn]) -> Expr:

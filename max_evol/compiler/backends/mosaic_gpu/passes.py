@@ -13,7 +13,11 @@ from max_evol.compiler.backends.mosaic_gpu.async_products import (
     split_products,
 )
 from max_evol.compiler.backends.mosaic_gpu.block_mapping import map_programs_to_blocks
-from max_evol.compiler.backends.mosaic_gpu.clusters import expose_tile_axes, form_clusters
+from max_evol.compiler.backends.mosaic_gpu.clusters import (
+    expose_tile_axes,
+    find_shared_tiles,
+    form_clusters,
+)
 from max_evol.compiler.backends.mosaic_gpu.early_loads import hoist_small_loads
 from max_evol.compiler.backends.mosaic_gpu.flat_refs import choose_flat_refs, flatten_refs
 from max_evol.compiler.backends.mosaic_gpu.hazards import order_accesses
@@ -94,6 +98,7 @@ def run_passes(launch: Launch, options: GpuOptions, run: PassRunner) -> GpuKerne
     run(assign_layouts, kernel)
     run(align_copies, kernel)
     run(hoist_program_ids, body, kernel.names)
+    run(find_shared_tiles, kernel)
     if options.multicast:
         run(form_clusters, kernel)
     run(map_programs_to_blocks, kernel)

@@ -6,6 +6,7 @@ from typing import Self
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.poly import Poly
+from max_evol.compiler.backends.mosaic_gpu.ops import TileIn
 from max_evol.compiler.backends.mosaic_gpu.smem import SmemBuffer
 from max_evol.compiler.emit.kernel import ref_name
 from max_evol.compiler.emit.names import free_name
@@ -99,6 +100,7 @@ class GpuKernel(KernelLowering):
         self.flat: dict[Ref, str] = {}  # those that TMA cannot serve, and why not
         self.row_barriers: dict[str, tuple[SmemBuffer, int]] = {}  # for cp.async, with arrivals
         self.mapping = ProgramMapping()
+        self.shared_tiles: dict[int, list[TileIn]] = {}  # by the grid axis of the neighbours
         self.cluster: Cluster | None = None
         self.cluster_barriers: set[str] = set()  # every block of the cluster arrives at these
         self.is_interpretable = True

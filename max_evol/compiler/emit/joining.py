@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from max_evol.compiler.emit.definitions import runtime_definitions
 from max_evol.compiler.emit.names import free_name
-from max_evol.compiler.emit.port_text import PortText, module_text, shared_names
+from max_evol.compiler.emit.port_text import EmittedPort, module_text, shared_names
 from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.syntax import docstring
 
@@ -23,7 +23,7 @@ _IMPORTS = (
 
 def join_ports(gpu: str, tpu: str) -> str:
     """Return one module with both ports. Raise RefusedError if they cannot share one."""
-    halves = {"cuda": PortText(gpu), "tpu": PortText(tpu)}
+    halves = {"cuda": EmittedPort(gpu), "tpu": EmittedPort(tpu)}
     first, second = halves.values()
     if "REQUIRES_X64" in {*first.defined, *second.defined}:
         raise RefusedError("one port needs `jax.enable_x64`, under which no TPU kernel compiles")
@@ -65,7 +65,7 @@ def _entry_points(entries: list[str], names: Mapping[str, Mapping[str, str]]) ->
     return ["\n".join(config), "\n".join([*functions, *tiles])]
 
 
-def _docstring(halves: Mapping[str, PortText]) -> str:
+def _docstring(halves: Mapping[str, EmittedPort]) -> str:
     """Return the text before the notes, the notes that both have, and then each one's own."""
     split = {platform: re.split(r"\n(?=- )", half.docstring) for platform, half in halves.items()}
     (head, *ours), (other_head, *theirs) = split.values()

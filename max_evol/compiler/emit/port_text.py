@@ -13,7 +13,7 @@ _SCOPES = ast.FunctionDef | ast.Lambda
 
 
 @dataclass(frozen=True)
-class Statement:
+class TopLevel:
     """A statement of a port, with the comments before it."""
 
     node: ast.stmt
@@ -21,7 +21,7 @@ class Statement:
     names: frozenset[str]  # those that it binds
 
 
-class PortText:
+class EmittedPort:
     """A port's docstring, imports and other statements."""
 
     def __init__(self, text: str) -> None:
@@ -29,17 +29,17 @@ class PortText:
         self.docstring = ast.get_docstring(tree) or ""
         self._gradient_parts = set(_GRADIENT_PART.findall(text))
         self.imports: list[str] = []
-        self.statements: list[Statement] = []
+        self.statements: list[TopLevel] = []
         end = 0
         for node in tree.body:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self.imports.append(ast.unparse(node))
             elif not (self.docstring and node is tree.body[0]):
-                self.statements.append(Statement(node, end, frozenset(_bound(node))))
+                self.statements.append(TopLevel(node, end, frozenset(_bound(node))))
             end = node.end_lineno or node.lineno
         self.defined = {name: each for each in self.statements for name in each.names}
 
-    def text(self, statement: Statement, names: Mapping[str, str]) -> str:
+    def text(self, statement: TopLevel, names: Mapping[str, str]) -> str:
         """Return a statement's text, with new names for the module's own variables."""
         node, lines = statement.node, list(self._lines)
         found = [(name.lineno, name.col_offset, name.id) for name in _globals(node, frozenset())]
@@ -51,7 +51,7 @@ class PortText:
             lines[line - 1] = before + names.get(name, name).encode() + after
         return b"\n".join(lines[statement.first_line : node.end_lineno]).decode().strip()
 
-    def remove(self, name: str) -> Statement:
+    def remove(self, name: str) -> TopLevel:
         self.statements.remove(statement := self.defined.pop(name))
         return statement
 
@@ -68,7 +68,7 @@ class PortText:
         return any(arg.arg == "config" and default for arg, default in keywords)
 
 
-def shared_names(first: PortText, second: PortText, own: Collection[str] = ()) -> set[str]:
+def shared_names(first: EmittedPort, second: EmittedPort, own: Collection[str] = ()) -> set[str]:
     """Return the names that both ports define alike, down to all that those refer to.
 
     Each port keeps the names in `own` to itself.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from max_evol.compiler.emit.definitions import runtime_definitions
 from max_evol.compiler.emit.module import HELPERS_HEADING
 from max_evol.compiler.emit.names import free_name
-from max_evol.compiler.emit.port_text import PortText, module_text, shared_names
+from max_evol.compiler.emit.port_text import EmittedPort, module_text, shared_names
 from max_evol.compiler.emit.summary import list_item, listing
 from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.syntax import docstring, indented
@@ -35,13 +35,13 @@ class ShapeClass:
 
 def are_alike(classes: Sequence[ShapeClass]) -> bool:
     """Whether the ports differ in their docstrings at most."""
-    codes = ([ast.dump(each.node) for each in PortText(c.text).statements] for c in classes)
+    codes = ([ast.dump(each.node) for each in EmittedPort(c.text).statements] for c in classes)
     return len(set(map(tuple, codes))) == 1
 
 
 def join_shape_classes(classes: Sequence[ShapeClass]) -> str:
     """Return one module with all the ports. Raise RefusedError if they cannot share one."""
-    ports = [PortText(each.text) for each in classes]
+    ports = [EmittedPort(each.text) for each in classes]
     if len({"REQUIRES_X64" in port.defined for port in ports}) > 1:
         raise RefusedError("only some of them need `jax.enable_x64`")
     configs = [_take_config(port) for port in ports]
@@ -88,7 +88,7 @@ def join_shape_classes(classes: Sequence[ShapeClass]) -> str:
     return module_text(_docstring(classes, ports, table), imports, parts)
 
 
-def _take_config(port: PortText) -> dict[str, ast.AnnAssign]:
+def _take_config(port: EmittedPort) -> dict[str, ast.AnnAssign]:
     """Take `Config` out of a port, and return its fields."""
     node = port.remove("Config").node if "Config" in port.defined else None
     if not isinstance(node, ast.ClassDef):
@@ -99,7 +99,7 @@ def _take_config(port: PortText) -> dict[str, ast.AnnAssign]:
     return {ast.unparse(each.target): each for each in fields if isinstance(each, ast.AnnAssign)}
 
 
-def _take_aliases(port: PortText) -> dict[str, str]:
+def _take_aliases(port: EmittedPort) -> dict[str, str]:
     """Take `forward = NAME` out of a port, and return it."""
     match port.defined["forward"].node if "forward" in port.defined else None:
         case ast.Assign(value=ast.Name(id=name)):
@@ -108,12 +108,12 @@ def _take_aliases(port: PortText) -> dict[str, str]:
     return {}
 
 
-def _is_entry(port: PortText, name: str) -> bool:
+def _is_entry(port: EmittedPort, name: str) -> bool:
     return name in port.defined and port.takes_config(name)
 
 
 def _names(
-    classes: Sequence[ShapeClass], ports: list[PortText], entries: list[str], taken: set[str]
+    classes: Sequence[ShapeClass], ports: list[EmittedPort], entries: list[str], taken: set[str]
 ) -> tuple[list[dict[str, str]], list[dict[str, int]]]:
     """Return each port's new names, and for each of its names the first port that defines it so."""
     owners: list[dict[str, int]] = []
@@ -137,7 +137,7 @@ def _changes(config: dict[str, ast.AnnAssign], defaults: dict[str, ast.AnnAssign
     return f"Config({', '.join(f'{name}={ast.unparse(v)}' for name, v in values if v)})"
 
 
-def _docstring(classes: Sequence[ShapeClass], ports: list[PortText], table: str) -> str:
+def _docstring(classes: Sequence[ShapeClass], ports: list[EmittedPort], table: str) -> str:
     """Return the first port's docstring, with the notes that not all have after their size."""
     split = [re.split(r"\n(?=- )", port.docstring) for port in ports]
     common = [note for note in split[0][1:] if all(note in other for other in split)]

@@ -7,7 +7,7 @@ from max_evol.compiler import ir
 from max_evol.compiler.analysis.divergence import uniform_ops
 from max_evol.compiler.backends.mosaic_gpu.ops import ClusterRank, TileIn
 from max_evol.compiler.backends.mosaic_gpu.smem import TILE_ROWS
-from max_evol.compiler.backends.mosaic_gpu.state import Cluster, GpuKernel
+from max_evol.compiler.backends.mosaic_gpu.state import ClusterAxis, GpuKernel
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.ir.static import Expr
@@ -50,7 +50,7 @@ def form_clusters(kernel: GpuKernel) -> None:
     for load in shared:
         load.multicast = True
     size = kernel.parameter("cluster_size", _cluster_size(kernel, axis, shared))
-    kernel.cluster = Cluster(axis, size)
+    kernel.cluster = ClusterAxis(axis, size)
     names = ", ".join(dict.fromkeys(f"`{load.parameter}`" for load in shared))
     kernel.remarks.append(f"multicast: neighbours along axis {axis} share the tiles of {names}")
     for op in [op for op in body.ops if isinstance(op, ir.ProgramId) and op.axis == axis]:

@@ -56,7 +56,7 @@ def _is_ragged(kernel: GpuKernel, ref: Ref) -> bool:
         if len(tiled) == 2:
             if access.is_load and tiled[-1] % steps[0]:
                 return False
-            columns = bench.of(edges.tile_shape(access)[1][-1:])
+            columns = bench.of((edges.tile_shape(access)[1][-1],))
             steps = [TILE_ROWS, min(SWIZZLE_BYTES // size, columns)]
         if any(extent % step for extent, step in zip(tiled, steps, strict=False)):
             return True

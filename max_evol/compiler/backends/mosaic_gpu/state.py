@@ -75,7 +75,7 @@ class Ordering:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterAxis:
     """Blocks that run neighbouring programs at the same time."""
 
     axis: int  # of the grid
@@ -101,7 +101,7 @@ class GpuKernel(KernelLowering):
         self.row_barriers: dict[str, tuple[SmemBuffer, int]] = {}  # for cp.async, with arrivals
         self.mapping = ProgramMapping()
         self.shared_tiles: dict[int, list[TileIn]] = {}  # by the grid axis of the neighbours
-        self.cluster: Cluster | None = None
+        self.cluster: ClusterAxis | None = None
         self.cluster_barriers: set[str] = set()  # every block of the cluster arrives at these
         self.is_interpretable = True
         self.keeps_operand = False  # in registers throughout a loop

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src.interpreters import mlir
-from jaxlib.mlir import ir
 
-from max_evol.compat.jax_mlir import MOSAIC_GPU_CALL, _kernels
+from max_evol.compat.jax_mlir import mosaic_gpu_modules
 
 # A serialized kernel holds its definition's place, and a name that counts the process's kernels.
 _SERIALIZED = re.compile(r'\b(kernel_hash|module) = "[^"]*"')
@@ -23,8 +21,5 @@ def placeless_text(lower: Callable[[], Any]) -> str:
         lowered = lower()
     finally:
         jax.config.update("jax_traceback_in_locations_limit", frames)
-    context = mlir.make_ir_context()
-    context.allow_unregistered_dialects = True
-    kernels = (ir.Module.parse(x, context) for x in _kernels(lowered, MOSAIC_GPU_CALL, "module"))
-    texts = [_COUNTED.sub("", str(kernel)) for kernel in kernels]
+    texts = [_COUNTED.sub("", str(kernel)) for kernel in mosaic_gpu_modules(lowered)]
     return "\n".join([_SERIALIZED.sub("", lowered.as_text()), *texts])

@@ -38,14 +38,18 @@ def shared_memory(lowered: Any) -> list[tuple[str, int]]:
         return ir.WalkResult.INTERRUPT
 
     found: list[tuple[str, int]] = []
+    for module in mosaic_gpu_modules(lowered):
+        module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def mosaic_gpu_modules(lowered: Any) -> list[ir.Module]:
+    """Parse each Mosaic GPU kernel of a lowered module."""
     context = mlir.make_ir_context()
     context.allow_unregistered_dialects = True
     # JAX renews its context after ten uses, and a new one does not know Mosaic's barriers.
     mosaic_gpu_dialect.register_dialect(context)
-    for kernel in _kernels(lowered, MOSAIC_GPU_CALL, "module"):
-        module = ir.Module.parse(kernel, context)
-        module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-    return found
+    return [ir.Module.parse(x, context) for x in _kernels(lowered, MOSAIC_GPU_CALL, "module")]
 
 
 def _kernels(lowered: Any, call: str, field: str) -> list[bytes]:

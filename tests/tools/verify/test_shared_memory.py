@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from max_evol.compat import jax_mlir
+from max_evol.compat.jax_lowered_text import placeless_text
 
 
 def test_it_is_read_after_jax_has_renewed_its_context():
@@ -19,3 +20,4 @@ def test_it_is_read_after_jax_has_renewed_its_context():
     lowered = jax.jit(kernel).trace(x).lower(lowering_platforms=("cuda",))
     (size,) = {size for _ in range(24) for _, size in jax_mlir.shared_memory(lowered)}
     assert size > 512
+    assert len({placeless_text(lambda: lowered) for _ in range(24)}) == 1

@@ -2,19 +2,23 @@
 
 import ast
 import textwrap
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
+from max_evol.compiler.emit.joining import join_ports
 from max_evol.compiler.emit.runtime.arguments import _expect_value
+from max_evol.compiler.emit.shape_classes import ShapeClass, join_shape_classes
 from max_evol.compiler.emit.summary import write_summary
 from max_evol.compiler.emit.tidy.hosts import tidy_hosts
 from max_evol.compiler.emit.tidy.kernels import tidy_kernel
 from max_evol.compiler.emit.tidy.launches import ArraySizes, name_rounded_sizes
 from max_evol.compiler.emit.trees import written
 from max_evol.compiler.emit.twins.platforms import merge_platforms
+from max_evol.compiler.host.naming import function_names
 from max_evol.compiler.ir.program import Program
 from tests.compiler.transformed import imported
 
@@ -218,6 +222,70 @@ def test_training_calls_the_launch_of_inference_where_that_was_traced_for_it(
     x = np.arange(200, dtype="f")
     y, pull_back = jax.vjp(imported(path).forward, x)
     np.testing.assert_array_equal([y, *pull_back(-x)], [2 * x, -2 * x])
+
+
+@pytest.mark.parametrize(
+    ("name", "taken", "names"),
+    [
+        ("LigerSiLUMulFunction", [], ["liger_silu_mul_function", "liger_si_lumul_function"]),
+        ("ChunkHGRNFunction", [], ["chunk_hgrn_function", "chunk_hgrnfunction"]),
+        ("Fast_RoPE", [], ["fast_rope", "fast_ro_pe"]),
+        ("L2NormFunction", [], ["l2_norm_function"]),
+        ("_attention", [], ["_attention"]),
+        ("RMSNorm", ["rms_norm"], ["rmsnorm"]),
+        ("RMSNorm", ["rmsnorm"], ["rms_norm", "rmsnorm_2"]),
+    ],
+)
+def test_a_class_is_named_by_its_words(name, taken, names):
+    assert function_names(name, taken) == names
+
+
+def test_a_function_keeps_the_name_that_the_release_gave_it(workbench, tmp_path):
+    source = TRAINED.format(128).replace("Doubling", "ReLUTwice")
+    text, tpu = (
+        workbench.text(workbench.case_file(source), each) for each in ("gpu-triton", "tpu")
+    )
+    other = text.replace("class Config:", "class Config:\n    spare: int = 1")
+    sizes = join_shape_classes([ShapeClass("a", ((1,),), text), ShapeClass("b", ((9,),), other)])
+    ports = {"one": text, "two": join_ports(text, tpu), "all": join_ports(sizes, tpu)}
+    x = np.arange(200, dtype="f")
+    for name, each in ports.items():
+        (path := tmp_path / f"{name}_target_port.py").write_text(each)
+        port = imported(path)
+        np.testing.assert_array_equal([port.relu_twice(x), port.re_lutwice(x)], [2 * x, 2 * x])
+
+
+@pytest.mark.parametrize(
+    ("lines", "kept"),
+    [
+        (["x_base = x", "x_base_in = x_base", "x_base = x_base * 2", "x = x_base - x_base_in"], 0),
+        (["x_in = x", "x = x + x_in"], 0),
+        (["x_in = x", "x = x + 1", "x = x * x_in"], 1),
+        (["x_in = x", "if x: x = x + 1", "x = x * x_in"], 1),
+        (["x_in = x", "if x > 9: x_in = 2", "x = x * x_in"], 1),
+    ],
+)
+def test_a_host_function_reads_an_array_in_place_of_a_copy_while_it_is_the_same(lines, kept):
+    host = function("\n    ".join(["def f(x):", *lines, "return x"]))
+    before = results(host, 5)
+    tidy_hosts({"f": host}, ())
+    assert results(host, 5) == before and written(host).count(" = x\n") == kept
+
+
+def test_the_docstring_names_each_type_once(workbench):
+    ends = "def get_check_inputs():\n    return [[x.half() for x in get_inputs()]]"
+    program = workbench.program(workbench.case_file(GATED + ends))
+    assert "as 3-D float32 or float16." in write_summary(program, "Pallas", [], {})
+    noted = replace(program, notes=("Also checked for: float16; a traced offset.",))
+    text = write_summary(noted, "Pallas", noted.notes, {})
+    assert "as 3-D float32." in text and text.count("float16") == 1
+
+
+def test_the_list_of_program_ids_leaves_the_user_their_name(workbench):
+    source = GATED.replace(
+        "    at = (tl.program_id(0)", "    program_id = tl.program_id(0)\n    at = (program_id"
+    )
+    assert "program_id = program_ids[0]" in workbench.text(workbench.case_file(source), "gpu")
 
 
 def test_a_kernel_and_its_stand_in_for_a_cpu_share_one_launch(workbench):

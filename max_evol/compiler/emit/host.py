@@ -100,7 +100,7 @@ def taken_names(program: Program, helper: str, *, literals: bool = True) -> set[
     """
     words = [helper, *map(write_constant, program.constants)]
     for function in program.functions:
-        words.append(function.name)
+        words += [function.name, function.former_name or ""]
         trees = [signature_tree(function), *map(statement_tree, host.walk(function.body))]
         for node in (node for tree in trees for node in ast.walk(tree)):
             if isinstance(node, ast.Constant):

@@ -1,7 +1,6 @@
 """Assembles a port: host functions around a target's launches, with the imports that it needs."""
 
 import functools
-import re
 import subprocess
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -22,9 +21,10 @@ from max_evol.compiler.emit.suffixes import Suffixes, flags_of
 from max_evol.compiler.emit.summary import write_summary
 from max_evol.compiler.emit.tidy.hosts import tidy_hosts
 from max_evol.compiler.emit.tidy.kernels import tidy_kernel
-from max_evol.compiler.emit.trees import reads
+from max_evol.compiler.emit.trees import reads, variables
 from max_evol.compiler.emit.twins.flags import merge_flags
 from max_evol.compiler.emit.twins.float_types import merge_float_types
+from max_evol.compiler.emit.twins.forms import described_once, name_for_types, pullback_names
 from max_evol.compiler.emit.twins.functions import KernelTraits, PortFunctions
 from max_evol.compiler.emit.twins.platforms import merge_platforms, platform_branches
 from max_evol.compiler.ir.program import Launch, Program, launches
@@ -136,10 +136,9 @@ class ModuleWriter:
         fields = [f"{n}: {type(v).__name__} = {v!r}" for n, v in config.items() if n in read]
         own = kernels | launchers.texts | {f.name: written[f.name].text for f in program.functions}
         own, stand_ins = self._tidied(own, [*launchers.texts], pullbacks)
-        kernels = _documented_once(
-            {name: with_real_comments(own[name]) for name in own if name in self._traits},
-            self._traits,
-        )
+        in_order = sorted((name for name in own if name in self._traits), key=stand_ins.count)
+        kernels = described_once({name: own[name] for name in in_order}, self._traits)
+        kernels = {name: with_real_comments(text) for name, text in kernels.items()}
         used = {"dataclasses", *(["np"] if program.constants else [])}
         used.update(*(GeneratedCode(text).names for text in own.values()))
         helpers = self._helpers(used)
@@ -151,6 +150,7 @@ class ModuleWriter:
             *(text for name, text in helpers.items() if name in _DECORATING),
             *(with_real_comments(text) for name, text in own.items() if name not in kernels),
             *([f"forward = {program.forward}"] if program.forward != "forward" else []),
+            *(f"{f.former_name} = {f.name}" for f in program.functions if f.former_name),
             *["# These stand in on a CPU, for kernels that Pallas cannot interpret."]
             * bool(stand_ins),
             *(kernels[name] for name in stand_ins),
@@ -211,17 +211,36 @@ class ModuleWriter:
         """
         functions = PortFunctions(texts, self._traits, [*launchers, *pullbacks])
         sources = [launch.kernel.name for launch in launches(self.program)]
+        served: dict[str, set[str]] = {}
         if len(set(sources)) < len(sources):
-            merge_float_types(functions)
+            served = merge_float_types(functions)
             merge_flags(functions)
         trees = functions.trees
         for name in (name for name in trees if name in self._kernels):
             tidy_kernel(trees[name])
         tidy_hosts({n: trees[n] for n in trees if n not in (*self._kernels, *launchers)}, pullbacks)
+        launch_trees = [trees[name] for name in launchers if name in trees]
+        for name in (name for name in served if name in trees and name not in pullbacks):
+            self._rename(functions, name, name_for_types(name, served[name]))
+        for function in self.program.functions:
+            own = [trees[name] for name in function.pullbacks if name in trees]
+            for name, wish in pullback_names(own, [tree.name for tree in launch_trees]):
+                self._rename(functions, name, wish)
         stand_ins = self._name_stand_ins(functions)
-        for name in (name for name in launchers if name in trees):
-            merge_platforms(trees[name])
+        for tree in launch_trees:
+            merge_platforms(tree)
         return functions.texts(), stand_ins
+
+    def _rename(self, functions: PortFunctions, name: str, wish: str) -> str:
+        if wish == name:
+            return name
+        taken = {*functions.trees, *self._known_helpers}.union(
+            *map(variables, functions.trees.values())
+        )
+        functions.rename(name, new := free_name(wish, taken - {name}))
+        if name in self._traits:
+            self._traits[new] = self._traits[name]
+        return new
 
     def _name_stand_ins(self, functions: PortFunctions) -> list[str]:
         """Name each kernel that only a CPU runs after the one that it stands in for."""
@@ -231,12 +250,9 @@ class ModuleWriter:
             tuned, plain = ([name for name in side if name in self._traits] for side in sides)
             twins |= dict(zip(plain, tuned, strict=False))
             on_cpu += sides[1]
-        everywhere, names = reads(*trees.values()), list[str]()
-        for name in (name for name in twins if on_cpu[name] == everywhere[name]):
-            names.append(self._new_name(f"{twins[name]}_on_cpu", functions.trees))
-            functions.rename(name, names[-1])
-            self._traits[names[-1]] = self._traits[name]
-        return names
+        everywhere = reads(*trees.values())
+        names = [name for name in twins if on_cpu[name] == everywhere[name]]
+        return [self._rename(functions, name, f"{twins[name]}_on_cpu") for name in names]
 
 
 def import_order(line: str) -> tuple[bool, list[str]]:
@@ -246,19 +262,6 @@ def import_order(line: str) -> tuple[bool, list[str]]:
 def _traits(launch: Launch) -> KernelTraits:
     dtypes = tuple(arg.dtype for arg in launch.tensors().values() if not arg.by_value)
     return KernelTraits(launch.kernel.name, dtypes, flags_of(launch))
-
-
-def _documented_once(kernels: dict[str, str], traits: Mapping[str, KernelTraits]) -> dict[str, str]:
-    """Refer to a kernel's first form for a docstring of several lines, in place of a repeat."""
-    first: dict[tuple[str, str], str] = {}
-    for name, text in kernels.items():
-        found = re.match(r'def \w+\(.*\n    ("""(?s:.*?)""")', text)
-        if found and "\n" in found[1]:
-            other = first.setdefault((traits[name].source, found[1]), name)
-            kernels[name] = (
-                text if other == name else text.replace(found[1], f'"""See `{other}`."""')
-            )
-    return kernels
 
 
 def _expect() -> str:

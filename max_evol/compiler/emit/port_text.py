@@ -57,11 +57,19 @@ class EmittedPort:
 
     def is_entry(self, name: str) -> bool:
         """Whether it is one of the source's functions, which a user calls."""
-        return name == "forward" or self.takes_config(name)
+        return name == "forward" or name in self.aliases() or self.takes_config(name)
+
+    def aliases(self) -> dict[str, str]:
+        """Return each further name of a function that takes a `config`, with that function's."""
+        values = ((name, getattr(each.node, "value", None)) for name, each in self.defined.items())
+        named = {name: value.id for name, value in values if isinstance(value, ast.Name)}
+        return {n: f for n, f in named.items() if f in self.defined and self.takes_config(f)}
 
     def takes_config(self, name: str) -> bool:
         """Whether it is a function that a user may give a `config`."""
         node = self.defined[name].node
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+            return ast.unparse(node.value.func) == "_by_shape"
         if not isinstance(node, ast.FunctionDef) or name in self._gradient_parts:
             return False
         keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)

@@ -100,12 +100,10 @@ def _take_config(port: EmittedPort) -> dict[str, ast.AnnAssign]:
 
 
 def _take_aliases(port: EmittedPort) -> dict[str, str]:
-    """Take `forward = NAME` out of a port, and return it."""
-    match port.defined["forward"].node if "forward" in port.defined else None:
-        case ast.Assign(value=ast.Name(id=name)):
-            port.remove("forward")
-            return {"forward": name}
-    return {}
+    """Take out of a port its lines like `forward = NAME`, and return them."""
+    for name in (aliases := port.aliases()):
+        port.remove(name)
+    return aliases
 
 
 def _is_entry(port: EmittedPort, name: str) -> bool:

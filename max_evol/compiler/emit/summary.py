@@ -77,7 +77,11 @@ def listing(words: list[str]) -> str:
 
 
 def _arguments(program: Program) -> list[str]:
-    """Name the ranks and the types of the entry point's arrays. Like ones are listed together."""
+    """Name the ranks and the types of the entry point's arrays. Like ones are listed together.
+
+    A further type that a note lists, as one that was also checked, is left to that note.
+    """
+    noted = {item for note in program.notes for item in re.split(r"[:;] |\.$", note)[1:]}
     bodies = (function.body for function in program.functions if function.name == program.forward)
     checks = [s for body in bodies for s in host.walk(body) if isinstance(s, host.ExpectArray)]
     checks = [check for check in checks if check.rank]
@@ -85,7 +89,8 @@ def _arguments(program: Program) -> list[str]:
     for value in dict.fromkeys(check.value for check in checks):
         own = [check for check in checks if check.value == value]
         ranks = in_words(f"{rank}-D" for rank in sorted({check.rank for check in own}))
-        types = in_words(dict.fromkeys(check.dtype for check in own))
+        dtypes = list(dict.fromkeys(check.dtype for check in own))
+        types = in_words([dtype for dtype in dtypes if dtype not in noted] or dtypes)
         alike.setdefault(f"{ranks} {types}", []).append(f"`{format_expr(value)}`")
     listed = "; ".join(f"{', '.join(names)} as {kind}" for kind, names in alike.items())
     return [f"`{program.forward}` takes {listed}."] if alike else []

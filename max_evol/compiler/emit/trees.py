@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -89,4 +90,4 @@ def written(tree: ast.FunctionDef) -> str:
                 values[:] = [
                     v if isinstance(v, loose) else ast.Name(ast.unparse(v)) for v in values
                 ]
-    return ast.unparse(tree)
+    return re.sub(r"(?m)^( *def .*:\n)\n(?= *(def |@))", r"\1", ast.unparse(tree))

@@ -6,7 +6,6 @@ on with the backward code. So `ctx` may hold anything, and views and sizes stay 
 
 import contextlib
 import inspect
-import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 
 from max_evol.compiler.host import arguments, arrays, calls, results, tensors, user_code
 from max_evol.compiler.host.arguments import NotPortable, flatten
-from max_evol.compiler.host.naming import unique
+from max_evol.compiler.host.naming import function_names, unique
 from max_evol.compiler.host.passes import PAUSE
 from max_evol.compiler.host.recorder import InlineRequest, TraceState, current
 from max_evol.compiler.host.traced_function import FunctionRun, TracedFunction
@@ -88,8 +87,8 @@ class AutogradFunctions:
         return result
 
     def _pair(self, cls: Any) -> tuple[TracedFunction, TracedFunction]:
-        name = unique(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower(), self.taken)
-        self.taken += [name, unique(f"{name}_vjp", self.taken)]
+        name, *former = function_names(cls.__name__, self.taken)
+        self.taken += [name, *former, unique(f"{name}_vjp", self.taken)]
         codes = [inspect.unwrap(method).__code__ for method in (cls.forward, cls.backward)]
         asked = tuple({n: None for code in codes for n in self.trace_state.keywords.get(code, ())})
         first = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in asked]
@@ -104,6 +103,7 @@ class AutogradFunctions:
             f"The source's {cls.__name__}.",
             backward=self.taken[-1],
             keywords=asked,
+            former_name=next(iter(former), None),
         )
         backward = TracedFunction(
             self.taken[-1],

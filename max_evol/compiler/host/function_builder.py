@@ -68,6 +68,7 @@ def build_function(
         docstring=traced.docstring,
         body=tuple(argument_checks.dispatch(variants, body)),
         backward=traced.backward,
+        former_name=traced.former_name,
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import keyword
+import re
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +18,8 @@ RESERVED = frozenset(
     | {"config", "Config", "forward", "_expect", "min", "max", "abs", "round", "int", "float"}
     | {"bool", "len", "isinstance", "hasattr", "tuple", "list", "sorted", "range"}
 )
+# A word of a class's name. The field spells some with capitals inside, as in SiLU and RoPE.
+_WORD = re.compile(r"[A-Z][a-z]{1,2}G?LU(?![a-z])|RoPE|LoRA|MoE|[A-Z]+(?![a-z])|[A-Z][a-z]+")
 
 
 def parameter_name(name: str) -> str:
@@ -37,6 +40,19 @@ def unique(wanted: str, taken: Container[str]) -> str:
     wanted = parameter_name(wanted)
     numbered = (f"{wanted.rstrip('_')}_{number}" for number in itertools.count(2))
     return next(name for name in itertools.chain([wanted], numbered) if name not in taken)
+
+
+def function_names(class_name: str, taken: Container[str]) -> list[str]:
+    """Return the name of a class's function, and then release 009786a's for it if that differs."""
+    released = unique(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower(), taken)
+
+    def separated(word: re.Match[str]) -> str:
+        before = class_name[: word.start()]
+        is_joined = not before or before[-1] == "_"
+        return word[0] if is_joined else f"_{word[0]}"
+
+    name = _WORD.sub(separated, class_name).lower()
+    return [released] if name == released or unique(name, taken) != name else [name, released]
 
 
 @dataclass

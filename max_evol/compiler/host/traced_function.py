@@ -50,6 +50,7 @@ class TracedFunction:
     returns_writes: bool = True
     last: FunctionRun | None = None
     keywords: tuple[str, ...] = ()  # the parameters for host values, which the source lacks
+    former_name: str | None = None
 
     def run(
         self, trace_state: TraceState, run: FunctionRun, forced: tuple[bool, ...] = ()

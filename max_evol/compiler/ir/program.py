@@ -178,6 +178,7 @@ class Function:
     # With these, `backward` runs the forward code and returns one of them, bound to its residuals.
     # Without, as in a program that an earlier release stored, it takes the cotangents itself.
     pullbacks: tuple[str, ...] = ()
+    former_name: str | None = None  # the one that release 009786a gave it, which the port keeps
 
     @property
     def decorator(self) -> str | None:

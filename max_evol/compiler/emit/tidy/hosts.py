@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from itertools import takewhile
 
 from max_evol.compiler.emit.definitions import is_made_up
+from max_evol.compiler.emit.tidy.launches import rename
 from max_evol.compiler.emit.trees import (
     all_blocks,
     bindings,
@@ -13,10 +14,11 @@ from max_evol.compiler.emit.trees import (
     factors,
     reads,
     replace_nodes,
+    variables,
 )
 
 _FIXED = re.compile(r"raise ValueError\(['\"](\w+) was ported as (None|True|False|'\w*') only.\)")
-_MOST_NONES = 3
+_MOST_NONES, _MOST_BLANKS = 3, 2
 _ON_NUMBERS = re.compile(r"(pl|math)\.\w+|min|max|abs|int|float")
 
 
@@ -24,15 +26,18 @@ def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[s
     for name in (name for name in functions if name in pullbacks):
         _drop_unused_residuals(functions[name], functions.values())
         _shorten_nones(functions[name])
+        _drop_numbers(functions[name], functions.values())
     for function in functions.values():
         while _drop_unused_numbers(function):
             pass
         for block in all_blocks(function):
             _group_fixed_arguments(block)
             _read_sizes_in_place(block)
+            _drop_copies(block)
             _drop_stray_comments(block)
         replace_nodes(function, _without_comparison_to_bool)
         _flatten_tests(function)
+        _shorten_targets(function)
 
 
 def _shorten_nones(pullback: ast.FunctionDef) -> None:
@@ -44,6 +49,59 @@ def _shorten_nones(pullback: ast.FunctionDef) -> None:
                 if count > _MOST_NONES:
                     items[-count:] = [ast.Starred(expression(f"[None] * {count}"))]
                     pullback.returns = expression("tuple[jax.Array | None, ...]")
+
+
+def _shorten_targets(function: ast.FunctionDef) -> None:
+    """`y, _, _, _ = f()` is `y, *_ = f()`."""
+    for node in ast.walk(function):
+        match node:
+            case ast.Assign([ast.Tuple(items)], ast.Call()):
+                count = len([*takewhile(lambda item: ast.unparse(item) == "_", items[::-1])])
+                if count > _MOST_BLANKS:
+                    items[-count:] = [ast.Starred(ast.Name("_", ast.Store()))]
+
+
+def _drop_numbers(pullback: ast.FunctionDef, functions: Collection[ast.FunctionDef]) -> None:
+    """`BK_2` is `BK`, where only the forward pass has that name."""
+    own, elsewhere = variables(pullback), bindings(*functions)
+    names = sorted(bindings(*pullback.body) - variables(pullback.args))
+    stems = {name: re.sub(r"_[2-9]$", "", name) for name in names}
+    free = elsewhere - own - {name.removesuffix("_1") for name in own}
+    rename(pullback, {name: [stem] for name, stem in stems.items() if stem in free})
+
+
+def _drop_copies(block: list[ast.stmt]) -> None:
+    """`x_in = x; x = f(x_in)` is `x = f(x)`. Only a copy that is named after its original goes."""
+    if not (block and isinstance(block[-1], ast.Return | ast.Raise)):
+        return  # only a block that ends the function holds every use of its variables
+    origins: dict[str, str] = {}  # of the copies that have gone
+    for statement in list(block):
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Name(original)):
+                stems = [original, *(copy for copy in origins if origins[copy] == original)]
+                at = block.index(statement)
+                is_derived = re.sub(r"_(in|base)(_\d+)?$", "", name) in stems and name not in stems
+                if is_derived and _read_instead(block[at + 1 :], name, original):
+                    del block[at]
+                    origins[name] = original
+
+
+def _read_instead(rest: list[ast.stmt], copy: str, original: str) -> bool:
+    """Read the original in place of its copy, if it lasts for as long as that is read."""
+    readers, is_rebound = list[ast.stmt](), False
+    for statement in rest:
+        is_simple = isinstance(statement, ast.Assign)
+        inside = bindings(statement.value if isinstance(statement, ast.Assign) else statement)
+        if copy in inside or (copy in reads(statement) and (is_rebound or original in inside)):
+            return False
+        readers.append(statement)
+        is_rebound |= original in bindings(statement)
+        if is_simple and copy in bindings(statement):
+            break
+    for node in (node for statement in readers for node in ast.walk(statement)):
+        if isinstance(node, ast.Name) and node.id == copy and isinstance(node.ctx, ast.Load):
+            node.id = original
+    return True
 
 
 def _flatten_tests(function: ast.FunctionDef) -> None:

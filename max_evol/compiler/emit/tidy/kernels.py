@@ -2,10 +2,19 @@
 
 import ast
 import itertools
+import re
 from collections import Counter
 
 from max_evol.compiler.emit.names import free_name
+from max_evol.compiler.emit.tidy.launches import rename
 from max_evol.compiler.emit.trees import all_blocks, name_repeats, reads, replace_nodes, variables
+
+_LAYOUTS = {
+    "plgpu.Layout.WGMMA.reduce(1)": "WGMMA_ROWS",
+    "plgpu.Layout.WGMMA.reduce(0)": "WGMMA_COLUMNS",
+    "plgpu.Layout.WGMMA": "WGMMA",
+}
+_OFTEN = 3
 
 
 def tidy_kernel(kernel: ast.FunctionDef) -> None:
@@ -13,7 +22,17 @@ def tidy_kernel(kernel: ast.FunctionDef) -> None:
     _drop_copies(kernel)
     for block in reversed(list(all_blocks(kernel))):
         _inline_branches(block)
+        _return_directly(block)
     _name_runs(kernel)
+    _name_layouts(kernel)
+    _name_program_ids(kernel)
+
+
+def _name_program_ids(kernel: ast.FunctionDef) -> None:
+    """Give the list of a program's ids a name of its own, where the user has `program_id`."""
+    for first in kernel.args.args[:1]:
+        if re.fullmatch(r"program_id_\d+", first.arg):
+            rename(kernel, {first.arg: ["program_ids"]})
 
 
 def _without_double_negation(node: ast.AST) -> ast.AST | None:
@@ -61,14 +80,32 @@ def _inline_branches(block: list[ast.stmt]) -> None:
                     del block[at]
 
 
+def _return_directly(block: list[ast.stmt]) -> None:
+    """`a, b = pl.run_scoped(f); return a, b` is `return pl.run_scoped(f)`."""
+    match block[-2:]:
+        case [ast.Assign([target], ast.Call(function) as value), ast.Return(ast.expr() as result)]:
+            is_same = ast.unparse(target) == ast.unparse(result)
+            if is_same and ast.unparse(function) in ("pl.run_scoped", "lax.fori_loop"):
+                block[-2:] = [ast.Return(value)]
+
+
+def _name_layouts(kernel: ast.FunctionDef) -> None:
+    """Give a short name to each layout of wgmma that is often written."""
+    text, names = ast.unparse(kernel), dict[str, str]()
+    for layout, wish in _LAYOUTS.items():
+        text, count = re.subn(rf"{re.escape(layout)}(?![\w.])", "", text)
+        names |= {layout: free_name(wish, variables(kernel))} if count >= _OFTEN else {}
+    name_repeats(kernel, names)
+
+
 def _name_runs(kernel: ast.FunctionDef) -> None:
     """Compute once how many neighbours the accesses move at a time."""
     keywords = (node for node in ast.walk(kernel) if isinstance(node, ast.keyword))
     runs = [k.value for k in keywords if k.arg == "run" and isinstance(k.value, ast.Call)]
     counts, names = Counter(map(ast.unparse, runs)), dict[str, str]()
     for text, run in {ast.unparse(run): run for run in runs}.items():
-        size = run.args[-1]
-        wish = f"run_{size.id}" if len(counts) > 1 and isinstance(size, ast.Name) else "run"
+        sizes = [size.id for size in run.args[1:] if isinstance(size, ast.Name)]
+        wish = "_".join(["run", *sizes]) if len(counts) > 1 else "run"
         if counts[text] > 1:
             names[text] = free_name(wish, (*variables(kernel), *names.values()))
     name_repeats(kernel, names)

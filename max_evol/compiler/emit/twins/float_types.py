@@ -4,31 +4,34 @@
         return launch(x)               ->    return launch(x, dtype=dtype)
     return launch_float32(x)
 
-The code for a 16-bit type is the pattern. That for float32 may lack its casts to float32.
+The code for a 16-bit type is the pattern. Sides that differ in more share what they start with.
 """
 
 import ast
-import copy
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import takewhile
 
-from max_evol.compiler.emit.trees import expression, variables
-from max_evol.compiler.emit.twins.functions import (
-    PortFunctions,
-    alike,
-    blocks,
-    ends_function,
-    parts,
+from max_evol.compiler.emit.comments import is_comment
+from max_evol.compiler.emit.trees import expression, name_repeats, reads, replace_nodes, variables
+from max_evol.compiler.emit.twins.functions import PortFunctions, alike, blocks, ends_function
+from max_evol.compiler.emit.twins.type_match import (
+    HALVES,
+    SINGLE,
+    VECTOR,
+    TypeMatch,
+    generalise,
+    halves_in,
 )
 
-_SINGLE = "jnp.float32"
-_HALVES = ("jnp.bfloat16", "jnp.float16")
-_PER_ACCESS = {**dict.fromkeys(_HALVES, "8"), _SINGLE: "4"}  # elements in 16 bytes
+_TYPES = (*HALVES, SINGLE)
+
+type _Sides = dict[str, list[ast.stmt]]  # a host function's code for each type
 
 
-def merge_float_types(functions: PortFunctions) -> None:
+def merge_float_types(functions: PortFunctions) -> dict[str, set[str]]:
+    """Merge what can be, and return the types that each merged inner function serves."""
     merger = _TypeMerger(
         functions, functions.new_variable("dtype"), functions.new_variable("vector")
     )
@@ -37,6 +40,8 @@ def merge_float_types(functions: PortFunctions) -> None:
     for function in functions.public():
         for block in blocks(function):
             merger.join_branches(block)
+    merger.derive_vectors()
+    return merger.served
 
 
 @dataclass(frozen=True)
@@ -44,27 +49,32 @@ class _TypeMerger:
     functions: PortFunctions
     dtype: str  # the new keywords: the type,
     vector: str  # and how many elements of it one access moves
+    served: dict[str, set[str]] = field(default_factory=dict)
 
     def merge_inner(self, name: str) -> None:
         trees = self.functions.trees
-        if len(halves := _halves(trees[name])) > 1:
+        pattern = trees[name]
+        if len(halves := halves_in(pattern)) > 1 or {self.dtype, self.vector} & variables(pattern):
             return
-        groups = []
-        for pattern in self._patterns(trees[name]):
-            group = {name: next(iter(halves), _HALVES[0])}
-            for other in (other for other in self.functions.inner() if other != name):
-                types = self._possible_types(name, other)
-                fitting = (t for t in types if self._fits(parts(pattern), parts(trees[other]), t))
-                group |= {other: found} if (found := next(fitting, None)) else {}
-            groups.append((pattern, group))
-        pattern, group = max(groups, key=lambda each: len(each[1]))
-        if len(group) > 1:
-            used = variables(pattern)
-            values = {n: self._values(dtype) for n, dtype in group.items()}
-            keywords = {n: {k: v for k, v in own.items() if k in used} for n, own in values.items()}
-            merged = self.functions.merge(pattern, keywords)
-            if name in self.functions.kernels:
-                self.functions.kernels[merged] = self.functions.kernels[name]
+        matches, is_typed = dict[str, TypeMatch](), bool(halves) or name in self.functions.kernels
+        for other in (other for other in self.functions.inner() if other != name):
+            if not alike(_heading(pattern), _heading(trees[other]), lambda *_: None):
+                continue
+            tried = (TypeMatch(dtype, is_typed) for dtype in self._possible_types(name, other))
+            found = next((m for m in tried if m.holds(pattern.body, trees[other].body)), None)
+            singles = (each for each in matches.values() if each.dtype == SINGLE)
+            if found and (found.dtype != SINGLE or all(m.halved == found.halved for m in singles)):
+                matches[other] = found
+        if not matches:
+            return
+        generalise(pattern, [*matches.values()], self.dtype, self._inner_count)
+        named = (half for half in HALVES if half.replace("jnp.", "_") in name)
+        types = {name: [*halves, *named, HALVES[0]][0]} | {n: m.dtype for n, m in matches.items()}
+        keywords = {n: self._keywords(dtype, variables(pattern)) for n, dtype in types.items()}
+        merged = self.functions.merge(pattern, keywords)
+        self.served[merged] = {*types.values()}
+        if name in self.functions.kernels:
+            self.functions.kernels[merged] = self.functions.kernels[name]
 
     def join_branches(self, block: list[ast.stmt]) -> None:
         """Merge the sides of a host function's branches on one array's type."""
@@ -72,85 +82,103 @@ class _TypeMerger:
         if start is None:
             return
         array, sides, last = _sides(block[start:])
-        groups = [
-            (pattern, [t for t in sides if self._fits(pattern.body, sides[t], t)])
-            for half in _HALVES
-            if half in sides and _halves(side := ast.Module(sides[half], [])) == {half}
-            for pattern in self._patterns(side, f"16 // {self.dtype}.itemsize")
-        ]
-        pattern, types = max(groups, key=lambda each: len(each[1]), default=(None, []))
-        if pattern is None or len(types) < 2:
-            return
-        listed = ", ".join(types)
-        others = [s for s in block[start:] if _tested(s) not in [(array, each) for each in types]]
-        if last in types:
-            check = f"{self.dtype} = _expect_type({array!r}, {array}, {listed})"
-            branches = others[: len(sides) - len(types)]
-            block[start:] = [*branches, *ast.parse(check).body, *pattern.body]
-        else:
-            body = [*ast.parse(f"{self.dtype} = {array}.dtype").body, *pattern.body]
-            block[start:] = [ast.If(expression(f"{array}.dtype in ({listed})"), body, []), *others]
+        if last:
+            block[start:] = self._dispatch(array, sides, last) or block[start:]
+        elif matches := _largest_group(sides):
+            body = [*ast.parse(f"{self.dtype} = {array}.dtype").body, *self._merged(sides, matches)]
+            others = [s for s in block[start:] if _tested(s) not in [(array, t) for t in matches]]
+            block[start:] = [ast.If(_is_among(f"{array}.dtype", matches), body, []), *others]
 
-    def _values(self, dtype: str) -> dict[str, str]:
-        count = _PER_ACCESS[dtype]
-        return {self.dtype: dtype, self.vector: count, f"16 // {self.dtype}.itemsize": count}
+    def derive_vectors(self) -> None:
+        """Pass no `vector` to a launch or a backward pass that is given the type."""
+        functions, count = self.functions, f"{2 * VECTOR} // jnp.dtype({self.dtype}).itemsize"
+        trees = [functions.trees[n] for n in functions.inner() if n not in functions.kernels]
+        trees = [t for t in trees if {self.dtype, self.vector} <= variables(t.args)]
+        for tree in trees:
+            functions.drop_keyword(tree.name, self.vector)
+        for tree in trees:
+            is_repeated = reads(tree)[self.vector] > 1
+            replace_nodes(tree, lambda n: expression(count) if _is_name(n, self.vector) else None)
+            name_repeats(tree, {count: self.vector} if is_repeated else {})
 
-    def _patterns(self, tree: Any, vector: str | None = None) -> Iterator[Any]:
-        """Yield the tree with its type as a variable, and then with its vectors' length too."""
-        typed = _Substitute(dict.fromkeys(_HALVES, self.dtype)).visit(copy.deepcopy(tree))
-        yield typed
-        sized = copy.deepcopy(typed)
-        for node in ast.walk(sized):
-            if isinstance(node, ast.keyword) and node.arg in ("run", "vector", self.vector):
-                node.value = _Substitute({"8": vector or self.vector}).visit(node.value)
-        yield sized
+    def _dispatch(self, array: str, sides: _Sides, last: str) -> list[ast.stmt]:
+        """Return one check of the type and the code for all types, or nothing if none is shared."""
+        matches = _largest_group(sides)
+        shared = [] if len(matches) == len(sides) else self._take_common_start(sides)
+        matches = _largest_group(sides) if shared else matches
+        if not (shared or matches):
+            return []
+        groups: dict[tuple[str, ...], list[ast.stmt]]
+        groups = {(dtype,): body for dtype, body in sides.items() if dtype not in matches}
+        groups |= {tuple(matches): self._merged(sides, matches)} if matches else {}
+        *others, final = sorted(groups, key=lambda types: last in types)
+        check = f"{self.dtype} = _expect_type({array!r}, {array}, {', '.join(sides)})"
+        branches = [ast.If(_is_among(self.dtype, types), groups[types], []) for types in others]
+        return [*ast.parse(check).body, *shared, *branches, *groups[final]]
+
+    def _take_common_start(self, sides: _Sides) -> list[ast.stmt]:
+        """Take out the statements that all sides start with, and return them for any type."""
+        shared: list[ast.stmt] = []
+        while True:
+            firsts = {t: s[: len([*takewhile(is_comment, s)]) + 1] for t, s in sides.items()}
+            matches = _largest_group(firsts, continues=True)
+            if len(matches) < len(sides) or any(firsts[t] == sides[t] for t in sides):
+                return shared
+            for dtype, first in firsts.items():
+                sides[dtype] = sides[dtype][len(first) :]
+            shared += self._merged(firsts, matches)
+
+    def _merged(self, sides: _Sides, matches: Mapping[str, TypeMatch]) -> list[ast.stmt]:
+        pattern = ast.Module(sides[next(iter(matches))][:], [])
+        per_element = f"// {self.dtype}.itemsize"
+        generalise(pattern, [*matches.values()], self.dtype, lambda n: f"{2 * n} {per_element}")
+        return pattern.body
+
+    def _inner_count(self, count: int) -> str:
+        other = f"{2 * count} // jnp.dtype({self.dtype}).itemsize"
+        return self.vector if count == VECTOR else other
+
+    def _keywords(self, dtype: str, used: set[str]) -> dict[str, str]:
+        values = {self.dtype: dtype, self.vector: str(VECTOR // 2 if dtype == SINGLE else VECTOR)}
+        return {keyword: value for keyword, value in values.items() if keyword in used}
 
     def _possible_types(self, name: str, other: str) -> list[str]:
         """Return the types for which `other` may be what `name` is for its own."""
         kernels = self.functions.kernels
-        if halves := _halves(self.functions.trees[other]):
+        if halves := halves_in(self.functions.trees[other]):
             return sorted(halves) if len(halves) == 1 else []
         if name not in kernels or other not in kernels:
-            return [_SINGLE]
+            return [HALVES[0], SINGLE]
         # A cast is idle only if the other kernel has float32 wherever this one has 16 bits.
         ours, theirs = kernels[name], kernels[other]
         widened = tuple(re.sub("b?float16", "float32", dtype) for dtype in ours.dtypes)
         same = (ours.source, ours.flags, widened) == (theirs.source, theirs.flags, theirs.dtypes)
-        return [_SINGLE] if same and widened != ours.dtypes else []
-
-    def _fits(self, pattern: object, code: object, dtype: str) -> bool:
-        """Whether a pattern is this code, once it is given a type."""
-        values = self._values(dtype)
-
-        def test(ours: ast.AST, theirs: ast.AST) -> bool | None:
-            is_hole = isinstance(ours, ast.Name) or isinstance(getattr(ours, "op", 0), ast.FloorDiv)
-            if is_hole and (text := ast.unparse(ours)) in values:
-                return ast.unparse(theirs) == values[text]
-            match ours:
-                case ast.Call(ast.Attribute(value, "astype"), [to], []) if dtype == _SINGLE:
-                    if ast.unparse(to) in (self.dtype, _SINGLE) and alike(value, theirs, test):
-                        return True
-            return None
-
-        return alike(pattern, code, test)
+        return [SINGLE] if same and widened != ours.dtypes else []
 
 
-@dataclass
-class _Substitute(ast.NodeTransformer):
-    """Replaces attributes and constants, by their text."""
-
-    new: Mapping[str, str]
-
-    def visit(self, node: ast.AST) -> Any:
-        match node:
-            case ast.Constant() | ast.Attribute(ast.Name()) if ast.unparse(node) in self.new:
-                return expression(self.new[ast.unparse(node)])
-        return self.generic_visit(node)
+def _heading(function: ast.FunctionDef) -> list[object]:
+    return [function.decorator_list, function.args]
 
 
-def _halves(tree: ast.AST) -> set[str]:
-    names = (f"jnp.{node.attr}" for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return {name for name in names if name in _HALVES}
+def _is_name(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
+
+
+def _is_among(value: str, types: Iterable[str]) -> ast.expr:
+    first, *others = types
+    return expression(f"{value} in ({', '.join(types)})" if others else f"{value} == {first}")
+
+
+def _largest_group(sides: _Sides, continues: bool = False) -> dict[str, TypeMatch]:
+    """Return the most types whose code is that of the first of them. It is none, or several."""
+    groups: list[dict[str, TypeMatch]] = [{}]
+    for half in (half for half in HALVES if half in sides and halves_in(*sides[half]) <= {half}):
+        tried = {dtype: TypeMatch(dtype) for dtype in (half, *sides)}
+        group = {
+            t: m for t, m in tried.items() if m.holds(sides[half], sides[t], continues=continues)
+        }
+        groups += [group] if len(group) > 1 and half in group else []
+    return max(groups, key=len)
 
 
 def _tested(statement: ast.stmt) -> tuple[str, str] | None:
@@ -159,18 +187,18 @@ def _tested(statement: ast.stmt) -> tuple[str, str] | None:
         return None
     assert isinstance(statement, ast.If)
     array, _, dtype = ast.unparse(statement.test).partition(".dtype == ")
-    return (array, dtype) if dtype in _PER_ACCESS else None
+    return (array, dtype) if dtype in _TYPES else None
 
 
-def _sides(block: list[ast.stmt]) -> tuple[str, dict[str, list[ast.stmt]], str | None]:
+def _sides(block: list[ast.stmt]) -> tuple[str, _Sides, str | None]:
     """Return the array that a block branches on, the code for each type, and the last type."""
     array, _ = _tested(block[0]) or ("", "")
-    sides: dict[str, list[ast.stmt]] = {}
+    sides: _Sides = {}
     while (found := _tested(branch := block[len(sides)])) and found[0] == array:
         assert isinstance(branch, ast.If)
         sides[found[1]] = branch.body
     rest = block[len(sides) :]
     checked = rf"_expect\(.*, {re.escape(array)}, \d+, ([\w.]+)\)"
     types = set(re.findall(checked, ast.unparse(ast.Module(rest, []))))
-    last = types.pop() if len(types) == 1 and types <= _PER_ACCESS.keys() else None
+    last = types.pop() if len(types) == 1 and types <= {*_TYPES} else None
     return array, sides | ({last: rest} if last else {}), last

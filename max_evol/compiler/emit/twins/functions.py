@@ -55,15 +55,25 @@ class PortFunctions:
                 tree.args.kw_defaults.append(None)
         self.trees = {n: t for n, t in self.trees.items() if n == tree.name or n not in keywords}
         self.trees[tree.name] = tree
-        calls = [n for t in self.trees.values() for n in ast.walk(t) if isinstance(n, ast.Call)]
-        for call in calls:
-            # It is called, or is the first argument of what binds its keywords.
-            for callee in (call.func, *call.args[:1]):
-                if isinstance(callee, ast.Name) and callee.id in keywords:
-                    given = keywords[callee.id].items()
-                    call.keywords += [ast.keyword(key, expression(value)) for key, value in given]
-                    callee.id = tree.name
+        for call, callee in self._calls(keywords):
+            given = keywords[callee.id].items()
+            call.keywords += [ast.keyword(key, expression(value)) for key, value in given]
+            callee.id = tree.name
         return tree.name
+
+    def drop_keyword(self, name: str, keyword: str) -> None:
+        """Take a keyword out of a function's signature, and out of each call of it."""
+        parameters = self.trees[name].args
+        at = [arg.arg for arg in parameters.kwonlyargs].index(keyword)
+        del parameters.kwonlyargs[at], parameters.kw_defaults[at]
+        for call, _ in self._calls([name]):
+            call.keywords = [each for each in call.keywords if each.arg != keyword]
+
+    def _calls(self, names: Collection[str]) -> list[tuple[ast.Call, ast.Name]]:
+        """Find where these are called, or are the first argument of what binds their keywords."""
+        calls = (n for t in self.trees.values() for n in ast.walk(t) if isinstance(n, ast.Call))
+        pairs = ((call, callee) for call in calls for callee in (call.func, *call.args[:1]))
+        return [(call, f) for call, f in pairs if isinstance(f, ast.Name) and f.id in names]
 
     def rename(self, name: str, new: str) -> None:
         """Rename a function, which keeps its place."""

@@ -19,7 +19,7 @@ from max_evol.compiler.passes.runner import PassRunner
 from max_evol.compiler.passes.state import KernelLowering
 from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.schedule import Knob, Schedule, TargetName
-from max_evol.compiler.targets import targets
+from max_evol.compiler.targets import back_ends, targets
 from max_evol.failure import Failure, FailureError
 
 
@@ -47,7 +47,7 @@ class Backend(Protocol):
     def min_smem_bytes(self, launch: Launch, symbols: Mapping[str, Number]) -> int: ...
 
 
-TARGETS = tuple(targets())
+TARGETS = tuple(target.name for target in back_ends())
 SLOW = "Slow:"  # starts a decision that says that the port is likely to be slower than its source
 _UNCHECKED_BACKWARD = "the port of a backward pass did not pass its checks"
 

@@ -20,6 +20,15 @@ type Platform = Literal["cuda", "tpu"]
 
 
 @dataclass(frozen=True)
+class Mix:
+    """The two targets that another one chooses between, for each kernel."""
+
+    main: str
+    other: str
+    knob: str  # after a kernel's prefix, it moves that kernel to `other`
+
+
+@dataclass(frozen=True)
 class Target:
     """What the rest of max_evol needs to know about one back end."""
 
@@ -39,6 +48,12 @@ class Target:
     # What people call `pallas_module`, for the docs index. The first is the one shown.
     pallas_aliases: tuple[str, ...] = ()
     docs_folder: str | None = None  # the folder of JAX's docs that is about it alone
+    mix: Mix | None = None  # if it has no back end of its own
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The targets whose kernels its ports have."""
+        return (self.mix.main, self.mix.other) if self.mix else (self.name,)
 
     @property
     def pallas_import(self) -> str:
@@ -60,9 +75,14 @@ def targets() -> dict[str, Target]:
     return {target.name: target for target in sorted(found, key=lambda target: target.name)}
 
 
+def back_ends() -> list[Target]:
+    """Return the targets that are no mix of others."""
+    return [target for target in targets().values() if not target.mix]
+
+
 def target_choices() -> tuple[str, ...]:
     """Return what `--target` takes. A pair asks for one module with a port for each."""
-    gpus, tpus = ([n for n, t in targets().items() if t.platform == p] for p in ("cuda", "tpu"))
+    gpus, tpus = ([t.name for t in back_ends() if t.platform == p] for p in ("cuda", "tpu"))
     return (AUTO, *targets(), *(f"{gpu},{tpu}" for gpu in gpus for tpu in tpus))
 
 

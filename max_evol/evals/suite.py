@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from max_evol.compiler.targets import targets
+from max_evol.compiler.targets import back_ends
 from max_evol.evals.cases import KINDS, EvalCase, PortCase, locate
 from max_evol.failure import Failure, FailureError
 
@@ -87,7 +87,9 @@ def _expanded(
     if not issubclass(kind, PortCase):
         yield {"name": str(number)} | row
         return
-    chosen = row.pop("targets", [row["target"]] if "target" in row else list(targets()))
+    chosen = row.pop(
+        "targets", [row["target"]] if "target" in row else [t.name for t in back_ends()]
+    )
     named = str(row.get("source", ""))
     sources = [named]
     if "*" in named:

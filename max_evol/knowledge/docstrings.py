@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from max_evol.compiler.targets import Platform, pallas_default, targets
+from max_evol.compiler.targets import Platform, back_ends, pallas_default
 from max_evol.knowledge.passages import Passage, pieces
 
 
@@ -31,7 +31,7 @@ MODULES = (
     IndexedModule(_PALLAS, ("pl", "pallas")),
     *(
         IndexedModule(each.pallas_import, each.pallas_aliases or (each.pallas_module,), each.name)
-        for each in targets().values()
+        for each in back_ends()
     ),
     IndexedModule("triton.language", ("tl",), indexed=r"(?!.*_type$|base_).*"),
     IndexedModule(
@@ -136,5 +136,5 @@ def _examples(folder: Path) -> Iterator[Passage]:
 def _example_target(name: str, text: str) -> str:
     """Return the target of one of Pallas's examples, by its folder and the back end it names."""
     platform: Platform = "tpu" if name.startswith("tpu/") else "cuda"
-    others = (t for t in targets().values() if t.platform == platform and not t.pallas_default)
+    others = (t for t in back_ends() if t.platform == platform and not t.pallas_default)
     return next((t for t in others if t.pallas_module in text), pallas_default(platform)).name

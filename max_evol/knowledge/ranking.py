@@ -51,11 +51,14 @@ def fuse(
 
 def fits(passage: Passage, target: str | None) -> bool:
     """Whether a passage holds for the target."""
-    if target is None or passage.target:
-        return target in (None, passage.target)
+    if target is None:
+        return True
+    own = {target, *targets()[target].parts}
+    if passage.target:
+        return passage.target in own
     # A page for every target may have a section whose code is for one back end.
     used = _back_ends(passage.text) if passage.kind == "doc" else set()
-    return not used or target in used
+    return not used or bool(own & used)
 
 
 def _back_ends(text: str) -> set[str]:

@@ -45,6 +45,11 @@ def warps(code, kernel):
     return int(re.search(rf"{kernel}_num_warps: int = (\d+)", code)[1])
 
 
+def on_triton(code):
+    """The kernels that a mixed port's docstring says are not on Mosaic GPU."""
+    return re.findall(r"`(\w+)`", code.partition("has deprecated:")[2].partition(".")[0])
+
+
 class Card:
     """On gpu-triton, the forward kernel is fastest with 8 warps and the backward one with 16."""
 
@@ -52,6 +57,7 @@ class Card:
 
     def __init__(self, world):
         self.world, self.mosaic_ms, self.mosaic_trains, self.wrong = world, 1.0, True, False
+        self.mosaic_backward_ms = None
         self.fault = lambda code, training: None  # it may raise
         self.rejects = lambda code: False
 
@@ -60,16 +66,18 @@ class Card:
 
     def times(self, code, *, training):
         self.fault(code, training)
-        if "mosaic_gpu" in code:
-            if training and not self.mosaic_trains:
-                refuse("compile", "on_chip_memory")
-            times = [self.mosaic_ms] * 2
-        else:
-            times = [1 + abs(warps(code, "norm") - 8)]
-            times += [1 + abs(warps(code, "backward") - 16) / 16] if training else []
-        return dict(
-            zip(["norm_kernel", "norm_backward_kernel"][: 1 + training], times, strict=False)
-        )
+        if training and "mosaic_gpu" in code and not self.mosaic_trains:
+            refuse("compile", "on_chip_memory")
+        kernels = ["norm_kernel", "norm_backward_kernel"][: 1 + training]
+        return {kernel: self._ms(code, kernel) for kernel in kernels}
+
+    def _ms(self, code, kernel):
+        is_forward = kernel == "norm_kernel"
+        if "mosaic_gpu" in code and kernel not in on_triton(code):
+            return self.mosaic_ms if is_forward else self.mosaic_backward_ms or self.mosaic_ms
+        if is_forward:
+            return 1 + abs(warps(code, "norm") - 8)
+        return 1 + abs(warps(code, "backward") - 16) / 16
 
     def measure(self, path, work, *, sha256):
         ms = self.kernel_times(path, sha256=sha256, training=False)["norm_kernel"]
@@ -118,12 +126,28 @@ def card(world, traced, monkeypatch):
     return card
 
 
-@pytest.mark.parametrize(("mosaic_ms", "target"), [(1.25, "gpu"), (3.0, "gpu-triton")])
-def test_auto_keeps_mosaic_gpu_unless_the_other_is_clearly_faster(world, card, mosaic_ms, target):
-    card.mosaic_ms = mosaic_ms
+@pytest.mark.parametrize(
+    ("forward_ms", "backward_ms", "target", "moved"),
+    [
+        (1.02, 1.99, "gpu", []),
+        (3.0, 3.0, "gpu-triton", []),
+        (1.25, 1.25, "gpu-mixed", ["norm_kernel"]),
+        (0.5, 4.0, "gpu-mixed", ["norm_backward_kernel"]),
+    ],
+)
+def test_auto_keeps_each_kernel_on_mosaic_gpu_unless_the_other_is_clearly_faster(
+    world, card, forward_ms, backward_ms, target, moved
+):
+    card.mosaic_ms, card.mosaic_backward_ms = forward_ms, backward_ms  # against 1 and 1.94
     result = world.port(effort="none")
     assert (result.status, result.target) == ("verified", target)
-    assert result.timing.port.median_ms == (1.25 if target == "gpu" else 1)
+    assert on_triton(world.module.read_text()) == moved
+    assert result.timing.port.median_ms == (forward_ms if forward_ms < 1.05 else 1)
+
+
+def test_a_target_that_is_named_is_never_mixed(world, card):
+    card.mosaic_ms, card.mosaic_backward_ms = 0.5, 4.0
+    assert world.port(effort="none", target="gpu").target == "gpu"
 
 
 def test_a_training_step_that_fails_at_full_size_loses(world, card):

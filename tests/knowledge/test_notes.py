@@ -101,7 +101,7 @@ def run_snippet(name: str) -> str:
                 targets.backend(target or "gpu-triton"),
                 host.SimulatedCall(0, time.monotonic() + 60),
             )
-            assert backend.custom_call in lowered
+            assert backend.custom_calls[0] in lowered
             compare(*host.simulate(traced.jaxpr, arguments, backend.launchers, run))
     return "lowered"
 

@@ -68,6 +68,7 @@ class ModuleWriter:
     fitted: set[str] = field(default_factory=set)
     needs_x64: bool = False
     has_64_bits: bool = True  # whether the target's kernels can have them
+    more_helpers: Mapping[str, str] = field(default_factory=dict)  # by name, beside `runtime`'s
     _kernels: dict[str, KernelText] = field(default_factory=dict)
     _traits: dict[str, KernelTraits] = field(default_factory=dict)  # of each of `_kernels`
 
@@ -92,9 +93,8 @@ class ModuleWriter:
     @functools.cached_property
     def _known_helpers(self) -> dict[str, str]:
         modules = ("arguments", "scalars", "transforms", "platforms", *self.runtime, "derivatives")
-        return {
-            name: code for module in modules for name, code in runtime_definitions(module).items()
-        }
+        known = (pair for module in modules for pair in runtime_definitions(module).items())
+        return {**dict(known), **self.more_helpers}
 
     def add_kernel(self, launch: Launch, text: KernelText) -> str:
         """Define a kernel and return its name. Launches that need the same text share one."""

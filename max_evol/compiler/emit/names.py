@@ -9,7 +9,8 @@ from max_evol.compiler import ir
 from max_evol.compiler.emit.definitions import is_helper
 from max_evol.compiler.ir import Block, Op, Value
 
-MODULES = ("dataclasses", "functools", "jax", "jnp", "lax", "math", "np", "pl", "plgpu", "pltpu")
+_PALLAS = ("pl", "plgpu", "pltpu", "pltriton")
+MODULES = ("dataclasses", "functools", "jax", "jnp", "lax", "math", "np", *_PALLAS)
 _BUILTINS = ("abs", "bool", "float", "int", "max", "min", "range", "round", "ValueError")
 RESERVED = frozenset((*MODULES, *_BUILTINS, *keyword.kwlist, "carry", "_"))
 

@@ -1,13 +1,14 @@
 """The end of step 11: holds the best port so far against what its search could not reach.
 
-That is the other back end under `auto`, the configs that Triton's autotuner chose, and each kernel
-tuned by itself, backward ones too. A rival is delivered only after it has passed every check.
+That is the other back end under `auto`, for all kernels or for some, the configs that Triton's
+autotuner chose, and each kernel tuned by itself, backward ones too. A rival is delivered only after
+it has passed every check.
 """
 
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from max_evol.agents.records import PortModule
@@ -22,12 +23,12 @@ from max_evol.graph.contracts import Evolved, ToEvolve
 from max_evol.graph.events import Event
 from max_evol.graph.steps import capture
 from max_evol.tools.report import wording
-from max_evol.tools.search.launches import tuning
+from max_evol.tools.search.launches import mixing, tuning
 from max_evol.tools.search.launches.tuning import LaunchOptions, TunedLaunches
 from max_evol.tools.search.source_configs import KnobValues, source_choices
 
 # How much faster a rival must be, as the geometric mean over the forward pass and a training step.
-_ON_THE_SAME_TARGET, _ON_ANOTHER = 1.01, 1.05
+_ON_THE_SAME_TARGET, _ON_A_MIX, _ON_ANOTHER = 1.01, 1.02, 1.05
 _TRAINING_CASE = "bench/backward"
 _OWN_WEIGHT = 2  # the first target gets this many times the tuning time of another
 
@@ -87,7 +88,9 @@ class _Contest:
         self._first, self._timing, self._context = best.module, best.timing, context
         self._program = context.program
         self._trains = self._has_gradients(self._first.target, self._first.schedule or Schedule())
-        self._known_ms: dict[tuple[str, bool], float] = {}  # by hash, and whether in training
+        self._calls = [False, True][: 1 + self._trains]  # whether each is a training step
+        # The milliseconds of each kernel, by a port's hash and whether in training.
+        self._known_ms: dict[tuple[str, bool], Mapping[str, float]] = {}
         self.notes: list[str] = []
 
     def with_gradients(self, others: list[TargetName]) -> list[_Rival]:
@@ -109,7 +112,8 @@ class _Contest:
             if not self._context.interrupted:
                 weight = _OWN_WEIGHT if target == self._first.target else 1
                 rivals.append(self._tuned(target, share * weight))
-        return self._clearly_faster(rivals)
+        ports = {self._first.target: self._first} | {r.module.target: r.module for r in rivals if r}
+        return self._clearly_faster([*rivals, *self._mixes(ports)])
 
     def with_parts(self, rivals: list[_Rival]) -> Iterator[_Rival]:
         """Yield each rival and then, since it has failed, those of its parts that still gain."""
@@ -118,6 +122,19 @@ class _Contest:
             parts = [self._rival(rival.module.target, each) for each in rival.parts]
             yield from self._clearly_faster(parts) if parts else ()
 
+    def _mixes(self, ports: Mapping[TargetName, PortModule]) -> Iterator[_Rival | None]:
+        """Yield the ports that take each kernel from the one of these that is faster in it."""
+        for name, target in targets().items():
+            if target.mix and ports.keys() >= set(target.parts) and not self._context.interrupted:
+                main, other = (self._timed(ports[part]) for part in target.parts)
+                if schedule := mixing.mixed_schedule(self._program, target.mix, main, other):
+                    yield self._rival(name, schedule)
+
+    def _timed(self, module: PortModule) -> mixing.TimedPort:
+        schedule = build.completed(self._program, module.schedule or Schedule(), module.target)
+        calls = [self._kernel_ms(module, training=each) for each in self._calls]
+        return mixing.TimedPort(schedule, calls)
+
     def _clearly_faster(self, entrants: list[_Rival | None]) -> list[_Rival]:
         rivals = [each for each in entrants if each and each.module.sha256 != self._first.sha256]
         own = self._times(self._first) if rivals else []
@@ -125,10 +142,12 @@ class _Contest:
         if own[1:] == [math.inf] and failing not in self.notes:
             self.notes.append(failing)
         gains = [self._gain(own, self._times(each.module), each.module.target) for each in rivals]
+        ranked = sorted(
+            zip(gains, rivals, strict=True),
+            key=lambda pair: -pair[0] / self._needed(pair[1].module.target),
+        )
         return [
-            replace(each, reason=self._reason(each.module, gain))
-            for gain, each in sorted(zip(gains, rivals, strict=True), key=lambda pair: -pair[0])
-            if gain
+            replace(each, reason=self._reason(each.module, gain)) for gain, each in ranked if gain
         ]
 
     def _gain(self, own: list[float], theirs: list[float], target: TargetName) -> float:
@@ -138,8 +157,12 @@ class _Contest:
         if math.inf in theirs or own[0] == math.inf:
             return 0.0
         gain = float((math.prod(own) / math.prod(theirs)) ** (1 / len(own)))
-        needed = _ON_THE_SAME_TARGET if target == self._first.target else _ON_ANOTHER
-        return gain if gain > needed else 0.0
+        return gain if gain > self._needed(target) else 0.0
+
+    def _needed(self, target: TargetName) -> float:
+        if target == self._first.target:
+            return _ON_THE_SAME_TARGET
+        return _ON_A_MIX if targets()[target].mix else _ON_ANOTHER
 
     def _reason(self, rival: PortModule, gain: float) -> str:
         over = " over the forward pass and a training step" if self._trains else ""
@@ -228,7 +251,7 @@ class _Contest:
         """Return each kernel's best together, unless a round was faster as a whole."""
         self._context.emit(Event("evolve", "started", "timing the tuned kernels together"))
         for ran in sorted(found.timed, key=lambda ran: -ran.ms):  # a port's least time stays
-            self._known_ms[ran.sha256, training] = ran.ms
+            self._known_ms[ran.sha256, training] = ran.kernel_ms
         rival = self._rival(target, found.combined)
         ms = self._ms(rival.module, training=training) if rival else math.inf
         fastest = min(found.timed, key=lambda ran: ran.ms)
@@ -275,18 +298,21 @@ class _Contest:
 
     def _ms(self, module: PortModule, *, training: bool) -> float:
         """Return the milliseconds of a training step or of `forward`: infinite if it fails."""
+        return sum(self._kernel_ms(module, training=training).values()) or math.inf
+
+    def _kernel_ms(self, module: PortModule, *, training: bool) -> Mapping[str, float]:
         key, bench = (module.sha256, training), self._context.bench(module.target)
         if key not in self._known_ms:
             try:
                 times = bench.kernel_times(module.path, sha256=module.sha256, training=training)
             except FailureError:
                 times = {}
-            self._known_ms[key] = sum(times.values()) or math.inf
+            self._known_ms[key] = times
         return self._known_ms[key]
 
     def _times(self, module: PortModule) -> list[float]:
         """Return the milliseconds of the forward pass, and of a training step if there is one."""
-        return [self._ms(module, training=each) for each in [False, True][: 1 + self._trains]]
+        return [self._ms(module, training=each) for each in self._calls]
 
 
 def _adopted(rival: _Rival, best: Evolved, given: ToEvolve, context: RunContext) -> Evolved:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from max_evol.agents.records import Draft, furthest
 from max_evol.compiler.schedule import TargetName
-from max_evol.compiler.targets import AUTO, pallas_default, targets
+from max_evol.compiler.targets import AUTO, back_ends, pallas_default, targets
 from max_evol.failure import FailureError
 from max_evol.graph import modules, variants
 from max_evol.graph.context import RunContext
@@ -83,7 +83,10 @@ def written_for(code: bytes) -> TargetName:
         for alias in node.names
     ]
     default = pallas_default("cuda")
-    for target in sorted(targets().values(), key=lambda target: target is default):
-        if any(f".pallas.{target.pallas_module}." in path for path in imported):
+    used = {
+        t.name for t in back_ends() if any(f".pallas.{t.pallas_module}." in p for p in imported)
+    }
+    for target in sorted(targets().values(), key=lambda each: (not each.mix, each is default)):
+        if used.issuperset(target.parts):
             return target.name
     return default.name

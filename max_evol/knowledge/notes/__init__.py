@@ -24,7 +24,7 @@ def for_error(text: str, target: str | None) -> Passage | None:
     matches = [
         (note.target is not None, len(match[0]), note)
         for note, errors in _read()
-        if errors and (target is None or note.target in (None, target))
+        if errors and (target is None or note.target in (None, *targets()[target].parts))
         if (match := re.search(errors, text))
     ]
     return max(matches, key=lambda found: found[:2])[2] if matches else None

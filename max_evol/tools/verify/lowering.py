@@ -136,7 +136,7 @@ def compile_all(
                 else:
                     lowered.append(traced.lower(lowering_platforms=(target.platform,)))
                     checks.validate(lowered[-1])
-            if found and checks.custom_call not in _custom_calls(lowered[-1]):
+            if found and _custom_calls(lowered[-1]).isdisjoint(checks.custom_calls):
                 message = f"its kernels are not compiled by {target.title}"
                 raise FailureError(Failure("compile", "structure", message, path))
             counts.append(len(found))

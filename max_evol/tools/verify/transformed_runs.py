@@ -42,13 +42,13 @@ def run(job: CandidateJob, case: Case, name: str) -> RecordedOutputs:
 
 def export(job: CandidateJob, case: Case, traced_floats: bool) -> None:
     """Raise unless an export for the target, made on this CPU, holds the kernels."""
-    kernel_call = backend(job.target).custom_call
+    calls = backend(job.target).custom_calls
     with port.reporting_errors(job, "compile"):
         candidate = port.load(job)
         exporter = jax.export.export(
             jax.jit(lambda arrays: candidate.outputs(case, arrays)),
             platforms=[targets()[job.target].platform],
-            disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(kernel_call)],
+            disabled_checks=[*map(jax.export.DisabledSafetyCheck.custom_call, calls)],
         )
         with contextlib.ExitStack() as stack:
             stack.enter_context(candidate.running(every_platform=True))
@@ -56,7 +56,7 @@ def export(job: CandidateJob, case: Case, traced_floats: bool) -> None:
             if traced_floats:
                 stack.enter_context(transformations.tracing_floats(candidate.module))
             text = exporter(port.abstract_inputs(case)).mlir_module()
-    if kernel_call not in text:
+    if not any(call in text for call in calls):
         raise FailureError(Failure("compile", "structure", "the export holds no kernel"))
 
 

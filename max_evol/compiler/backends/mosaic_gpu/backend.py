@@ -55,11 +55,11 @@ _FLAG = (False, True)
 _DEPTHS = (0, 1, 2, 4, 8, 16)
 _LANE_KNOBS = "drop_fill", "num_stages", "warps", "prefetch", split_k.KNOB
 
-_RUNTIME = (
+RUNTIME = (
     *("gpu", "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_lanes", "gpu_moves", "gpu_functions"),
     *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_tile_helpers", "arithmetic", "host"),
 )
-_IMPORTS = {
+IMPORTS = {
     "plgpu": "from jax.experimental.pallas import mosaic_gpu as plgpu",
     "mgpu": "from jax.experimental.mosaic import gpu as mgpu",
     "mgpu_utils": "from jax.experimental.mosaic.gpu import utils as mgpu_utils",
@@ -139,19 +139,19 @@ def emit(program: Program, schedule: Schedule) -> str:
 def _written(program: Program, schedule: Schedule) -> tuple[str, ModuleWriter]:
     cards = "" if schedule.addressing == "flat" else ", for Hopper"
     x64, title = needs_x64(program, schedule), f"Pallas's Mosaic GPU back end{cards}"
-    module = ModuleWriter(program, title, _IMPORTS, _RUNTIME, needs_x64=x64)
+    module = ModuleWriter(program, title, IMPORTS, RUNTIME, needs_x64=x64)
+    text = module.text(schedule.values, functools.partial(write_launch, module, schedule))
+    return text + forming.write_small_tiles(program, text), module
 
+
+def write_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> list[str]:
     def by_lane(launch: Launch) -> list[str]:
         return write_lane_launch(module, lowered_by_lane(launch, fitting(launch, schedule.values)))
 
-    def write(launch: Launch) -> list[str]:
-        main, *total = _parts(launch, schedule.values, frozenset(module.host_names))
-        by_tile = not is_by_lane(main, schedule, x64)
-        lines = write_tile_launch(module, schedule, main) if by_tile else by_lane(main)
-        return [split_k.write_shares(main), *lines, *by_lane(*total)] if total else lines
-
-    text = module.text(schedule.values, write)
-    return text + forming.write_small_tiles(program, text), module
+    main, *total = _parts(launch, schedule.values, frozenset(module.host_names))
+    by_tile = not is_by_lane(main, schedule, module.needs_x64)
+    lines = write_tile_launch(module, schedule, main) if by_tile else by_lane(main)
+    return [split_k.write_shares(main), *lines, *by_lane(*total)] if total else lines
 
 
 def min_smem_bytes(launch: Launch, symbols: Mapping[str, Number]) -> int:

@@ -1,7 +1,7 @@
 """The `gpu-triton` target's implementation of `build.Backend`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from max_evol.compiler.analysis import cost
 from max_evol.compiler.analysis.autotune_space import config_seeds, source_knobs
@@ -26,16 +26,19 @@ def lower(program: Program, launch: Launch, schedule: Schedule, run: PassRunner)
 
 
 def emit(program: Program, schedule: Schedule) -> str:
-    kernels = (lowered(each, TritonOptions.of(schedule, each)) for each in launches(program))
     module = ModuleWriter(
         program,
         "Pallas's Triton back end",
         {"plgpu": "from jax.experimental.pallas import triton as plgpu"},
         ("gpu_triton", "arithmetic", "host"),
-        needs_x64=program.needs_x64 or any(kernel.width == "wide" for kernel in kernels),
+        needs_x64=program.needs_x64 or has_wide_kernel(launches(program), schedule),
     )
     text = module.text(schedule.values, functools.partial(write_launch, module, schedule))
     return text + forming.write_small_tiles(program, text)
+
+
+def has_wide_kernel(among: Iterable[Launch], schedule: Schedule) -> bool:
+    return any(lowered(each, TritonOptions.of(schedule, each)).width == "wide" for each in among)
 
 
 def knobs(program: Program) -> list[Knob]:

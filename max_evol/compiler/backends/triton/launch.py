@@ -1,6 +1,8 @@
 """Writes a launch as a `pallas_call` for the Triton back end."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.poly import Poly
@@ -29,7 +31,10 @@ def lowered(launch: Launch, options: TritonOptions) -> TritonKernel:
     return run_passes(launch, options, PassRunner(launch))
 
 
-def write_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> list[str]:
+def write_launch(
+    module: ModuleWriter, schedule: Schedule, launch: Launch, respelled: Callable[[str], str] = str
+) -> list[str]:
+    """Return a launch's lines. `respelled` gives the module's names to Pallas and the helpers."""
     kernel = lowered(launch, TritonOptions.of(schedule, launch))
     launch, width = kernel.launch, kernel.width
     host = LaunchWriter(launch, kernel.indexing, "wide" if module.program.needs_x64 else width)
@@ -39,7 +44,7 @@ def write_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> li
     if not written:
         return lines
     text = write_kernel(kernel, module.needs_x64)
-    name = module.add_kernel(launch, text)
+    name = module.add_kernel(launch, replace(text, body=tuple(map(respelled, text.body))))
     inputs = [ref for ref in refs if not ref.written] + [
         ref for ref in written if not ref.arg.fresh
     ]
@@ -66,7 +71,7 @@ def write_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> li
         in_specs=f"[{', '.join(in_specs)}]" if blocked else None,
         out_specs=listed([specs[ref] for ref in written]) if blocked else None,
         input_output_aliases=aliases or None,
-        compiler_params=call("plgpu.CompilerParams", **options),
+        compiler_params=call(respelled("plgpu.CompilerParams"), **options),
         interpret="_on_cpu()",
     ).then(f"({', '.join([*map(host.operand, inputs), *bound.operands()])})")
     lines.append(f"{', '.join(ref.arg.buffer for ref in written)} = {code}")

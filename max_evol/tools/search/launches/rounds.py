@@ -53,11 +53,15 @@ class _Round:
 
 @dataclass(frozen=True)
 class TimedRound:
-    """A port that has run, with the milliseconds of all its kernels together."""
+    """A port that has run, with the milliseconds of each of its kernels."""
 
     schedule: Schedule
     sha256: str
-    ms: float
+    kernel_ms: Mapping[str, float]
+
+    @property
+    def ms(self) -> float:
+        return sum(self.kernel_ms.values())
 
 
 class Rounds:
@@ -189,8 +193,7 @@ class Rounds:
             self._retries.extendleft([{}] * (self._start_times < _START_TIMINGS))
         self._rest_ms.append(sum(ms for name, ms in times.items() if not owners[name]))
         self._assignments.append(ended.genomes)
-        schedule, whole = self.schedule(ended.genomes), sum(times.values())
-        self.results.append(TimedRound(schedule, sha256(ended.code), whole))
+        self.results.append(TimedRound(self.schedule(ended.genomes), sha256(ended.code), times))
         latest = slice(-_LATEST, None)
         assign_side_costs(self._assignments[latest], self._rest_ms[latest], _NOISE * self.best_ms)
         for search, earlier in zip(self.searches, before, strict=True):

@@ -16,7 +16,7 @@ from max_evol.failure import Kind
 class TargetChecks:
     """What the ladder must know of a back end to lower, simulate and diagnose its kernels."""
 
-    custom_call: str  # in the lowered module, once for each kernel
+    custom_calls: tuple[str, ...]  # the lowered module has one of them for each kernel
     runs_on: Callable[[Any], bool]  # a JAX device, where `--chip` names no card
     launchers: Mapping[str, Any]  # the simulator of each kernel primitive
     errors: tuple[tuple[str, Kind], ...]  # patterns in the compiler's messages; the first wins

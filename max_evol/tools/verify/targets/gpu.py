@@ -45,7 +45,7 @@ def _is_permuted(tile: Any, makers: dict[Any, Any]) -> bool:
 
 
 BACKEND = TargetChecks(
-    custom_call=MOSAIC_GPU_CALL,
+    custom_calls=(MOSAIC_GPU_CALL,),
     runs_on=lambda device: int(compute_capability(device)) == 9,
     launchers={"mpmd_map": mosaic_launch.launch},
     errors=(

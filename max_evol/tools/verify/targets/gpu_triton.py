@@ -23,7 +23,7 @@ def _illegal(kernel: Any) -> Iterator[tuple[str, Any]]:
 
 
 BACKEND = TargetChecks(
-    custom_call=jax_mlir.TRITON_CALL,
+    custom_calls=(jax_mlir.TRITON_CALL,),
     runs_on=lambda device: compute_capability(device) >= 8,
     launchers={"pallas_call": triton_launch.launch},
     errors=(

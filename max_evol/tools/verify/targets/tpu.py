@@ -25,7 +25,7 @@ def _coarse_dots(kernel: Any) -> Iterator[tuple[str, Any]]:
 
 
 BACKEND = TargetChecks(
-    custom_call="tpu_custom_call",
+    custom_calls=("tpu_custom_call",),
     runs_on=lambda device: device.platform == "tpu",
     launchers={"pallas_call": interpreter.launch},
     errors=(

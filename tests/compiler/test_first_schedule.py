@@ -57,6 +57,20 @@ def test_an_unaligned_benchmark_is_never_padded(workbench, sizes, by_tile):
     assert not re.search(r"stablehlo\.(pad|slice)", lowered.as_text())
 
 
+@pytest.mark.parametrize(
+    ("sizes", "wanted"),
+    [
+        ((16, 4096, 4096), (64, 64, 2, 6)),
+        pytest.param((64, 8192, 1024), (64, 64, 8, 6), marks=pytest.mark.slow),
+        pytest.param((256, 4096, 2048), (64, 64, 1, 6), marks=pytest.mark.slow),
+        pytest.param((16, 4096, 14336), (128, 128, 1, 4), marks=pytest.mark.slow),
+    ],
+)
+def test_a_thin_matmul_fills_the_cores_with_small_tiles_before_shares(workbench, sizes, wanted):
+    values = build.first_schedule(workbench.program(matmul_at(workbench, *sizes)), "gpu").values
+    assert tuple(values[name] for name in ("BM", "BN", "split_k", "num_stages")) == wanted
+
+
 @pytest.mark.slow
 def test_a_port_that_avoids_padding_passes_the_ladder(workbench):
     path = matmul_at(workbench, 4095, 4096, 4096)

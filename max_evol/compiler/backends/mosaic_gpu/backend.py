@@ -18,7 +18,8 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
     tile_obstacles,
 )
 from max_evol.compiler.backends.mosaic_gpu.clusters import expose_tile_axes
-from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values, may_split
+from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values
+from max_evol.compiler.backends.mosaic_gpu.first_split import may_split
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     first_config,
     has_matrices,

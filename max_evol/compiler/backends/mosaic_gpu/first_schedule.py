@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 
 from max_evol.compiler import ir
-from max_evol.compiler.analysis.autotune_space import traced_configs
 from max_evol.compiler.analysis.indexing import Indexing
 from max_evol.compiler.backends.mosaic_gpu import split_k
 from max_evol.compiler.backends.mosaic_gpu.choice import (
@@ -18,7 +17,8 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
     pads,
     tile_obstacles,
 )
-from max_evol.compiler.backends.mosaic_gpu.first_tiles import CORES, source_tiles, tiles_for_tma
+from max_evol.compiler.backends.mosaic_gpu.first_split import first_split
+from max_evol.compiler.backends.mosaic_gpu.first_tiles import source_tiles, tiles_for_tma
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
     BenchSizes,
     first_lane_values,
@@ -54,7 +54,6 @@ _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
 _SUMS, _SUMS_WITH_SCORES = 64 * 256, 64 * 384
 _LONG = 1024  # positions that a loop walks, from which a warpgroup for its copies pays
 _SHORT = 4  # passes, for which a deep pipeline only takes shared memory from other programs
-_SHARE = 8  # passes, at least, for each program of a sum that is split
 
 
 def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) -> KnobChanges:
@@ -73,32 +72,18 @@ def first_values(launches: list[Launch], offered: frozenset[str], *, x64: bool) 
     return {name: value for name, value in _by_lane(main, products).items() if name in offered}
 
 
-def may_split(launch: Launch) -> bool:
-    """Whether it is a sum that some config of the source leaves to too few programs."""
-    if not (any(map(is_benchmark, launch.hints)) and ir.find(launch.kernel.body, ir.Loop)):
-        return False
-    fewest = min(BenchSizes(launch, config).programs for config in traced_configs(launch) or [{}])
-    return fewest < CORES and bool(split_k.split_reduction(launch))
-
-
 def _shared_out(launch: Launch, products: list[ir.Dot], *, x64: bool) -> KnobChanges:
-    """Split a long sum whose best tiles leave half of the cores idle."""
-    parts = split_k.split_reduction(launch)
-    config = min(source_tiles(launch, products), key=lambda each: BenchSizes(launch, each).programs)
-    sizes, body = BenchSizes(launch, config), launch.kernel.body
-    bound = ir.constant_of(ir.find(body, ir.Loop)[0].high, ir.defining_ops(body))
-    if not parts or bound is None or not 0 < sizes.programs <= CORES // 2:
+    """Split a long sum of few programs. With one program on a core, its pipeline can be deep."""
+    parts, chosen = split_k.split_reduction(launch), first_split(launch, products)
+    if not (parts and chosen):
         return {}
-    wanted = CORES if products else 4 * CORES
-    shares = min(wanted // int(sizes.programs), sizes.of((bound,)) // _SHARE, 256)
-    if shares < 4:  # the second launch would take what two shares gain
-        return {}
-    values = config | {split_k.KNOB: 1 << shares.bit_length() - 1}
-    if products and not is_by_lane(parts[0], Schedule(), x64):
+    main = parts[0] if chosen.shares > 1 else launch
+    values = chosen.tiles | {split_k.KNOB: chosen.shares}
+    if products and not is_by_lane(main, Schedule(), x64):
         style = {"by_lane": False, "prefetch": 4}  # that is for the second launch
-        by_tile = (CHEAP | values | style | {"num_stages": n} for n in (4, 3, 2))
-        return next((each for each in by_tile if _fits(parts[0], each)), values)
-    return values
+        by_tile = (CHEAP | values | style | {"num_stages": n} for n in (6, 4, 3, 2))
+        values = next((each for each in by_tile if _fits(main, each)), values)
+    return values if chosen.shares > 1 or "num_stages" in values else {}
 
 
 def _looped_products(launch: Launch) -> list[ir.Dot]:

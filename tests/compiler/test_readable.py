@@ -292,7 +292,7 @@ def test_a_kernel_and_its_stand_in_for_a_cpu_share_one_launch(workbench):
     text = workbench.text("examples/matmul.py", "gpu", warpgroups=3, BM=128)
     own = text.partition("\n# The rest")[0]
     assert own.count("plgpu.kernel(") == 1
-    assert own.index("_kernel(") < own.index("\ndef launch_") < own.index("_kernel_on_cpu(")
+    assert own.index("_kernel(") < own.index("\ndef launch_") < own.index("_kernel_plain(")
 
 
 @pytest.mark.parametrize("cpu", [False, True])

@@ -24,7 +24,7 @@ from max_evol.compiler.emit.trees import bindings, reads, written
 from max_evol.compiler.emit.twins.instances import instance_of
 from max_evol.compiler.ir import host, static
 from max_evol.compiler.ir.program import Launch
-from max_evol.compiler.ir.static import Expr, Sym
+from max_evol.compiler.ir.static import Expr, Number, Sym
 from max_evol.compiler.syntax import call, tuple_of
 
 
@@ -47,6 +47,8 @@ class Launchers:
     suffix: Callable[[Launch], str]  # what sets a launch's name apart
     tuned: Collection[str]  # the fields that `Config` can have
     checks: Callable[[Launch], list[str]]  # lines on the values of arrays, which precede a call
+    fallbacks: Mapping[Launch, list[dict[str, Number]]]
+    least: dict[str, Number] = field(default_factory=dict)  # the last fallbacks, together
     texts: dict[str, str] = field(default_factory=dict)  # by name
     # The free axes of each launch function in words, by the name of its kernel.
     sharding: dict[str, list[str]] = field(default_factory=dict)
@@ -109,7 +111,8 @@ class Launchers:
         rules = _rules(ways, arrays, {name: name in summed for name in results}, statics, measured)
         decorator = call("_launcher", *rules, traceable=tuple(floats) or None)
         signature = ", ".join([*arrays, *(["*", *statics] if statics else [])])
-        (function,) = ast.parse(f"@{decorator}\ndef _({signature}): ...").body
+        decorators = "".join(f"@{each}\n" for each in (*self._fitting(launch, code), decorator))
+        (function,) = ast.parse(f"{decorators}def _({signature}): ...").body
         assert isinstance(function, ast.FunctionDef)
         return_early(body.body)
         function.body = measured.in_body(body.body)
@@ -131,6 +134,16 @@ class Launchers:
             )
         called = call(self._names[key], *arrays, **keywords)
         return [*self.checks(launch), f"{_targets(results)} = {called}"]
+
+    def _fitting(self, launch: Launch, code: GeneratedCode) -> list[object]:
+        """Write the decorator with a launch's fallbacks, if any changes a value that it reads."""
+        steps = [
+            {name: value for name, value in changes.items() if name in code.tuned}
+            for changes in self.fallbacks.get(launch, ())
+        ]
+        texts = dict.fromkeys(str(call("dict", **step)) for step in steps if step)
+        self.least = (steps[-1] if texts else {}) | self.least
+        return [call("_fitting", *texts)] if texts else []
 
     def _can_test(self, split: Partition) -> bool:
         """Whether `Config` has each tuned value that the conditions read."""

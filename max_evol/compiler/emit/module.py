@@ -30,11 +30,13 @@ from max_evol.compiler.emit.twins.platforms import merge_platforms, platform_bra
 from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.refusals import Refusals
-from max_evol.compiler.syntax import indented
+from max_evol.compiler.syntax import call, indented
 
 HELPERS_HEADING = "# The rest is not particular to these kernels."
+_SMALL_HEADING = "# The checks also run with this, to reach what their small inputs would not."
+_STAND_INS_HEADING = "# These stand in where a tuned kernel cannot run, as on a CPU."
 # The helpers that run while a port is imported, and so cannot stand last with the others.
-_DECORATING = "_Split", "_launcher", "_with_gradient", "_with_vjp"
+_DECORATING = "_Split", "_fitting", "_launcher", "_with_gradient", "_with_vjp"
 _STANDARD = "contextvars", "dataclasses", "functools", "math", "operator"
 _IMPORTS = (
     {
@@ -68,6 +70,8 @@ class ModuleWriter:
     fitted: set[str] = field(default_factory=set)
     needs_x64: bool = False
     has_64_bits: bool = True  # whether the target's kernels can have them
+    # The changes to the Config that a launch tries where it would not fit on the chip.
+    fallbacks: dict[Launch, list[dict[str, Number]]] = field(default_factory=dict)
     more_helpers: Mapping[str, str] = field(default_factory=dict)  # by name, beside `runtime`'s
     _kernels: dict[str, KernelText] = field(default_factory=dict)
     _traits: dict[str, KernelTraits] = field(default_factory=dict)  # of each of `_kernels`
@@ -108,8 +112,16 @@ class ModuleWriter:
         self._kernels[name], self._traits[name] = text, _traits(launch)
         return name
 
-    def text(self, config: Mapping[str, Number], launch: Callable[[Launch], list[str]]) -> str:
-        """Return the formatted port. `launch` gives the lines of each launch."""
+    def text(
+        self,
+        config: Mapping[str, Number],
+        launch: Callable[[Launch], list[str]],
+        small_tiles: Mapping[str, Number] | None = None,
+    ) -> str:
+        """Return the formatted port. `launch` gives the lines of each launch.
+
+        The checks also run it with `small_tiles`, and with each launch's last fallback.
+        """
         program = self.program
         refusals = Refusals()
 
@@ -119,7 +131,9 @@ class ModuleWriter:
                 lines = unless_empty(statement, launch(statement), self.fitted)
             return lines
 
-        launchers = Launchers(self._new_name, self._suffixes.of, config, self._item_checks)
+        launchers = Launchers(
+            self._new_name, self._suffixes.of, config, self._item_checks, self.fallbacks
+        )
         # Forward kernels come first, and get the plain names.
         pullbacks = [name for function in program.functions for name in function.pullbacks]
         training = {*pullbacks, *(function.backward for function in program.functions)}
@@ -134,6 +148,8 @@ class ModuleWriter:
         read = {name for code in functions for name in code.tuned}
         read.update(*(code.tuned for code in outlined))
         fields = [f"{n}: {type(v).__name__} = {v!r}" for n, v in config.items() if n in read]
+        least = {**(small_tiles or {}), **launchers.least}
+        small = call("Config", **{name: value for name, value in least.items() if name in read})
         own = kernels | launchers.texts | {f.name: written[f.name].text for f in program.functions}
         own, stand_ins = self._tidied(own, [*launchers.texts], pullbacks)
         in_order = sorted((name for name in own if name in self._traits), key=stand_ins.count)
@@ -151,8 +167,8 @@ class ModuleWriter:
             *(with_real_comments(text) for name, text in own.items() if name not in kernels),
             *([f"forward = {program.forward}"] if program.forward != "forward" else []),
             *(f"{f.former_name} = {f.name}" for f in program.functions if f.former_name),
-            *["# These stand in on a CPU, for kernels that Pallas cannot interpret."]
-            * bool(stand_ins),
+            *[f"{_SMALL_HEADING}\nSMALL_TILES = {small}"] * bool(least.keys() & read),
+            *[_STAND_INS_HEADING] * bool(stand_ins),
             *(kernels[name] for name in stand_ins),
             HELPERS_HEADING,
             *(text for name, text in helpers.items() if name not in _DECORATING),
@@ -207,7 +223,7 @@ class ModuleWriter:
     ) -> tuple[dict[str, str], list[str]]:
         """Return the port's functions, with those merged that differ in a type or a flag.
 
-        The list has the kernels among them that only a CPU runs.
+        The list has the kernels among them that only stand in for others.
         """
         functions = PortFunctions(texts, self._traits, [*launchers, *pullbacks])
         sources = [launch.kernel.name for launch in launches(self.program)]
@@ -243,7 +259,7 @@ class ModuleWriter:
         return new
 
     def _name_stand_ins(self, functions: PortFunctions) -> list[str]:
-        """Name each kernel that only a CPU runs after the one that it stands in for."""
+        """Name each plain kernel after the tuned one that it stands in for."""
         trees, twins, on_cpu = functions.trees, dict[str, str](), Counter[str]()
         for _, branch in (found for tree in trees.values() for found in platform_branches(tree)):
             sides = reads(*branch.body), reads(*branch.orelse)
@@ -252,7 +268,7 @@ class ModuleWriter:
             on_cpu += sides[1]
         everywhere = reads(*trees.values())
         names = [name for name in twins if on_cpu[name] == everywhere[name]]
-        return [self._rename(functions, name, f"{twins[name]}_on_cpu") for name in names]
+        return [self._rename(functions, name, f"{twins[name]}_plain") for name in names]
 
 
 def import_order(line: str) -> tuple[bool, list[str]]:

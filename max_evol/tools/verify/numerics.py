@@ -1,8 +1,9 @@
 """The ladder's numerics: where each case runs, and which disagreements count."""
 
+import contextlib
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -80,7 +81,9 @@ class NumericsCheck:
         too_long = self._simulate()
         simulated_in = time.monotonic() - began
         if self._workers.on_candidate("lowering:has_small_tiles", bool, self._job, step="numerics"):
-            self._simulate_small_tiles()
+            with _under_small_tiles():
+                self._simulate_small_tiles()
+                self._run_small_tiles()
         self._interpret(too_long, delivering)
         if not self._on_hardware:
             held_out = [case for case in self._cases.values() if case.held_out]
@@ -216,6 +219,14 @@ class NumericsCheck:
         self._require(self._compared(runs, count), "simulator")
         self._simulate_held_out(job, [case for case in by_size.values() if case.held_out], math.inf)
 
+    def _run_small_tiles(self) -> None:
+        """Run each pass once on the device, if there is one, under the port's `SMALL_TILES`."""
+        passes = {(case.entry, bool(case.gradient)): case for case in reversed(self._small)}
+        if cases := without_answers(passes.values()) if self._on_hardware else []:
+            job = replace(self._job, small_tiles=True)
+            runs = self._run("on_device", list[RecordedOutputs], job, cases, "numerics")
+            self._require(self._compared(runs, len(cases)), "device")
+
     def _interpret(self, too_long: Sequence[str], delivering: bool) -> None:
         """Run the port as a user would on a CPU, with jit and without."""
         job = self._job
@@ -285,3 +296,12 @@ class NumericsCheck:
         self, function: str, result: Any, *args: object, step: Step = "numerics"
     ) -> Any:
         return self._workers.on_comparator(function, result, self._claimed, *args, step=step)
+
+
+@contextlib.contextmanager
+def _under_small_tiles() -> Iterator[None]:
+    try:
+        yield
+    except FailureError as error:
+        message = f"under SMALL_TILES, {error.failure.message}"
+        raise FailureError(replace(error.failure, message=message)) from None

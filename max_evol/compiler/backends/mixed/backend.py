@@ -13,7 +13,6 @@ from max_evol.compiler.emit.definitions import runtime_definitions
 from max_evol.compiler.emit.module import ModuleWriter
 from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
-from max_evol.compiler.passes.dots import forming
 from max_evol.compiler.passes.runner import PassRunner
 from max_evol.compiler.passes.state import KernelLowering
 from max_evol.compiler.schedule import Knob, Schedule
@@ -86,8 +85,7 @@ def _written(program: Program, schedule: Schedule) -> tuple[str, ModuleWriter]:
             return write_launch(module, schedule, launch, _respelled)
         return mosaic.write_launch(module, schedule, launch)
 
-    text = module.text(schedule.values, write)
-    return text + forming.write_small_tiles(program, text), module
+    return mosaic.write_port(module, schedule, write), module
 
 
 def _respelled(code: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis import cost
@@ -18,6 +18,7 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
     tile_obstacles,
 )
 from max_evol.compiler.backends.mosaic_gpu.clusters import expose_tile_axes
+from max_evol.compiler.backends.mosaic_gpu.fallbacks import lane_fallbacks, tile_fallbacks
 from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values
 from max_evol.compiler.backends.mosaic_gpu.first_split import may_split
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
@@ -33,6 +34,7 @@ from max_evol.compiler.backends.mosaic_gpu.lanes.launch import (
 )
 from max_evol.compiler.backends.mosaic_gpu.lanes.passes import run_lane_passes
 from max_evol.compiler.backends.mosaic_gpu.launch import (
+    PLAIN_KERNEL,
     lowered_by_tile,
     smem_bytes,
     write_tile_launch,
@@ -58,12 +60,14 @@ _LANE_KNOBS = "drop_fill", "num_stages", "warps", "prefetch", split_k.KNOB
 
 RUNTIME = (
     *("gpu", "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_lanes", "gpu_moves", "gpu_functions"),
-    *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_tile_helpers", "arithmetic", "host"),
+    *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_tile_helpers", "gpu_fitting"),
+    *("arithmetic", "host"),
 )
 IMPORTS = {
     "plgpu": "from jax.experimental.pallas import mosaic_gpu as plgpu",
     "mgpu": "from jax.experimental.mosaic import gpu as mgpu",
     "mgpu_utils": "from jax.experimental.mosaic.gpu import utils as mgpu_utils",
+    "jaxprs_in_params": "from jax.extend.core import jaxprs_in_params",
     "mlir": "from jaxlib.mlir import ir as mlir",
     **{
         f"mlir_{name}": f"from jaxlib.mlir.dialects import {name} as mlir_{name}"
@@ -141,18 +145,30 @@ def _written(program: Program, schedule: Schedule) -> tuple[str, ModuleWriter]:
     cards = "" if schedule.addressing == "flat" else ", for Hopper"
     x64, title = needs_x64(program, schedule), f"Pallas's Mosaic GPU back end{cards}"
     module = ModuleWriter(program, title, IMPORTS, RUNTIME, needs_x64=x64)
-    text = module.text(schedule.values, functools.partial(write_launch, module, schedule))
-    return text + forming.write_small_tiles(program, text), module
+    return write_port(module, schedule, functools.partial(write_launch, module, schedule)), module
+
+
+def write_port(
+    module: ModuleWriter, schedule: Schedule, write: Callable[[Launch], list[str]]
+) -> str:
+    switches = {launch.prefix + PLAIN_KERNEL: False for launch in launches(module.program)}
+    config = schedule.values | switches
+    return module.text(config, write, small_tiles=forming.shortest_dots(module.program))
 
 
 def write_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> list[str]:
-    def by_lane(launch: Launch) -> list[str]:
-        return write_lane_launch(module, lowered_by_lane(launch, fitting(launch, schedule.values)))
-
     main, *total = _parts(launch, schedule.values, frozenset(module.host_names))
-    by_tile = not is_by_lane(main, schedule, module.needs_x64)
-    lines = write_tile_launch(module, schedule, main) if by_tile else by_lane(main)
-    return [split_k.write_shares(main), *lines, *by_lane(*total)] if total else lines
+    if is_by_lane(main, schedule, module.needs_x64):
+        kernel = lowered_by_lane(main, fitting(main, schedule.values))
+        smaller, lines = lane_fallbacks(kernel, schedule.values), write_lane_launch(module, kernel)
+    else:
+        smaller = tile_fallbacks(main, schedule.values)
+        lines = write_tile_launch(module, schedule, main, may_be_plain=bool(smaller))
+    module.fallbacks[launch] = smaller
+    for adding in total:
+        added = write_lane_launch(module, lowered_by_lane(adding, fitting(adding, schedule.values)))
+        lines = [split_k.write_shares(main), *lines, *added]
+    return lines
 
 
 def min_smem_bytes(launch: Launch, symbols: Mapping[str, Number]) -> int:

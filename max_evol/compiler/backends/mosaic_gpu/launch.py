@@ -26,6 +26,8 @@ from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.schedule import Schedule
 from max_evol.compiler.syntax import Code, call, conditional, indented, tuple_of
 
+PLAIN_KERNEL = "plain_kernel"  # a field of the Config, after a kernel's prefix
+
 _PADDING_NOTE = (
     "An array whose dimensions the copy engine cannot tile is first copied into a padded one, "
     "which is slower: each `_padded` call gives the multiples that avoid this."
@@ -42,17 +44,27 @@ def lowered_by_tile(launch: Launch, options: GpuOptions) -> GpuKernel:
         raise RefusedError("the kernel is too long for the Mosaic GPU target") from None
 
 
-def write_tile_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> list[str]:
-    options = GpuOptions.of(schedule.values, launch.prefix)
-    tuned = lowered_by_tile(launch, options)
+def plain_twin(launch: Launch, options: GpuOptions) -> GpuKernel | None:
+    """Return the kernel that a CPU runs in place of the tuned one, if that needs one."""
     # With several warpgroups, the interpreter's threads can wait for each other without end.
-    if tuned.is_interpretable and options.warpgroups == 1:
+    if lowered_by_tile(launch, options).is_interpretable and options.warpgroups == 1:
+        return None
+    same_arrays = GpuOptions(drop_fill=options.drop_fill, avoid_padding=options.avoid_padding)
+    return lowered_by_tile(launch, same_arrays)
+
+
+def write_tile_launch(
+    module: ModuleWriter, schedule: Schedule, launch: Launch, *, may_be_plain: bool
+) -> list[str]:
+    """Write a launch. With `may_be_plain`, its Config can ask for the plain twin on a GPU too."""
+    options = GpuOptions.of(schedule.values, launch.prefix)
+    tuned, plain = lowered_by_tile(launch, options), plain_twin(launch, options)
+    if not plain:
         return _launch(module, schedule, tuned)
     module.notes.append(_CPU_NOTE)
-    same_arrays = GpuOptions(drop_fill=options.drop_fill, avoid_padding=options.avoid_padding)
-    plain = lowered_by_tile(launch, same_arrays)
     on_gpu, on_cpu = (indented(_launch(module, schedule, each)) for each in (tuned, plain))
-    return ["if not _on_cpu():", *on_gpu, "else:", *on_cpu]
+    asked = f" and not config.{launch.prefix}{PLAIN_KERNEL}" * may_be_plain
+    return [f"if not _on_cpu(){asked}:", *on_gpu, "else:", *on_cpu]
 
 
 def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list[str]:

@@ -1,7 +1,6 @@
 """The `tpu` target's implementation of `build.Backend`."""
 
 import functools
-import re
 from collections.abc import Mapping
 
 from max_evol.compiler.backends.mosaic_tpu.blocking import VMEM
@@ -36,19 +35,15 @@ def _written(program: Program, schedule: Schedule) -> tuple[str, ModuleWriter]:
         ("arithmetic", "host", "tpu", "tpu_columns", "tpu_memory", "tpu_rows"),
         has_64_bits=False,
     )
-    text = module.text(schedule.values, functools.partial(write_launch, module, schedule))
+    free = _free_tiles(program)
+    small = {  # with these, small inputs span several blocks
+        knob.name: knob.choices[0]
+        for knob in knobs(program)
+        if knob.name in free and knob.choices[0] < schedule.values.get(knob.name, knob.default)
+    }
+    text = module.text(schedule.values, functools.partial(write_launch, module, schedule), small)
     if program.needs_x64:
         raise RefusedError("the launcher computes in 64 bits, under which no TPU kernel compiles")
-    free = _free_tiles(program)
-    small = [
-        f"{knob.name}={knob.choices[0]}"
-        for knob in knobs(program)
-        if knob.name in free and re.search(rf"config\.{knob.name}\b", text)
-        if knob.choices[0] < schedule.values.get(knob.name, knob.default)
-    ]
-    if small:
-        text += "\n# The smallest legal tiles: with them, small inputs span several blocks.\n"
-        text += f"SMALL_TILES = Config({', '.join(small)})\n"
     return text, module
 
 

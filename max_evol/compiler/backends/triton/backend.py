@@ -33,8 +33,8 @@ def emit(program: Program, schedule: Schedule) -> str:
         ("gpu_triton", "arithmetic", "host"),
         needs_x64=program.needs_x64 or has_wide_kernel(launches(program), schedule),
     )
-    text = module.text(schedule.values, functools.partial(write_launch, module, schedule))
-    return text + forming.write_small_tiles(program, text)
+    write = functools.partial(write_launch, module, schedule)
+    return module.text(schedule.values, write, small_tiles=forming.shortest_dots(program))
 
 
 def has_wide_kernel(among: Iterable[Launch], schedule: Schedule) -> bool:

@@ -21,7 +21,7 @@ def platform_branches(function: ast.AST) -> Iterator[tuple[list[ast.stmt], ast.I
     """Yield each such branch, with the block that holds it. The GPU's side is the first."""
     for block in list(all_blocks(function)):
         for each in block:
-            if isinstance(each, ast.If) and ast.unparse(each.test) == "not _on_cpu()":
+            if isinstance(each, ast.If) and ast.unparse(each.test).startswith("not _on_cpu()"):
                 yield block, each
 
 

@@ -1,7 +1,6 @@
 """Runs the rewrites that form dots, and offers them as knobs."""
 
 import functools
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -61,15 +60,12 @@ def dot_knobs(launch: Launch) -> list[Knob]:
     return knobs
 
 
-def write_small_tiles(program: Program, text: str) -> str:
-    """Write the Config under which the checks' small inputs take several dots, if they need one.
+def shortest_dots(program: Program) -> dict[str, Number]:
+    """Return the values under which the checks' small inputs take several formed dots.
 
     Their sizes are chosen for the source's loop, and may all fit one chunk.
     """
-    names = dict.fromkeys(launch.prefix + DEPTH for launch in launches(program))
-    small = [f"{name}={_DEPTHS[0]}" for name in names if re.search(rf"config\.{name}\b", text)]
-    about = "# The shortest dots: with them, small inputs take several."
-    return f"\n{about}\nSMALL_TILES = Config({', '.join(small)})\n" if small else ""
+    return {launch.prefix + DEPTH: _DEPTHS[0] for launch in launches(program)}
 
 
 def clearly_gains(launch: Launch) -> bool:

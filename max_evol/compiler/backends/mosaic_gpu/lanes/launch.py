@@ -19,7 +19,7 @@ from max_evol.compiler.refusals import RefusedError
 from max_evol.compiler.syntax import call
 
 # Buffers may take this much shared memory, and leave the rest to what passes through it.
-_BUFFER_BYTES = 160 << 10
+BUFFER_BYTES = 160 << 10
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,7 +38,7 @@ def fitting(launch: Launch, values: Mapping[str, Number]) -> LaneOptions:
         (kernel.on_host(static.product(b.shape)), dtypes.size(b.dtype)) for b in kernel.buffers
     ]
     warps = int(values.get(f"{launch.prefix}warps") or 4)
-    room = _BUFFER_BYTES * min(warps, 4) // 4  # programs of fewer warps may share a block
+    room = BUFFER_BYTES * min(warps, 4) // 4  # programs of fewer warps may share a block
     for case in launch.hints:
         symbols = kernel.indexing.bindings.symbols(case, values) or {}
         if sum(static.evaluate(count, symbols) * size for count, size in sizes) > room:

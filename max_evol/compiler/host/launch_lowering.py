@@ -113,9 +113,12 @@ class LaunchLowering:
         known = [fact for fact in facts if set(static.symbols(fact)) <= scope.names.keys()]
         used = dict.fromkeys(variables([*recorded.operands(), *known]))
         symbols = {name: scope.names[name] for name in used if name in samples[0].hints}
+        # A pass may hand the kernel a float that only the host has used so far.
+        floats = (n for n in scope.names if all(isinstance(s.hints.get(n), float) for s in samples))
+        given = symbols | {name: scope.names[name] for name in floats}
         hints: dict[str, dict[str, Number]] = {}
         for sample in samples:
-            values = {text: sample.hints[n] for n, text in symbols.items() if tuning.TUNED not in n}
+            values = {text: sample.hints[n] for n, text in given.items() if tuning.TUNED not in n}
             if sample.case not in hints or values not in hints.values():
                 hints[unique(str(sample.case), hints)] = values
         sizes = tuple(text for name, text in symbols.items() if name.startswith(algebra.SIZE))

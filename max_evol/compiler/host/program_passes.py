@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from max_evol.compiler.host.arithmetic_folds import fold_arithmetic
 from max_evol.compiler.host.buffers import write_fresh_outputs
 from max_evol.compiler.host.casts import fold_casts
 from max_evol.compiler.host.joined_sizes import join_sizes
@@ -24,7 +25,7 @@ def run_program_passes(
 
 def _optimised(function: Function, in_place: Collection[str], variables: Variables) -> Function:
     borrowed = {parameter.name for parameter in function.parameters}.difference(in_place)
-    body = fold_transposes(fold_casts(function.body, variables), variables)
+    body = fold_transposes(fold_casts(fold_arithmetic(function.body, {}), variables), variables)
     body = write_fresh_outputs(join_sizes(body, variables), borrowed, variables)
     old = {statement for statement in host.walk(function.body) if isinstance(statement, Launch)}
     changed = any(isinstance(each, Launch) and each not in old for each in host.walk(body))

@@ -3,6 +3,7 @@
 The simulator poisons an unfilled array, so a fill or a copy that was wrongly dropped shows.
 """
 
+import re
 import textwrap
 
 import jax
@@ -231,3 +232,45 @@ def test_a_cast_becomes_part_of_the_accesses(tmp_path, result, casts):
     tensors = launches(program)[0].tensors()
     assert [tensors[name].dtype for name in ("x_ptr", "y_ptr")].count("float32") == casts
     assert_right(source, program, dtype=torch.float16)
+
+
+# The masked lanes count, and take no part in the host's arithmetic.
+SHIFTED = ROW + "x = tl.load(x_ptr + at, lanes < n, 3)\n"
+SHIFTED += "tl.store(y_ptr + at, x + tl.max(x), lanes < n)"
+
+
+@pytest.mark.parametrize(
+    ("before", "result", "left"),
+    [
+        ("x = 1 - x * 0.3", "y / 3", ""),
+        ("x = x * n**-0.5; x = -x", "(y * 0.5).float()", ""),
+        ("x = x.float() / 7 - 2", "y", ""),
+        ("z = x = x * 0.3", "y + z", "* 0.3"),
+        ("pass", "y * 0.3 + y", "* 0.3"),
+        ("pass", "torch.exp(y * 0.25)", "* 0.25"),
+        ("x = x * x", "y", "x * x"),
+    ],
+)
+def test_arithmetic_with_numbers_becomes_part_of_the_accesses(tmp_path, before, result, left):
+    output = f"torch.empty_like(x); {before}"
+    source, program = made(tmp_path, SHIFTED, output, result=result, dtype=torch.float16)
+    port = ported(program)
+    launcher = port.text.partition("\ndef run(")[2].partition("\n\n\n")[0].partition("launch_")
+    computed = re.findall(r".* [-+*/] .*", launcher[0].rpartition("x.shape")[2] + launcher[2])
+    assert any(left in line for line in computed) if left else computed == []
+    if "exp" not in result:  # which may differ in its last bit
+        assert_right(source, program, dtype=torch.float16)
+
+
+def test_a_factor_that_changes_before_the_launch_is_not_the_later_one(tmp_path):
+    output = "torch.empty_like(x); s = n**-0.5; x = x * s; s = s * m; x = x + s"
+    source, program = made(tmp_path, SHIFTED, output, result="y * (s := s + 1)")
+    assert_right(source, program)
+
+
+def test_a_loop_of_products_keeps_its_operands_as_they_are(tmp_path):
+    body = "at, acc = lanes[:, None] * n + lanes[None, :], tl.zeros((B, B), tl.float32)\n"
+    body += "for i in range(0, n, B):\n    x = tl.load(x_ptr + at + i)\n    acc += tl.dot(x, x)\n"
+    body += "tl.store(y_ptr + at, acc)"
+    _, program = made(tmp_path, body, "torch.empty_like(x); x = x * 0.3", 1, 16, shape=(16, 16))
+    assert "x * 0.3" in ported(program).text.partition("\ndef run(")[2]

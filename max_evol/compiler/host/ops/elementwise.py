@@ -125,7 +125,7 @@ def pointwise(formula: Formula, kind: str, *values: Any, dtype: str | None = Non
     common = dtype or promoted(*values)
     if kind == "float" and not dtypes.is_float(common):
         common = default_float()
-    rounds = not all(isinstance(value, TensorView) or _is_exact(value, common) for value in values)
+    rounds = not all(isinstance(value, TensorView) or is_exact(value, common) for value in values)
     rounds |= any(tensor.rank == 0 and tensor.dtype != common for tensor in tensors)
     inner = wide(common) if kind == "float" or (rounds and kind == "same") else common
     counts = all(tensor.rank == 0 for tensor in tensors) or any(t.dtype == "bool" for t in tensors)
@@ -162,7 +162,7 @@ def shaped(value: HostExpr, tensors: list[TensorView], dtype: str) -> TensorView
     return result
 
 
-def _is_exact(number: Any, dtype: str) -> bool:
+def is_exact(number: Any, dtype: str) -> bool:
     if wide(dtype) == dtype:
         return True
     with np.errstate(over="ignore"):

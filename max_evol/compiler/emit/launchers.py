@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ class Launchers:
     suffix: Callable[[Launch], str]  # what sets a launch's name apart
     tuned: Collection[str]  # the fields that `Config` can have
     checks: Callable[[Launch], list[str]]  # lines on the values of arrays, which precede a call
-    fallbacks: Mapping[Launch, list[dict[str, Number]]]
+    fallbacks: Mapping[Launch, list[dict[str, Number]]]  # each has the changes of the one before
     least: dict[str, Number] = field(default_factory=dict)  # the last fallbacks, together
     texts: dict[str, str] = field(default_factory=dict)  # by name
     # The free axes of each launch function in words, by the name of its kernel.
@@ -141,8 +142,12 @@ class Launchers:
             {name: value for name, value in changes.items() if name in code.tuned}
             for changes in self.fallbacks.get(launch, ())
         ]
-        texts = dict.fromkeys(str(call("dict", **step)) for step in steps if step)
-        self.least = (steps[-1] if texts else {}) | self.least
+        news = (
+            {name: value for name, value in step.items() if before.get(name) != value}
+            for before, step in itertools.pairwise([{}, *steps])
+        )
+        texts = [call("dict", **new) for new in news if new]
+        self.least = (steps[-1] if steps else {}) | self.least
         return [call("_fitting", *texts)] if texts else []
 
     def _can_test(self, split: Partition) -> bool:

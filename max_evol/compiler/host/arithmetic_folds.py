@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from max_evol.compiler import ir
-from max_evol.compiler.host.array_arithmetic import ArrayArithmetic, read_arithmetic
+from max_evol.compiler.host.array_arithmetic import ArithmeticStep, ArrayArithmetic, read_arithmetic
 from max_evol.compiler.host.liveness import live_before
 from max_evol.compiler.host.naming import unique
 from max_evol.compiler.ir import Op, Value, host, static
@@ -24,45 +24,52 @@ def fold_arithmetic(
     Each step rounds as it did. `types` has those of the arrays that are bound before `body`.
     `following` runs after it, unless it returns.
     """
-    known, done, later = [dict(types)], list[Statement](), list(body)
+    done, later = list[Statement](), list(body)
     while later:
         statement = later.pop(0)
         if isinstance(statement, Launch) and statement.kernel.body.ops:  # or it was refused
+            needed = live_before([*later, *following])
             for buffer in dict.fromkeys(arg.buffer for arg in statement.tensors().values()):
-                if buffer not in live_before([*later, *following]):
-                    statement = _into_loads(statement, buffer, done, known)
-                statement = _into_stores(statement, buffer, later, following)
-        else:
-            rest = (*later, *following)
-            blocks = [fold_arithmetic(block, known[-1], rest) for block in statement.blocks()]
+                if _only(statement, buffer, ir.Store):
+                    statement = _into_stores(statement, buffer, later, following)
+                elif buffer not in needed and _only(statement, buffer, ir.Load):
+                    statement = _into_loads(statement, buffer, done, types)
+        elif statement.blocks():
+            known, rest = _types(done, types)[-1], (*later, *following)
+            blocks = [fold_arithmetic(block, known, rest) for block in statement.blocks()]
             statement = statement.with_blocks(blocks)
         done.append(statement)
-        known.append(_types_after(statement, known[-1]))
-    return tuple(
-        each for each in done if not (isinstance(each, Assign) and each.target == each.value)
-    )
+    return tuple(s for s in done if not (isinstance(s, Assign) and s.target == s.value))
 
 
-def _types_after(statement: Statement, types: Mapping[str, str]) -> dict[str, str]:
-    kept = {name: dtype for name, dtype in types.items() if name not in _bound([statement])}
-    match statement:
-        case ExpectArray(Var(name), _, dtype):
-            return kept | {name: dtype}
-        case Assign(Var(name), host.ArrayCast(_, dtype)):
-            return kept | {name: dtype}
-        case Assign(Var(name), Var(other) | host.ReshapeView(Var(other))) if other in types:
-            return kept | {name: types[other]}
-        case Launch():
-            return kept | {arg.buffer: arg.dtype for arg in statement.tensors().values()}
-    return kept
+def _types(
+    body: Sequence[Statement], first: Mapping[str, str], launch: Launch | None = None
+) -> list[Mapping[str, str]]:
+    """Return the arrays' known types before each statement, and after the last."""
+    known = [first]
+    for statement in body:
+        types, bound, new = known[-1], _bound([statement]), dict[str, str]()
+        match statement:
+            case ExpectArray(Var(name), _, dtype) | Assign(Var(name), host.ArrayCast(_, dtype)):
+                new[name] = dtype
+            case Assign(Var(name), Var(other) | host.ReshapeView(Var(other))) if other in types:
+                new[name] = types[other]
+            case Assign(Var(name), value) if launch and (
+                found := read_arithmetic(value, types, launch)
+            ):
+                new[name] = found.dtype
+            case Launch():
+                new = {arg.buffer: arg.dtype for arg in statement.tensors().values()}
+        known.append({name: dtype for name, dtype in types.items() if name not in bound} | new)
+    return known
 
 
 def _into_loads(
-    launch: Launch, buffer: str, done: list[Statement], types: list[dict[str, str]]
+    launch: Launch, buffer: str, done: list[Statement], first: Mapping[str, str]
 ) -> Launch:
-    """Take in the assignments that lead to a buffer, last first. `types` precede each of `done`."""
-    if not _only(launch, buffer, ir.Load):
-        return launch
+    """Take the arithmetic out of the assignments in `done` that lead to a buffer, last first."""
+    types, given = _types(done, first, launch), ""
+    steps: tuple[ArithmeticStep, ...] = ()
     for at, statement in reversed([*enumerate(done)]):
         if buffer not in _bound([statement]):
             if _reads_elements(statement, buffer):
@@ -73,15 +80,11 @@ def _into_loads(
         found = read_arithmetic(statement.value, types[at], launch)
         if not (found and found.computes) or _numbers(statement.value, found) & _bound(done[at:]):
             break
-        done[at], launch = (
-            replace(statement, value=Var(found.array)),
-            _folded(launch, buffer, found),
-        )
-        for each in types[at + 1 :]:
-            each[buffer] = found.given
+        done[at] = replace(statement, value=Var(found.array))
+        steps, given = (*found.steps, *steps), found.given
         if found.array != buffer:
             break
-    return launch
+    return _folded(launch, buffer, ArrayArithmetic(buffer, given, steps)) if steps else launch
 
 
 def _into_stores(
@@ -89,7 +92,7 @@ def _into_stores(
 ) -> Launch:
     """Take in the arithmetic on a new array that is all that `later` reads of it."""
     at = next((n for n, each in enumerate(later) if buffer in live_before([each])), None)
-    if at is None or not _only(launch, buffer, ir.Store):
+    if at is None:
         return launch
     reader, between = later[at], _bound(later[:at])
     if not isinstance(reader, Assign | Return) or reader.uses().count(buffer) > 1:

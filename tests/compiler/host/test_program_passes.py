@@ -244,7 +244,8 @@ SHIFTED += "tl.store(y_ptr + at, x + tl.max(x), lanes < n)"
     [
         ("x = 1 - x * 0.3", "y / 3", ""),
         ("x = x * n**-0.5; x = -x", "(y * 0.5).float()", ""),
-        ("x = x.float() / 7 - 2", "y", ""),
+        ("x = x.float() / 7; x = x - 2", "y", ""),
+        ("x = x * 0.5; x = x - 2", "y", ""),
         ("z = x = x * 0.3", "y + z", "* 0.3"),
         ("pass", "y * 0.3 + y", "* 0.3"),
         ("pass", "torch.exp(y * 0.25)", "* 0.25"),

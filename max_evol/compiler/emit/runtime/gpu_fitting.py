@@ -16,7 +16,7 @@ from max_evol.compiler.emit.runtime.transforms import _device_jaxpr
 
 
 def _fitting(*smaller: dict) -> Callable:
-    """A launch that overflows shared memory takes the first of these changes that fits."""
+    """A launch that overflows shared memory makes these changes in turn, until it fits."""
 
     def fits(launch: Callable, arrays: tuple, numbers: dict) -> bool:
         context = contextvars.copy_context()
@@ -26,8 +26,9 @@ def _fitting(*smaller: dict) -> Callable:
         return _shared_bytes(jaxpr) + 2048 < room  # reductions and barriers take the rest
 
     def call(launch: Any, /, *arrays: Any, config: Any, **numbers: Any) -> tuple:
+        tried = config
         for changes in ({}, *smaller):
-            tried = dataclasses.replace(config, **changes)
+            tried = dataclasses.replace(tried, **changes)
             try:
                 if fits(launch, arrays, numbers | {"config": tried}):
                     return launch(*arrays, config=tried, **numbers)

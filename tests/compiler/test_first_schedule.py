@@ -63,7 +63,7 @@ def test_an_unaligned_benchmark_is_never_padded(workbench, sizes, by_tile):
         ((16, 4096, 4096), (64, 64, 2, 6)),
         pytest.param((64, 8192, 1024), (64, 64, 8, 6), marks=pytest.mark.slow),
         pytest.param((256, 4096, 2048), (64, 64, 1, 6), marks=pytest.mark.slow),
-        pytest.param((16, 4096, 14336), (128, 128, 1, 4), marks=pytest.mark.slow),
+        pytest.param((16, 4096, 14336), (64, 128, 1, 6), marks=pytest.mark.slow),
     ],
 )
 def test_a_thin_matmul_fills_the_cores_with_small_tiles_before_shares(workbench, sizes, wanted):

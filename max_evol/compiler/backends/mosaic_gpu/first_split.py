@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.autotune_space import traced_configs
 from max_evol.compiler.backends.mosaic_gpu import split_k
-from max_evol.compiler.backends.mosaic_gpu.first_tiles import CORES, TileSizes, source_tiles
+from max_evol.compiler.backends.mosaic_gpu.first_tiles import (
+    CORES,
+    TileSizes,
+    doubled_tiles,
+    source_tiles,
+)
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import BenchSizes, is_benchmark
 from max_evol.compiler.ir import dtypes
 from max_evol.compiler.ir.program import Launch
@@ -35,7 +40,9 @@ def first_split(launch: Launch, products: list[ir.Dot]) -> SharedSum | None:
     """Return the way to give every core work, or None where the usual first schedule does that."""
     body = launch.kernel.body
     bound = ir.constant_of(ir.find(body, ir.Loop)[0].high, ir.defining_ops(body))
-    options = [(tiles, BenchSizes(launch, tiles)) for tiles in source_tiles(launch, products)]
+    own = source_tiles(launch, products)
+    longer = [each for tiles in own if len(products) == 1 for each in doubled_tiles(launch, tiles)]
+    options = [(tiles, BenchSizes(launch, tiles)) for tiles in (*own, *longer)]
     if bound is None or not all(sizes.programs for _, sizes in options):
         return None
     if not products:

@@ -45,7 +45,9 @@ def tiles_for_tma(launch: Launch, products: list[ir.Dot]) -> list[TileSizes]:
 
     if not all(BenchSizes(launch, config).programs for config in own):
         return own
-    best = min([*own, *(each for config in own for each in _doubled(launch, config))], key=cost)
+    best = min(
+        [*own, *(each for config in own for each in doubled_tiles(launch, config))], key=cost
+    )
     return own if cost(best) == math.inf else [best, *own]
 
 
@@ -57,7 +59,7 @@ def _waste(launch: Launch, config: TileSizes, products: list[ir.Dot]) -> tuple[f
     return 2 * idle - math.log2(area or 1), -sum(sizes.of(op.args[0].shape) for op in products)
 
 
-def _doubled(launch: Launch, config: TileSizes) -> Iterator[TileSizes]:
+def doubled_tiles(launch: Launch, config: TileSizes) -> Iterator[TileSizes]:
     """Yield it with each size doubled in turn, where the knob allows that."""
     for knob in source_knobs(launch):
         name = knob.name.removeprefix(launch.prefix)

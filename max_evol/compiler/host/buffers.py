@@ -35,9 +35,15 @@ def write_fresh_outputs(
             blocks = [write_fresh_outputs(block, kept, variables) for block in statement.blocks()]
             done.append(statement.with_blocks(blocks))
         shares = isinstance(statement, Assign) and _viewed(statement.value) in kept
-        kept -= {name for each in host.walk([statement]) for name in each.definitions()}
+        kept -= _rebound(statement)
         kept.update(statement.definitions() if shares or is_pause(statement) else ())
     return tuple(done)
+
+
+def _rebound(statement: Statement) -> set[str]:
+    """Return the variables that may hold something else after a statement."""
+    passed = (b for b in statement.blocks() if not any(isinstance(s, host.Return) for s in b))
+    return set(statement.definitions()).union(*(_rebound(s) for block in passed for s in block))
 
 
 def _viewed(value: HostExpr) -> str | None:

@@ -9,17 +9,19 @@ import jax
 import numpy as np
 import pytest
 
+from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import bench_symbols
 from max_evol.compiler.emit.joining import join_ports
 from max_evol.compiler.emit.runtime.arguments import _expect_value
 from max_evol.compiler.emit.shape_classes import ShapeClass, join_shape_classes
 from max_evol.compiler.emit.summary import write_summary
 from max_evol.compiler.emit.tidy.hosts import tidy_hosts
-from max_evol.compiler.emit.tidy.kernels import tidy_kernel
+from max_evol.compiler.emit.tidy.kernels import shorten_fills, tidy_kernel
 from max_evol.compiler.emit.tidy.launches import ArraySizes, name_rounded_sizes
 from max_evol.compiler.emit.trees import written
 from max_evol.compiler.emit.twins.platforms import merge_platforms
+from max_evol.compiler.emit.twins.shared_sizes import share_sizes
 from max_evol.compiler.host.naming import function_names
-from max_evol.compiler.ir.program import Program
+from max_evol.compiler.ir.program import Function, Program, launches
 from tests.compiler.transformed import imported
 
 GATED = """
@@ -279,6 +281,85 @@ def test_the_docstring_names_each_type_once(workbench):
     noted = replace(program, notes=("Also checked for: float16; a traced offset.",))
     text = write_summary(noted, "Pallas", noted.notes, {})
     assert "as 3-D float32." in text and text.count("float16") == 1
+
+
+OVERWRITING = """
+@triton.jit
+def kernel(x_ptr, dy_ptr, n, B: tl.constexpr):
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    x, dy = tl.load(x_ptr + at, at < n), tl.load(dy_ptr + at, at < n)
+    tl.store(x_ptr + at, 2 * x * dy, at < n)
+
+def times(x, dy):
+    kernel[(triton.cdiv(x.numel(), 128),)](x, dy, x.numel(), 128)
+    return x
+
+class Squaring(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return times(x / 2, x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return times(ctx.saved_tensors[0], dy.contiguous())
+
+def run(x):
+    return Squaring.apply(x)
+
+def get_inputs():
+    return [torch.randn(300).bfloat16()]
+
+def get_check_inputs():
+    return [[torch.randn(300).half()]]
+"""
+
+
+def test_each_type_is_spared_the_copy_of_an_argument_that_a_kernel_overwrites(workbench):
+    program = workbench.program(workbench.case_file(OVERWRITING))
+    outputs = [each.args["x_ptr"] for each in launches(program)]
+    assert {arg.dtype for arg in outputs if arg.fresh} == {"bfloat16", "float16"}
+
+
+def test_another_types_kernel_is_made_for_the_benchmarks_size(workbench):
+    ends = "def get_bench_inputs():\n    return [torch.randn(1 << 20).bfloat16()]"
+    program = workbench.program(workbench.case_file(OVERWRITING + ends))
+    halves = [each for each in launches(program) if each.args["x_ptr"].dtype == "float16"]
+    shared = share_sizes(program, lambda case: any(case in each.hints for each in halves))
+    assert all(1 << 20 in bench_symbols(each, {}).values() for each in launches(shared))
+    timed = (sum("bench" in each.hints for each in launches(p)) for p in (program, shared))
+    assert len(set(timed)) == 1
+
+
+def test_the_docstring_says_a_specialisation_once_for_inference_and_training():
+    said = "{} is specialised on {}, because of a.py:7.".format
+    notes = [said("norm_vjp", "n > 8"), said("norm_fwd", "n > 8"), said("norm_vjp", "n < 99")]
+    notes += [f"Each program of {name} takes a block." for name in ("a_kernel", "b_kernel")]
+    norm = Function("norm", (), (), None, (), backward="norm_vjp")
+    text = write_summary(Program("a.py", None, (norm,), "forward"), "Pallas", notes, {})
+    assert f"- {notes[1]}\n- {notes[2]}\n" in text and text.count("n > 8") == 1
+    assert "- Each program of a_kernel and b_kernel takes a block." in text
+
+
+@pytest.mark.parametrize(
+    ("kept", "fill", "short"),
+    [
+        ("x.astype(jnp.float32)", "0.0", True),
+        ("x.astype(jnp.float32)", "-jnp.inf", True),
+        ("x.astype(jnp.float32)", "0.1", False),
+        ("x", "0.0", False),
+    ],
+)
+def test_a_widened_fill_is_a_number_only_if_that_keeps_its_value_and_type(kept, fill, short):
+    wide = f"jnp.bfloat16({fill}).astype(jnp.float32)"
+    shorten_fills(kernel := function(f"def f(x): return jnp.where(x > 0, {kept}, {wide})"))
+    assert written(kernel).endswith(f", {fill if short else wide})")
+
+
+def test_a_kernel_assigns_no_variable_to_itself_unless_a_block_needs_a_statement():
+    kernel = function("def f(x):\n    x = x\n    if x:\n        x = x\n    return x")
+    tidy_kernel(kernel)
+    assert written(kernel) == "def f(x):\n    if x:\n        x = x\n    return x"
 
 
 def test_the_list_of_program_ids_leaves_the_user_their_name(workbench):

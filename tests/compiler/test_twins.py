@@ -119,9 +119,17 @@ def test_a_form_is_named_for_all_that_sets_it_apart():
     types = ["jnp.float32", "jnp.float16"]
     assert name_for_types("k_float16_causal", types) == "k_float16_or_float32_causal"
     assert name_for_types("k_bfloat16", ["jnp.bfloat16", "jnp.float16"]) == "k_16_bit"
+    assert name_for_types("k_float32", [*types, "jnp.bfloat16"]) == "k_float32"
     text = "def b(): go(), step()\ndef b_2(): go(), step_float32()\ndef b_4(): other()"
     names = pullback_names(ast.parse(text).body, ["go", "step", "step_float32", "other"])
     assert dict(names) == {"b_2": "b_float32", "b_4": "b"}
+
+
+def test_a_launch_serves_the_types_of_the_merged_code_that_calls_it():
+    texts = {f"b_{t}": f"def b_{t}(x):\n    return go(x, jnp.{t})" for t in ("bfloat16", "float16")}
+    texts = {"go": "def go(x, to):\n    return x", "other": "def other():\n    pass"} | texts
+    served = merge_float_types(PortFunctions(texts, {}, texts))
+    assert served["go"] == {"jnp.bfloat16", "jnp.float16"} and "other" not in served
 
 
 def test_a_long_comment_stands_in_the_first_form_of_its_kernel():

@@ -20,7 +20,7 @@ from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.emit.suffixes import Suffixes, flags_of
 from max_evol.compiler.emit.summary import write_summary
 from max_evol.compiler.emit.tidy.hosts import tidy_hosts
-from max_evol.compiler.emit.tidy.kernels import tidy_kernel
+from max_evol.compiler.emit.tidy.kernels import shorten_fills, tidy_kernel
 from max_evol.compiler.emit.trees import reads, variables
 from max_evol.compiler.emit.twins.flags import merge_flags
 from max_evol.compiler.emit.twins.float_types import merge_float_types
@@ -34,6 +34,7 @@ from max_evol.compiler.syntax import call, indented
 
 HELPERS_HEADING = "# The rest is not particular to these kernels."
 _SMALL_HEADING = "# The checks also run with this, to reach what their small inputs would not."
+_FORMER_HEADING = "# For code that was written against an earlier port."
 _STAND_INS_HEADING = "# These stand in where a tuned kernel cannot run, as on a CPU."
 # The helpers that run while a port is imported, and so cannot stand last with the others.
 _DECORATING = "_Split", "_fitting", "_launcher", "_with_gradient", "_with_vjp"
@@ -159,6 +160,7 @@ class ModuleWriter:
         used.update(*(GeneratedCode(text).names for text in own.values()))
         helpers = self._helpers(used)
         used.update(*(GeneratedCode(text).names for text in helpers.values()))
+        former = [f"{f.former_name} = {f.name}" for f in program.functions if f.former_name]
         parts = [
             "\n".join(["@dataclasses.dataclass(frozen=True)", "class Config:", *indented(fields)]),
             *map(write_constant, program.constants),
@@ -166,7 +168,7 @@ class ModuleWriter:
             *(text for name, text in helpers.items() if name in _DECORATING),
             *(with_real_comments(text) for name, text in own.items() if name not in kernels),
             *([f"forward = {program.forward}"] if program.forward != "forward" else []),
-            *(f"{f.former_name} = {f.name}" for f in program.functions if f.former_name),
+            *["\n".join([_FORMER_HEADING, *former])] * bool(former),
             *[f"{_SMALL_HEADING}\nSMALL_TILES = {small}"] * bool(least.keys() & read),
             *[_STAND_INS_HEADING] * bool(stand_ins),
             *(kernels[name] for name in stand_ins),
@@ -227,6 +229,8 @@ class ModuleWriter:
         """
         functions = PortFunctions(texts, self._traits, [*launchers, *pullbacks])
         sources = [launch.kernel.name for launch in launches(self.program)]
+        for name in self._kernels:
+            shorten_fills(functions.trees[name])
         served: dict[str, set[str]] = {}
         if len(set(sources)) < len(sources):
             served = merge_float_types(functions)

@@ -23,9 +23,8 @@ def write_summary(
     program: Program, description: str, notes: Iterable[str], sharding: Mapping[str, list[str]]
 ) -> str:
     """`sharding` has the free axes in words of each kernel's launches, by the kernel's name."""
-    listed = map(
-        list_item, [*_arguments(program), *_grouped(_condensed(notes)), *_sharding(sharding)]
-    )
+    notes = _grouped(_condensed(_without_training_repeats(program, [*notes])))
+    listed = map(list_item, [*_arguments(program), *notes, *_sharding(sharding)])
     details = "\n".join([f"Ported from {program.source_name} to {description}.", *listed, _UNTIMED])
     return docstring(f"{program.docstring}\n\n{details}" if program.docstring else details)
 
@@ -40,6 +39,15 @@ def list_item(note: str) -> str:
     return textwrap.fill(
         note, 96, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
     )
+
+
+def _without_training_repeats(program: Program, notes: list[str]) -> list[str]:
+    """Drop each specialisation of training that one of the source's functions has too."""
+    training = {function.backward for function in program.functions}
+    found = [match for match in map(_SPECIALISED.fullmatch, notes) if match]
+    said = {match.groups()[1:] for match in found if match[1] not in training}
+    repeats = {match[0] for match in found if match[1] in training and match.groups()[1:] in said}
+    return [note for note in notes if note not in repeats]
 
 
 def _condensed(notes: Iterable[str]) -> list[str]:
@@ -64,12 +72,13 @@ def _grouped(notes: Iterable[str]) -> list[str]:
         name = _NAME.search(note)
         start, end = name.span() if name else (0, 0)
         groups.setdefault((note[:start], note[end:]), []).append(note[start:end])
-    return [
-        before + names[0] + after
-        if len(names) == 1
-        else f"{before}{'each' if before else 'Each'} of {listing(names)}{after}"
-        for (before, after), names in groups.items()
-    ]
+
+    def said(before: str, names: list[str], after: str) -> str:
+        if len(names) == 1 or before.startswith("Each "):
+            return before + listing(names) + after
+        return f"{before}{'each' if before else 'Each'} of {listing(names)}{after}"
+
+    return [said(before, names, after) for (before, after), names in groups.items()]
 
 
 def listing(words: list[str]) -> str:

@@ -90,4 +90,9 @@ def written(tree: ast.FunctionDef) -> str:
                 values[:] = [
                     v if isinstance(v, loose) else ast.Name(ast.unparse(v)) for v in values
                 ]
-    return re.sub(r"(?m)^( *def .*:\n)\n(?= *(def |@))", r"\1", ast.unparse(tree))
+    return without_leading_blanks(ast.unparse(tree))
+
+
+def without_leading_blanks(text: str) -> str:
+    """Drop the blank line between a function's heading and a function that it starts with."""
+    return re.sub(r"(?m)^( *def .*:\n)\n(?= *(def |@))", r"\1", text)

@@ -5,9 +5,17 @@ import itertools
 import re
 from collections import Counter
 
+from max_evol.compiler.emit.comments import is_comment
 from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.emit.tidy.launches import rename
-from max_evol.compiler.emit.trees import all_blocks, name_repeats, reads, replace_nodes, variables
+from max_evol.compiler.emit.trees import (
+    all_blocks,
+    expression,
+    name_repeats,
+    reads,
+    replace_nodes,
+    variables,
+)
 
 _LAYOUTS = {
     "plgpu.Layout.WGMMA.reduce(1)": "WGMMA_ROWS",
@@ -15,17 +23,50 @@ _LAYOUTS = {
     "plgpu.Layout.WGMMA": "WGMMA",
 }
 _OFTEN = 3
+_WIDENED = re.compile(r"jnp\.b?float16\((-?(?:[01]\.0|jnp\.inf))\)\.astype\(jnp\.float32\)")
 
 
 def tidy_kernel(kernel: ast.FunctionDef) -> None:
     replace_nodes(kernel, _without_double_negation)
     _drop_copies(kernel)
     for block in reversed(list(all_blocks(kernel))):
+        _drop_idle_assignments(block)
         _inline_branches(block)
         _return_directly(block)
     _name_runs(kernel)
     _name_layouts(kernel)
     _name_program_ids(kernel)
+
+
+def shorten_fills(kernel: ast.FunctionDef) -> None:
+    """Write a fill that every float holds as a number, where a `where` picks it in float32."""
+    for node in ast.walk(kernel):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name("jnp"), "where"), [_, kept, fill] as args):
+                found = _WIDENED.fullmatch(ast.unparse(fill))
+                if found and _is_widened(kept):
+                    args[2] = expression(found[1])
+
+
+def _is_widened(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(_, "astype"), [ast.Attribute(ast.Name("jnp"), "float32")]):
+            return True
+    return False
+
+
+def _drop_idle_assignments(block: list[ast.stmt]) -> None:
+    """Drop `x = x`, which is left of a cast to the type that a value is held in."""
+
+    def is_idle(statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Name(copied)):
+                return name == copied
+        return False
+
+    kept = [statement for statement in block if not is_idle(statement)]
+    if not all(map(is_comment, kept)):
+        block[:] = kept
 
 
 def _name_program_ids(kernel: ast.FunctionDef) -> None:

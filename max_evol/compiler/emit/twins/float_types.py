@@ -9,7 +9,7 @@ The code for a 16-bit type is the pattern. Sides that differ in more share what 
 
 import ast
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -31,7 +31,7 @@ type _Sides = dict[str, list[ast.stmt]]  # a host function's code for each type
 
 
 def merge_float_types(functions: PortFunctions) -> dict[str, set[str]]:
-    """Merge what can be, and return the types that each merged inner function serves."""
+    """Merge what can be, and return the types that each inner function is then known to serve."""
     merger = _TypeMerger(
         functions, functions.new_variable("dtype"), functions.new_variable("vector")
     )
@@ -72,7 +72,7 @@ class _TypeMerger:
         types = {name: [*halves, *named, HALVES[0]][0]} | {n: m.dtype for n, m in matches.items()}
         keywords = {n: self._keywords(dtype, variables(pattern)) for n, dtype in types.items()}
         merged = self.functions.merge(pattern, keywords)
-        self.served[merged] = {*types.values()}
+        self._note_served([merged], types.values())
         if name in self.functions.kernels:
             self.functions.kernels[merged] = self.functions.kernels[name]
 
@@ -132,7 +132,14 @@ class _TypeMerger:
         pattern = ast.Module(sides[next(iter(matches))][:], [])
         per_element = f"// {self.dtype}.itemsize"
         generalise(pattern, [*matches.values()], self.dtype, lambda n: f"{2 * n} {per_element}")
+        self._note_served(reads(pattern), matches)
         return pattern.body
+
+    def _note_served(self, names: Iterable[str], types: Collection[str]) -> None:
+        """Note that the inner functions among these serve some types, as do those they call."""
+        for name in {*names}.intersection(self.functions.inner()):
+            self.served.setdefault(name, set()).update(types)
+            self._note_served(reads(self.functions.trees[name]).keys() - {name}, types)
 
     def _inner_count(self, count: int) -> str:
         other = f"{2 * count} // jnp.dtype({self.dtype}).itemsize"

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from max_evol.compiler.emit.trees import reads
+from max_evol.compiler.emit.trees import reads, without_leading_blanks
 from max_evol.compiler.emit.twins.functions import KernelTraits
 from max_evol.compiler.emit.twins.type_match import HALVES
 
@@ -14,6 +14,8 @@ _PARAGRAPH = re.compile(r"(?m)(^ *_comment\(.*\)\n){2,}")
 
 def name_for_types(name: str, types: Collection[str]) -> str:
     """Return the name of a function that was named for one type, and now serves these."""
+    if len(types) > len(HALVES):  # then its name has the type of some other array
+        return name
     words = [dtype.removeprefix("jnp.") for dtype in sorted(types)]
     served = "16_bit" if {*types} == {*HALVES} else "_or_".join(words)
     return re.sub(rf"(?<=_)({'|'.join(words)})(?=_|$)", served, name, count=1)
@@ -46,6 +48,7 @@ def described_once(
         found = _DOCSTRING.match(text)
         if found and "\n" in found[1] and (other := is_said(found[1], name)):
             text = text.replace(found[1], f'"""See `{other}`."""')
-        return _PARAGRAPH.sub(lambda each: "" if is_said(each[0], name) else each[0], text)
+        text = _PARAGRAPH.sub(lambda each: "" if is_said(each[0], name) else each[0], text)
+        return without_leading_blanks(text)
 
     return {name: shortened(name, text) for name, text in kernels.items()}

@@ -1,9 +1,9 @@
 """The smaller configs that a launch takes at sizes where its own overflows shared memory."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 
 from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
+from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES
 from max_evol.compiler.backends.mosaic_gpu.lanes.launch import BUFFER_BYTES
 from max_evol.compiler.backends.mosaic_gpu.lanes.state import LaneKernel
@@ -15,7 +15,6 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
 )
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel, GpuOptions
 from max_evol.compiler.ir import dtypes, static
-from max_evol.compiler.ir.host import CONFIG
 from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.ir.static import Expr, Number
 from max_evol.compiler.refusals import RefusedError
@@ -34,7 +33,7 @@ def tile_fallbacks(launch: Launch, values: Mapping[str, Number]) -> list[_Change
         (tuned.on_host(static.product((b.condition, *b.copies, *b.shape))), b.dtype)
         for b in tuned.buffers
     ]
-    if not _may_exceed(sizes, values, SMEM_BYTES):
+    if not _may_exceed(launch, sizes, values, SMEM_BYTES):
         return []
     lean = _lowered(launch, _LEAN, values)
     plain = lean | ({launch.prefix + PLAIN_KERNEL: True} if twin else {})
@@ -54,22 +53,23 @@ def tile_fallbacks(launch: Launch, values: Mapping[str, Number]) -> list[_Change
 
 def lane_fallbacks(kernel: LaneKernel, values: Mapping[str, Number]) -> list[_Changes]:
     sizes = [(kernel.on_host(static.product(b.shape)), b.dtype) for b in kernel.buffers]
-    if not _may_exceed(sizes, values, BUFFER_BYTES):
+    if not _may_exceed(kernel.launch, sizes, values, BUFFER_BYTES):
         return []
     two, one = (_lowered(kernel.launch, {"num_stages": n}, values) for n in (2, 1))
     tiles = next(_smaller_tiles(kernel.launch, values), {})
     return [two, two | tiles, one | tiles]
 
 
-def _may_exceed(buffers: list[tuple[Expr, str]], values: Mapping[str, Number], room: int) -> bool:
-    """Whether buffers of so many elements grow with the sizes of a call, and past `room`."""
-    tuned = {CONFIG + name: value for name, value in values.items()}
-    sizes = {name for count, _ in buffers for name in static.symbols(count)} - tuned.keys()
-    symbols = dict.fromkeys(sizes, _LARGE) | tuned
-    needed = (static.evaluate(count, symbols) * dtypes.size(dtype) for count, dtype in buffers)
-    with contextlib.suppress(ZeroDivisionError):
-        return bool(sizes) and sum(needed) > room
-    return True
+def _may_exceed(
+    launch: Launch, buffers: list[tuple[Expr, str]], values: Mapping[str, Number], room: int
+) -> bool:
+    """Whether buffers of so many elements grow with the arrays' sizes, and past `room`."""
+    traced = Bindings(launch).symbols(next(iter(launch.hints)), values) or {}
+    small, large = (
+        sum(static.evaluate(count, symbols) * dtypes.size(dtype) for count, dtype in buffers)
+        for symbols in (traced, traced | dict.fromkeys(launch.sizes, _LARGE))
+    )
+    return large > max(small, room)
 
 
 def _lowered(launch: Launch, limits: _Changes, values: Mapping[str, Number]) -> _Changes:

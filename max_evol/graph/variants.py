@@ -12,9 +12,8 @@ from dataclasses import dataclass, field, replace
 
 from max_evol.agents.records import PortModule
 from max_evol.capture.records import Array, Capture, Case
-from max_evol.capture.variant_records import CASE_PREFIX, COMBINED, CallChange, CallVariant
+from max_evol.capture.variant_records import COMBINED, CallChange, CallVariant
 from max_evol.compiler import build
-from max_evol.compiler.emit.twins.shared_sizes import share_sizes
 from max_evol.compiler.ir.program import Program, launches
 from max_evol.compiler.schedule import Schedule, TargetName
 from max_evol.compiler.targets import targets
@@ -124,7 +123,6 @@ class Widening:
         context, first = self.context, self.module
         capture = _with_cases(self._capture, variants)
         program = trace_source(context.workers.source, capture)
-        program = share_sizes(program, lambda case: case.startswith(CASE_PREFIX))
         if self._program.forward != program.forward:  # it only hands its arguments on
             own = tuple(each for each in program.functions if each.name != program.forward)
             program = replace(program, functions=own, forward=self._program.forward)

@@ -1,11 +1,14 @@
 """At a size where its own config overflows shared memory, a port takes one that fits."""
 
+import contextvars
 import re
 
 import jax
 import pytest
 
+from max_evol.compat import jax_mlir
 from max_evol.compiler import build
+from max_evol.compiler.emit.runtime.gpu_fitting import _shared_bytes
 from max_evol.failure import FailureError
 from tests.compiler.host.harness import imported
 
@@ -30,6 +33,24 @@ def test_attention_tuned_at_one_head_size_lowers_at_larger_ones(workbench):
     assert (threads(text, 128), threads(text, 256)) == (3, 1)
     with pytest.raises(ValueError, match="exceeds available shared memory"):
         threads(re.sub(r"@_fitting\((?s:.*?)\n(?=@_launcher)", "", text), 128)
+
+
+@pytest.mark.parametrize(
+    ("path", "shapes", "dtype"),
+    [
+        (ATTENTION, [(2, 512, 64)] * 3, "float16"),
+        ("examples/matmul.py", [(8192, 4096), (4096, 8192), (8192,)], "bfloat16"),
+        ("examples/softmax.py", [(64, 4096)], "float32"),
+    ],
+)
+def test_the_estimate_is_what_mosaic_asks_for_but_for_barriers(workbench, path, shapes, dtype):
+    port = imported(first_port(workbench, path))
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    context = contextvars.copy_context()
+    context.run(port._FOR_CPU.set, False)
+    traced = context.run(jax.jit(port.forward).trace, *arrays)
+    ((_, asked),) = jax_mlir.shared_memory(traced.lower(lowering_platforms=("cuda",)))
+    assert 0 <= asked - _shared_bytes(traced.jaxpr) < 1024
 
 
 def test_tiles_that_no_size_changes_have_no_fallback(workbench):

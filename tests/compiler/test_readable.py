@@ -19,7 +19,7 @@ from max_evol.compiler.emit.tidy.kernels import shorten_fills, tidy_kernel
 from max_evol.compiler.emit.tidy.launches import ArraySizes, name_rounded_sizes
 from max_evol.compiler.emit.trees import written
 from max_evol.compiler.emit.twins.platforms import merge_platforms
-from max_evol.compiler.emit.twins.shared_sizes import share_sizes
+from max_evol.compiler.host import shared_sizes
 from max_evol.compiler.host.naming import function_names
 from max_evol.compiler.ir.program import Function, Program, launches
 from tests.compiler.transformed import imported
@@ -321,11 +321,12 @@ def test_each_type_is_spared_the_copy_of_an_argument_that_a_kernel_overwrites(wo
     assert {arg.dtype for arg in outputs if arg.fresh} == {"bfloat16", "float16"}
 
 
-def test_another_types_kernel_is_made_for_the_benchmarks_size(workbench):
+def test_another_types_kernel_is_made_for_the_benchmarks_size(workbench, monkeypatch):
     ends = "def get_bench_inputs():\n    return [torch.randn(1 << 20).bfloat16()]"
     program = workbench.program(workbench.case_file(OVERWRITING + ends))
     halves = [each for each in launches(program) if each.args["x_ptr"].dtype == "float16"]
-    shared = share_sizes(program, lambda case: any(case in each.hints for each in halves))
+    monkeypatch.setattr(shared_sizes, "is_variant", halves.__contains__)
+    shared = replace(program, functions=tuple(shared_sizes.share_sizes(program.functions)))
     assert all(1 << 20 in bench_symbols(each, {}).values() for each in launches(shared))
     timed = (sum("bench" in each.hints for each in launches(p)) for p in (program, shared))
     assert len(set(timed)) == 1

@@ -17,6 +17,7 @@ from max_evol.compiler.host.program_passes import run_program_passes
 from max_evol.compiler.host.recorder import TraceState
 from max_evol.compiler.host.refused_kernels import LoweringAroundRefusals
 from max_evol.compiler.host.runtime_grid import RuntimeGridLowering
+from max_evol.compiler.host.shared_sizes import share_sizes
 from max_evol.compiler.host.traced_function import TracedFunction
 from max_evol.compiler.host.tracer import Tracer
 from max_evol.compiler.ir import host_verifier, verifier
@@ -151,7 +152,8 @@ def _program(loaded: Loaded, cases: list[Case], options: _TraceOptions) -> Progr
     )
     kernels = [tuned.name for tuned in trace_state.tunings.values()]
     in_place = {traced.name: _written_in_place(traced) for traced in (*traced_functions, root)}
-    functions = run_program_passes(written if forward else [*written, entry], in_place, kernels)
+    functions = share_sizes(written if forward else [*written, entry])
+    functions = run_program_passes(functions, in_place, kernels)
     functions = _commented(functions, [*traced_functions, root])
     exprs = (expr for function in functions for expr in expressions(function.body))
     used = {expr.name for expr in exprs if isinstance(expr, GlobalName)}

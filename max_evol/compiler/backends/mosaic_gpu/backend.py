@@ -18,7 +18,11 @@ from max_evol.compiler.backends.mosaic_gpu.choice import (
     tile_obstacles,
 )
 from max_evol.compiler.backends.mosaic_gpu.clusters import expose_tile_axes
-from max_evol.compiler.backends.mosaic_gpu.fallbacks import lane_fallbacks, tile_fallbacks
+from max_evol.compiler.backends.mosaic_gpu.fallbacks import (
+    lane_fallbacks,
+    may_overflow,
+    tile_fallbacks,
+)
 from max_evol.compiler.backends.mosaic_gpu.first_schedule import CHEAP, first_values
 from max_evol.compiler.backends.mosaic_gpu.first_split import may_split
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import (
@@ -157,18 +161,31 @@ def write_port(
 
 
 def write_launch(module: ModuleWriter, schedule: Schedule, launch: Launch) -> list[str]:
+    def by_lane(launch: Launch) -> list[str]:
+        return write_lane_launch(module, lowered_by_lane(launch, fitting(launch, schedule.values)))
+
     main, *total = _parts(launch, schedule.values, frozenset(module.host_names))
-    if is_by_lane(main, schedule, module.needs_x64):
-        kernel = lowered_by_lane(main, fitting(main, schedule.values))
-        smaller, lines = lane_fallbacks(kernel, schedule.values), write_lane_launch(module, kernel)
-    else:
-        smaller = tile_fallbacks(main, schedule.values)
-        lines = write_tile_launch(module, schedule, main, may_be_plain=bool(smaller))
-    module.fallbacks[launch] = smaller
-    for adding in total:
-        added = write_lane_launch(module, lowered_by_lane(adding, fitting(adding, schedule.values)))
-        lines = [split_k.write_shares(main), *lines, *added]
-    return lines
+    by_tile = not is_by_lane(main, schedule, module.needs_x64)
+    if shrinks := _needs_fallbacks(module, schedule, launch.prefix):
+        fallbacks = tile_fallbacks if by_tile else lane_fallbacks
+        module.fallbacks[launch] = fallbacks(main, schedule.values)
+    lines = (
+        write_tile_launch(module, schedule, main, may_be_plain=shrinks)
+        if by_tile
+        else by_lane(main)
+    )
+    return [split_k.write_shares(main), *lines, *by_lane(*total)] if total else lines
+
+
+def _needs_fallbacks(module: ModuleWriter, schedule: Schedule, prefix: str) -> bool:
+    """Whether any form of a kernel may overflow. They share their knobs, so all then get them."""
+    own = (launch for launch in launches(module.program) if launch.prefix == prefix)
+    for launch in {id(launch.kernel): launch for launch in own}.values():
+        with contextlib.suppress(RefusedError, ZeroDivisionError):  # writing it will tell
+            main = _parts(launch, schedule.values, frozenset(module.host_names))[0]
+            if may_overflow(main, schedule, module.needs_x64):
+                return True
+    return False
 
 
 def min_smem_bytes(launch: Launch, symbols: Mapping[str, Number]) -> int:

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
 from max_evol.compiler.analysis.bindings import Bindings
-from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES
-from max_evol.compiler.backends.mosaic_gpu.lanes.launch import BUFFER_BYTES
-from max_evol.compiler.backends.mosaic_gpu.lanes.state import LaneKernel
+from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, is_by_lane
+from max_evol.compiler.backends.mosaic_gpu.lanes.launch import (
+    BUFFER_BYTES,
+    fitting,
+    lowered_by_lane,
+)
 from max_evol.compiler.backends.mosaic_gpu.launch import (
     PLAIN_KERNEL,
     check_requirements,
@@ -14,10 +17,12 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
     plain_twin,
 )
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel, GpuOptions
+from max_evol.compiler.host.shared_sizes import is_variant
 from max_evol.compiler.ir import dtypes, static
 from max_evol.compiler.ir.program import Launch
-from max_evol.compiler.ir.static import Expr, Number
+from max_evol.compiler.ir.static import Number
 from max_evol.compiler.refusals import RefusedError
+from max_evol.compiler.schedule import Schedule
 
 type _Changes = dict[str, Number]
 
@@ -25,16 +30,31 @@ _LARGE = 1 << 12  # stands for any size
 _LEAN: _Changes = {"num_stages": 2, "outer_stages": 1, "store_columns": 32}
 
 
+def may_overflow(launch: Launch, schedule: Schedule, x64: bool) -> bool:
+    """Whether a launch's buffers can pass the limit at a larger size, or do in another type.
+
+    A schedule that overflows in the source's own calls is at fault, and has no fallback for that.
+    """
+    if is_by_lane(launch, schedule, x64):
+        kernel = lowered_by_lane(launch, fitting(launch, schedule.values))
+        buffers = [(kernel.on_host(static.product(b.shape)), b.dtype) for b in kernel.buffers]
+        room = BUFFER_BYTES
+    else:
+        tiled = lowered_by_tile(launch, GpuOptions.of(schedule.values, launch.prefix))
+        counts = ((static.product((b.condition, *b.copies, *b.shape)), b) for b in tiled.buffers)
+        buffers, room = [(tiled.on_host(count), b.dtype) for count, b in counts], SMEM_BYTES
+    traced = Bindings(launch).symbols(next(iter(launch.hints)), schedule.values) or {}
+    small, large = (
+        sum(static.evaluate(count, symbols) * dtypes.size(dtype) for count, dtype in buffers)
+        for symbols in (traced, traced | dict.fromkeys(launch.sizes, _LARGE))
+    )
+    return large > room and (large > small or is_variant(launch))
+
+
 def tile_fallbacks(launch: Launch, values: Mapping[str, Number]) -> list[_Changes]:
     """Return changes to the Config, the least first. The last ones run the plain kernel, if any."""
     options = GpuOptions.of(values, launch.prefix)
     tuned, twin = lowered_by_tile(launch, options), plain_twin(launch, options)
-    sizes = [
-        (tuned.on_host(static.product((b.condition, *b.copies, *b.shape))), b.dtype)
-        for b in tuned.buffers
-    ]
-    if not _may_exceed(launch, sizes, values, SMEM_BYTES):
-        return []
     lean = _lowered(launch, _LEAN, values)
     plain = lean | ({launch.prefix + PLAIN_KERNEL: True} if twin else {})
     valid = (
@@ -51,25 +71,10 @@ def tile_fallbacks(launch: Launch, values: Mapping[str, Number]) -> list[_Change
     return [each for kernel, each in steps if _meets_requirements(kernel, {**values, **each})]
 
 
-def lane_fallbacks(kernel: LaneKernel, values: Mapping[str, Number]) -> list[_Changes]:
-    sizes = [(kernel.on_host(static.product(b.shape)), b.dtype) for b in kernel.buffers]
-    if not _may_exceed(kernel.launch, sizes, values, BUFFER_BYTES):
-        return []
-    two, one = (_lowered(kernel.launch, {"num_stages": n}, values) for n in (2, 1))
-    tiles = next(_smaller_tiles(kernel.launch, values), {})
+def lane_fallbacks(launch: Launch, values: Mapping[str, Number]) -> list[_Changes]:
+    two, one = (_lowered(launch, {"num_stages": n}, values) for n in (2, 1))
+    tiles = next(_smaller_tiles(launch, values), {})
     return [two, two | tiles, one | tiles]
-
-
-def _may_exceed(
-    launch: Launch, buffers: list[tuple[Expr, str]], values: Mapping[str, Number], room: int
-) -> bool:
-    """Whether buffers of so many elements grow with the arrays' sizes, and past `room`."""
-    traced = Bindings(launch).symbols(next(iter(launch.hints)), values) or {}
-    small, large = (
-        sum(static.evaluate(count, symbols) * dtypes.size(dtype) for count, dtype in buffers)
-        for symbols in (traced, traced | dict.fromkeys(launch.sizes, _LARGE))
-    )
-    return large > max(small, room)
 
 
 def _lowered(launch: Launch, limits: _Changes, values: Mapping[str, Number]) -> _Changes:

@@ -23,7 +23,7 @@ def _fitting(*smaller: dict) -> Callable:
         context.run(_FOR_CPU.set, False)
         jaxpr = context.run(_device_jaxpr, functools.partial(launch, **numbers), arrays)
         room = getattr(jax.devices()[0], "shared_memory_per_block_optin", 227 << 10)
-        return _shared_bytes(jaxpr) + 2048 < room  # reductions and barriers take the rest
+        return _shared_bytes(jaxpr) < room  # barriers take a little more
 
     def call(launch: Any, /, *arrays: Any, config: Any, **numbers: Any) -> tuple:
         tried = config
@@ -44,6 +44,7 @@ def _shared_bytes(jaxpr: Any) -> int:
     """The most shared memory that the buffers of nested scopes take at once."""
     most = 0
     for eqn in jaxpr.eqns:
+        most = max(most, 2048 * eqn.primitive.name.startswith("reduce_"))  # Mosaic's own scratch
         for inner in jaxprs_in_params(eqn.params):
             refs = [v.aval for v in inner.invars if eqn.primitive.name == "run_scoped"]
             own = (pl.cdiv(x.size * x.dtype.itemsize, 1024) * 1024 for x in refs if _is_buffer(x))

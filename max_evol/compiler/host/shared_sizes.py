@@ -5,18 +5,27 @@ sizes alone, so its kernel would assume more: it would refuse sizes that the sou
 ported for, and differ too much to be merged.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from max_evol.capture.variant_records import CASE_PREFIX
 from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.ir import host, static
-from max_evol.compiler.ir.program import Launch, Program, Statement, launches
+from max_evol.compiler.ir.program import Function, Launch, Statement
 from max_evol.compiler.ir.static import Number
 
+_SHARED = "/like"  # ends the name of a call that a launch has from its twin
 
-def share_sizes(program: Program, is_variant: Callable[[str], bool]) -> Program:
+
+def is_variant(launch: Launch) -> bool:
+    """Whether only another type or flag than the source's own call reaches a launch."""
+    return all(case.startswith(CASE_PREFIX) or case.endswith(_SHARED) for case in launch.hints)
+
+
+def share_sizes(functions: Sequence[Function]) -> list[Function]:
     """Add to each launch that only variants reach the traced calls of its twin."""
-    originals = [each for each in launches(program) if not all(map(is_variant, each.hints))]
+    statements = (each for function in functions for each in host.walk(function.body))
+    originals = [each for each in statements if isinstance(each, Launch) and not is_variant(each)]
 
     def shared(statement: Statement) -> list[Statement]:
         if not isinstance(statement, Launch) or statement in originals:
@@ -25,14 +34,10 @@ def share_sizes(program: Program, is_variant: Callable[[str], bool]) -> Program:
         for twin in originals:
             # Under its own name, the launch would count towards that call's work. With an ending
             # it does not, and a back end still suits the kernel to the benchmark's size.
-            hints |= {f"{case}/like": values for case, values in _calls(statement, twin)}
+            hints |= {case + _SHARED: values for case, values in _calls(statement, twin)}
         return [replace(statement, hints=hints)]
 
-    functions = (
-        replace(function, body=host.rewrite_statements(function.body, shared))
-        for function in program.functions
-    )
-    return replace(program, functions=tuple(functions))
+    return [replace(each, body=host.rewrite_statements(each.body, shared)) for each in functions]
 
 
 def _calls(launch: Launch, twin: Launch) -> Iterator[tuple[str, dict[str, Number]]]:

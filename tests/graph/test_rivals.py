@@ -142,6 +142,8 @@ def test_auto_keeps_each_kernel_on_mosaic_gpu_unless_the_other_is_clearly_faster
     result = world.port(effort="none")
     assert (result.status, result.target) == ("verified", target)
     assert on_triton(world.module.read_text()) == moved
+    kept = "Kept gpu for every kernel. The port for gpu-triton took 1 ms forward."
+    assert (kept in result.notes) == (target == "gpu")
     assert result.timing.port.median_ms == (forward_ms if forward_ms < 1.05 else 1)
 
 

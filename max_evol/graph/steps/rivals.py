@@ -113,7 +113,17 @@ class _Contest:
                 weight = _OWN_WEIGHT if target == self._first.target else 1
                 rivals.append(self._tuned(target, share * weight))
         ports = {self._first.target: self._first} | {r.module.target: r.module for r in rivals if r}
-        return self._clearly_faster([*rivals, *self._mixes(ports)])
+        faster = self._clearly_faster([*rivals, *self._mixes(ports)])
+        if not self._context.interrupted and all(
+            r.module.target == self._first.target for r in faster
+        ):
+            self.notes += [self._why_not(target, ports.get(target)) for target in others]
+        return faster
+
+    def _why_not(self, target: TargetName, port: PortModule | None) -> str:
+        ms = self._ms(port, training=False) if port else math.inf
+        how = "did not build or run" if ms == math.inf else f"took {ms:.4g} ms forward"
+        return f"Kept {self._first.target} for every kernel. The port for {target} {how}."
 
     def with_parts(self, rivals: list[_Rival]) -> Iterator[_Rival]:
         """Yield each rival and then, since it has failed, those of its parts that still gain."""

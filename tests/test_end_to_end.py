@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from max_evol.compiler.targets import targets
+from max_evol.compiler.build import TARGETS
 from tests.compiler.tpu.harness import needs_libtpu
 
 ROOT = Path(__file__).parent.parent
@@ -153,7 +153,7 @@ def test_verify(name, code):
 
 @pytest.mark.parametrize(
     "target",
-    [pytest.param(name, marks=needs_libtpu) if name == "tpu" else name for name in targets()],
+    [pytest.param(name, marks=needs_libtpu) if name == "tpu" else name for name in TARGETS],
 )
 def test_each_command_runs_to_its_end(target):
     source = VERDICTS / "softmax.py"

@@ -92,7 +92,7 @@ def test_a_kernel_that_the_interpreter_cannot_run_keeps_the_plain_one(workbench)
         ({"by_lane": False, "skip_masks": True}, 0),
     ]:
         text = workbench.text(path, "gpu", **values)
-        assert len(re.findall(r"def \w+_on_cpu\(", text)) == stand_ins
+        assert len(re.findall(r"def \w+_plain\(", text)) == stand_ins
         assert text.count("plgpu.kernel(") == 1
 
 

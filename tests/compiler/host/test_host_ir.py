@@ -187,7 +187,7 @@ def test_only_what_a_launch_or_the_result_needs_is_written():
     function = function_of(Assign(Y, host.SizeOf(X, 0)), unused, launch, Return(X))
     lines, launchers = (
         ["spare = z", "x = pl.run(x, y, config.BLOCK)"],
-        Launchers(free_name, lambda _: "", (), lambda _: []),
+        Launchers(free_name, lambda _: "", (), lambda _: [], {}),
     )
     written = write_function(function, lambda _: lines, launchers)
     assert written.text.split("\n")[1:] == [

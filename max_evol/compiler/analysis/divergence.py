@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from max_evol.compiler import ir
+from max_evol.compiler.analysis.flows import reached
 from max_evol.compiler.ir import Block, Op, Value
 
 
@@ -23,15 +24,8 @@ def uniform_ops(body: Block, axis: int) -> set[Op]:
 
 def _divergent_values(body: Block, axis: int) -> set[Value]:
     ops = list(ir.walk(body))
-    found = {value for op in ops if _is_origin(op, axis) for value in op.results}
-    flows = [flow for op in ops for flow in _flows(op)]
-    known = 0
-    while known != len(found):
-        known = len(found)
-        for inputs, outputs in flows:
-            if not found.isdisjoint(inputs):
-                found.update(outputs)
-    return found
+    origins = {value for op in ops if _is_origin(op, axis) for value in op.results}
+    return reached(origins, [flow for op in ops for flow in _flows(op)])
 
 
 def _is_origin(op: Op, axis: int) -> bool:

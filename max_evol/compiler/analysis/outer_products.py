@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.axes import Axes
+from max_evol.compiler.analysis.flows import reached
 from max_evol.compiler.analysis.indexing import INDEX_TYPES
 from max_evol.compiler.analysis.inductions import Steps, induction_steps
 from max_evol.compiler.ir import Op, Value
@@ -126,14 +127,7 @@ def _joined(*parts: list[Op] | None) -> list[Op] | None:
 
 def _dependents(loop: ir.Loop, origins: Iterable[Value]) -> set[Value]:
     """Return these values, and those that one pass computes from them or under their control."""
-    found, known = set(origins), 0
-    flows = [flow for op in ir.walk(loop.body) for flow in _flows(op)]
-    while known != len(found):
-        known = len(found)
-        for inputs, outputs in flows:
-            if not found.isdisjoint(inputs):
-                found.update(outputs)
-    return found
+    return reached(origins, [flow for op in ir.walk(loop.body) for flow in _flows(op)])
 
 
 def _flows(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.host.array_arithmetic import ArithmeticStep, ArrayArithmetic, read_arithmetic
-from max_evol.compiler.host.liveness import live_before
+from max_evol.compiler.host.liveness import bound_in, live_before
 from max_evol.compiler.host.naming import unique
 from max_evol.compiler.ir import Op, Value, host, static
 from max_evol.compiler.ir.host import Assign, ExpectArray, HostExpr, Return, Var
@@ -48,7 +48,7 @@ def _types(
     """Return the arrays' known types before each statement, and after the last."""
     known = [first]
     for statement in body:
-        types, bound, new = known[-1], _bound([statement]), dict[str, str]()
+        types, bound, new = known[-1], bound_in([statement]), dict[str, str]()
         match statement:
             case ExpectArray(Var(name), _, dtype) | Assign(Var(name), host.ArrayCast(_, dtype)):
                 new[name] = dtype
@@ -71,14 +71,14 @@ def _into_loads(
     types, given = _types(done, first, launch), ""
     steps: tuple[ArithmeticStep, ...] = ()
     for at, statement in reversed([*enumerate(done)]):
-        if buffer not in _bound([statement]):
+        if buffer not in bound_in([statement]):
             if _reads_elements(statement, buffer):
                 break
             continue
         if not (isinstance(statement, Assign) and statement.target == Var(buffer)):
             break
         found = read_arithmetic(statement.value, types[at], launch)
-        if not (found and found.computes) or _numbers(statement.value, found) & _bound(done[at:]):
+        if not (found and found.computes) or _numbers(statement.value, found) & bound_in(done[at:]):
             break
         done[at] = replace(statement, value=Var(found.array))
         steps, given = (*found.steps, *steps), found.given
@@ -94,7 +94,7 @@ def _into_stores(
     at = next((n for n, each in enumerate(later) if buffer in live_before([each])), None)
     if at is None:
         return launch
-    reader, between = later[at], _bound(later[:at])
+    reader, between = later[at], bound_in(later[:at])
     if not isinstance(reader, Assign | Return) or reader.uses().count(buffer) > 1:
         return launch
     afterwards = (
@@ -189,10 +189,6 @@ def _folded(launch: Launch, buffer: str, arithmetic: ArrayArithmetic) -> Launch:
 
 def _parameters(launch: Launch, buffer: str) -> list[str]:
     return [name for name, arg in launch.tensors().items() if arg.buffer == buffer]
-
-
-def _bound(body: Sequence[Statement]) -> set[str]:
-    return {name for each in host.walk(body) for name in each.definitions()}
 
 
 def _numbers(expr: HostExpr, arithmetic: ArrayArithmetic) -> set[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from max_evol.compiler import ir
-from max_evol.compiler.host.liveness import Variables, live_before
+from max_evol.compiler.host.liveness import Variables, bound_in, live_before
 from max_evol.compiler.ir import Op, host
 from max_evol.compiler.ir.host import ArrayCast, Assign, ExpectArray, HostExpr, Var
 from max_evol.compiler.ir.program import Launch, Statement
@@ -36,7 +36,7 @@ def fold_casts(body: Sequence[Statement], variables: Variables) -> tuple[Stateme
             case Launch():
                 statement = _launch(statement, widened, pending)
         done.append(statement)
-        bound = {name for each in host.walk([statement]) for name in each.definitions()}
+        bound = bound_in([statement])
         halves = {name: dtype for name, dtype in halves.items() if name not in bound}
         widened = {name: each for name, each in widened.items() if name not in bound} | found
     return tuple(done)

@@ -31,6 +31,11 @@ class Variables:
         return self._temporaries[wanted]
 
 
+def bound_in(body: Sequence[Statement]) -> set[str]:
+    """Return the variables that a block binds, on any of its paths."""
+    return {name for each in host.walk(body) for name in each.definitions()}
+
+
 def live_before(body: Sequence[Statement]) -> set[str]:
     """Return the variables that a block may read before it binds them."""
     live: set[str] = set()

@@ -8,7 +8,7 @@ from max_evol.compiler import ir
 from max_evol.compiler.analysis.indexing import Indexing
 from max_evol.compiler.analysis.poly import Poly
 from max_evol.compiler.host import algebra
-from max_evol.compiler.host.liveness import Variables
+from max_evol.compiler.host.liveness import Variables, bound_in
 from max_evol.compiler.ir import Op, host, static
 from max_evol.compiler.ir.host import Assign, HostExpr, RaiseIf, TransposeView, Var
 from max_evol.compiler.ir.program import Launch, Statement, TensorArg
@@ -51,7 +51,7 @@ def fold_transposes(
                     found[name] = known[other]
             blocks = [fold_transposes(block, variables, known) for block in statement.blocks()]
             done.append(statement.with_blocks(blocks))
-        bound = {name for each in host.walk([statement]) for name in each.definitions()}
+        bound = bound_in([statement])
         # A launch that writes a variable may have been made to write its base.
         written = (each for each in host.walk([statement]) if isinstance(each, Launch))
         stale = {known[n].base for each in written for n in each.definitions() if n in known}

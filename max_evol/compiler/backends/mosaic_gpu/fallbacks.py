@@ -1,5 +1,6 @@
 """The smaller configs that a launch takes at sizes where its own overflows shared memory."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 from max_evol.compiler.analysis.autotune_space import source_knobs, traced_configs
@@ -7,6 +8,7 @@ from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.backends.mosaic_gpu.choice import SMEM_BYTES, is_by_lane
 from max_evol.compiler.backends.mosaic_gpu.lanes.launch import (
     BUFFER_BYTES,
+    buffer_bytes,
     fitting,
     lowered_by_lane,
 )
@@ -15,10 +17,10 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
     check_requirements,
     lowered_by_tile,
     plain_twin,
+    smem_bytes,
 )
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel, GpuOptions
 from max_evol.compiler.host.shared_sizes import is_variant
-from max_evol.compiler.ir import dtypes, static
 from max_evol.compiler.ir.program import Launch
 from max_evol.compiler.ir.static import Number
 from max_evol.compiler.refusals import RefusedError
@@ -37,17 +39,12 @@ def may_overflow(launch: Launch, schedule: Schedule, x64: bool) -> bool:
     """
     if is_by_lane(launch, schedule, x64):
         kernel = lowered_by_lane(launch, fitting(launch, schedule.values))
-        buffers = [(kernel.on_host(static.product(b.shape)), b.dtype) for b in kernel.buffers]
-        room = BUFFER_BYTES
+        needed, room = functools.partial(buffer_bytes, kernel), BUFFER_BYTES
     else:
         tiled = lowered_by_tile(launch, GpuOptions.of(schedule.values, launch.prefix))
-        counts = ((static.product((b.condition, *b.copies, *b.shape)), b) for b in tiled.buffers)
-        buffers, room = [(tiled.on_host(count), b.dtype) for count, b in counts], SMEM_BYTES
+        needed, room = functools.partial(smem_bytes, tiled), SMEM_BYTES
     traced = Bindings(launch).symbols(next(iter(launch.hints)), schedule.values) or {}
-    small, large = (
-        sum(static.evaluate(count, symbols) * dtypes.size(dtype) for count, dtype in buffers)
-        for symbols in (traced, traced | dict.fromkeys(launch.sizes, _LARGE))
-    )
+    small, large = needed(traced), needed(traced | dict.fromkeys(launch.sizes, _LARGE))
     return large > room and (large > small or is_variant(launch))
 
 

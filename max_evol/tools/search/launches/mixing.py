@@ -8,6 +8,7 @@ from max_evol.compiler.ir.program import Program, launches
 from max_evol.compiler.schedule import Schedule
 from max_evol.compiler.targets import Mix
 from max_evol.tools.bench.records import kernel_in
+from max_evol.tools.search.launches.space import prefix_of
 
 _CLEARLY = 1.05  # times as fast as on the main back end
 _NOISE = 0.005  # of a call's time
@@ -43,10 +44,9 @@ def mixed_schedule(
     ]
     if not 0 < len(moved) < len(ours):
         return None
-    longest_first = sorted(set(prefixes.values()), key=len, reverse=True)
 
     def is_moved(knob: str) -> bool:
-        return next(filter(knob.startswith, longest_first), None) in moved
+        return prefix_of(knob, prefixes.values()) in moved
 
     values = {knob: value for knob, value in main.schedule.values.items() if not is_moved(knob)}
     values |= {knob: value for knob, value in other.schedule.values.items() if is_moved(knob)}

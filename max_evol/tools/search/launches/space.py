@@ -33,12 +33,12 @@ class KernelSpace:
         """`start` has a value for every knob. A schedule must fit on chip in each of `cases`."""
         every = launches(program)
         own = [launch for launch in every if launch.prefix == prefix]
-        prefixes = sorted({launch.prefix for launch in every}, key=len, reverse=True)
+        prefixes = {launch.prefix for launch in every}
         self.prefix, self.name = prefix, own[0].kernel.name
         self.knobs = [
             knob
             for knob in build.backend(target).knobs(program)
-            if next(filter(knob.name.startswith, prefixes), None) == prefix
+            if prefix_of(knob.name, prefixes) == prefix
         ]
         self.start = genomes.from_values(self.knobs, start.values)
         self._parts = [_alone(program, launch) for launch in own]
@@ -70,6 +70,11 @@ class KernelSpace:
     def _with(self, genome: Genome) -> Schedule:
         values = self._schedule.values | genomes.to_values(self.knobs, genome)
         return replace(self._schedule, values=values)
+
+
+def prefix_of(knob: str, prefixes: Iterable[str]) -> str | None:
+    """Return the prefix of the kernel that a knob is for. One prefix may start another."""
+    return max(filter(knob.startswith, prefixes), key=len, default=None)
 
 
 def written(program: Program, schedule: Schedule, target: TargetName) -> str:

@@ -34,16 +34,18 @@ def fitting(launch: Launch, values: Mapping[str, Number]) -> LaneOptions:
     """Return a schedule's options, without buffers if they would not fit in a traced call."""
     options = LaneOptions.of(values, launch.prefix)
     kernel = lowered_by_lane(launch, options)
-    sizes = [
-        (kernel.on_host(static.product(b.shape)), dtypes.size(b.dtype)) for b in kernel.buffers
-    ]
     warps = int(values.get(f"{launch.prefix}warps") or 4)
     room = BUFFER_BYTES * min(warps, 4) // 4  # programs of fewer warps may share a block
     for case in launch.hints:
         symbols = kernel.indexing.bindings.symbols(case, values) or {}
-        if sum(static.evaluate(count, symbols) * size for count, size in sizes) > room:
+        if buffer_bytes(kernel, symbols) > room:
             return replace(options, buffered=False)
     return options
+
+
+def buffer_bytes(kernel: LaneKernel, symbols: Mapping[str, Number]) -> int:
+    counts = ((kernel.on_host(static.product(b.shape)), b.dtype) for b in kernel.buffers)
+    return int(sum(static.evaluate(count, symbols) * dtypes.size(dtype) for count, dtype in counts))
 
 
 def write_lane_launch(module: ModuleWriter, kernel: LaneKernel) -> list[str]:

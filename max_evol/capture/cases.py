@@ -13,7 +13,7 @@ from max_evol.capture import data, input_validity, keywords, tensors
 from max_evol.capture.call import CallInputs
 from max_evol.capture.input_validity import RejectedError, ValidityCheck
 from max_evol.capture.records import Array, Case, Gradient, Group, GuardSide
-from max_evol.capture.reference import ReferenceRun
+from max_evol.capture.reference import ReferenceRun, compile_together
 from max_evol.capture.spec import refusal
 from max_evol.capture.ttir.guards import COMPARISON, Side
 from max_evol.failure import FailureError
@@ -142,6 +142,18 @@ class CaseSet:
         if purpose == "probe":  # it was a guess at what the inputs mean
             self.dropped.pop(name, None)
         return None
+
+    def keep_sizes(
+        self, purpose: str, runs: Iterable[tuple[str, ReferenceRun]], seed: int
+    ) -> list[KeptCall]:
+        """Keep the named runs at invented sizes, less any that the GPU shows to be rounding."""
+        named, kept = list(runs), []
+        compile_together(run for _, run in named)
+        for name, run in named:
+            with self.dropping(name):
+                input_validity.judged(self.example, run, input_validity.SIZE_ON_THE_GPU)
+                kept.append(self.keep(name, purpose, run, seed))
+        return kept
 
     def keep_unknown(self, name: str, inputs: CallInputs) -> None:
         """Add a call that has no answer, since no value is known for the argument `UNKNOWN`."""

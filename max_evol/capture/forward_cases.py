@@ -85,14 +85,15 @@ class CaseCollector:
             if enough and not heavy:
                 break
             search = SizeSearch(example, family(), kept.next_seed(), self._shapes())
-            if heavy and (lighter := search.lighter()):
-                base = kept.keep("lighter", "size", lighter, search.seed)
-                builder, heavy = search.builder(search.base), False
+            lighter = search.lighter() if heavy else None
+            if found := kept.keep_sizes(
+                "size", [("lighter", lighter)] if lighter else [], search.seed
+            ):
+                base, builder, heavy = found[0], search.builder(search.base), False
                 self._sized.append(base)
-            for name, run in () if enough else search.others(bench):
-                name += "2" * any(case.name == name for case in kept.cases)
-                with kept.dropping(name):
-                    self._sized.append(kept.keep(name, "size", run, search.seed))
+            taken, others = {case.name for case in kept.cases}, search.others(bench)
+            named = ((name + "2" * (name in taken), run) for name, run in others)
+            self._sized += kept.keep_sizes("size", () if enough else named, search.seed)
             kept.dropped = search.reasons | kept.dropped
         for case in kept.cases:
             kept.dropped.pop(case.name, None)
@@ -110,12 +111,12 @@ class CaseCollector:
         search = SizeSearch(example, self.examples.family(), kept.next_seed(), self._shapes())
         if not search.axes:
             search = SizeSearch(example, self._stretched(), search.seed, self._shapes())
-        for name, run in search.extents(bench) if bench else ():
-            self._sized.append(kept.keep(name, "extent", run, search.seed))
-        for name, run in search.for_guards(kept.reached()):
-            self._sized.append(kept.keep(name, "extent", run, search.seed))
-        for number, run in enumerate(search.past_thresholds(), 1):
-            self._sized.append(kept.keep(f"threshold{number}", "extent", run, search.seed))
+        thresholds = ((f"threshold{n}", run) for n, run in enumerate(search.past_thresholds(), 1))
+        self._sized += kept.keep_sizes(
+            "extent", search.extents(bench) if bench else (), search.seed
+        )
+        further = itertools.chain(search.for_guards(kept.reached()), thresholds)
+        self._sized += kept.keep_sizes("extent", further, search.seed)
         if single := search.one_row():
             kept.keep("one_row", "extent", single, search.seed)
 

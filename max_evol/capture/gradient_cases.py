@@ -8,7 +8,7 @@ from max_evol.capture.cases import CaseSet, KeptCall, with_backward
 from max_evol.capture.guard_search import GuardSearch
 from max_evol.capture.input_validity import RejectedError, ValidityCheck
 from max_evol.capture.records import Case
-from max_evol.capture.reference import ReferenceRun, required
+from max_evol.capture.reference import ReferenceRun, compile_together, required
 
 _TRACED_SIZES = 2  # beside the example. The backward pass at the others checks a port only
 # For a guard on the incoming gradient, such as a clip.
@@ -65,17 +65,18 @@ def at_example(kept: CaseSet, example: KeptCall) -> ReferenceRun | None:
 def _at_sizes(kept: CaseSet, sized: list[KeptCall], first: ReferenceRun) -> None:
     """Add each size. The compiler sees a few, and any that runs other kernels or other sides."""
     paths = [_path(sized[0])]
-    for each in sized[1:]:
+    runs = [_backward(each, first) for each in sized[1:]]
+    compile_together(runs)
+    for each, run in zip(sized[1:], runs, strict=True):
         extent = each.case.purpose == "extent"
         checks = input_validity.EXTENT_GRADIENT if extent else input_validity.OTHER_GRADIENT
         needed = each.case.purpose == "given" or _path(each) not in paths
         if not extent and (needed or len(paths) <= _TRACED_SIZES):
-            if _differentiate(kept, each, "gradient", first, checks):
+            if _differentiate(kept, each, "gradient", first, checks, run):
                 paths.append(_path(each))
             continue
         with contextlib.suppress(RejectedError):
-            inputs = with_backward(each.run.inputs, each.case)
-            run = input_validity.admitted(first, inputs, input_validity.EXTENT_GRADIENT)
+            input_validity.judged(first, run, input_validity.EXTENT_GRADIENT)
             new = not (extent or run.coverage.reached <= kept.reached())
             shapes_the_port = new and not any(check(first, run) for check in checks)
             purpose = "gradient" if shapes_the_port else "extent"
@@ -125,14 +126,18 @@ def _differentiate(
     purpose: str,
     usual: ReferenceRun,
     checks: tuple[ValidityCheck, ...],
+    run: ReferenceRun | None = None,
 ) -> ReferenceRun | None:
     """Keep the backward pass of a case, if it passes `checks` beside the `usual` one."""
     name = f"gradient_{forward.case.name}"
     with kept.dropping(name):
-        inputs = with_backward(forward.run.inputs, forward.case)
-        run = input_validity.admitted(usual, inputs, checks)
+        run = input_validity.judged(usual, run or _backward(forward, usual), checks)
         return kept.keep(name, purpose, run, forward.case.seed, forward.case).run
     return None
+
+
+def _backward(forward: KeptCall, usual: ReferenceRun) -> ReferenceRun:
+    return input_validity.variation_of(usual, with_backward(forward.run.inputs, forward.case))
 
 
 def _path(call: KeptCall) -> list[str]:

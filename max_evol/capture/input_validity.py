@@ -54,9 +54,21 @@ def admitted(
     budget: int = MAX_VARIATION_WORK,
 ) -> ReferenceRun:
     """Run the source on a variation, and raise RejectedError unless it passes every check."""
+    return judged(example, variation_of(example, inputs, budget), checks)
+
+
+def variation_of(
+    example: ReferenceRun, inputs: CallInputs, budget: int = MAX_VARIATION_WORK
+) -> ReferenceRun:
     # Where the example could not be evaluated, neither can another of its size.
     alike = example.budget is None and inputs.shapes() == example.inputs.shapes()
-    variation = ReferenceRun(example.loaded, inputs, None if alike else budget)
+    return ReferenceRun(example.loaded, inputs, None if alike else budget)
+
+
+def judged(
+    example: ReferenceRun, variation: ReferenceRun, checks: tuple[ValidityCheck, ...]
+) -> ReferenceRun:
+    """Return the variation, or raise RejectedError unless it passes every check."""
     try:
         for check in (_launches_nothing, _breaks_an_assumption, *checks):
             if reason := check(example, variation):
@@ -377,18 +389,14 @@ OTHER_MAGNITUDE: tuple[ValidityCheck, ...] = (_undefined, _overflows, _is_noise,
 TURNED_ON: tuple[ValidityCheck, ...] = (_other_path, *OTHER_MAGNITUDE)
 MASKED: tuple[ValidityCheck, ...] = (_is_no_mask, *OTHER_MAGNITUDE)
 NOT_FINITE: tuple[ValidityCheck, ...] = (_nothing_to_compare, _is_noise, _disputed)
-_ANY_SIZE: tuple[ValidityCheck, ...] = (
-    _undefined,
-    _overflows,
-    _ignores_input,
-    _depends_on_config,
-    _cancels,
-)
+_ANY_SIZE: tuple[ValidityCheck, ...] = (_undefined, _overflows, _ignores_input, _depends_on_config)
+# This one needs Triton to compile the size, so it is made of several sizes at once.
+SIZE_ON_THE_GPU: tuple[ValidityCheck, ...] = (_cancels,)
 OTHER_SIZE: tuple[ValidityCheck, ...] = (_larger_tiles, *_ANY_SIZE)
 # Its tiles may be of any size, since a port need not compile for it.
 EXTENT: tuple[ValidityCheck, ...] = (_too_many_programs, *_ANY_SIZE)
-ONE_ROW: tuple[ValidityCheck, ...] = (*EXTENT, _is_noise, _saturates)
-UNTIED: tuple[ValidityCheck, ...] = (_ignores_more, _other_writes, *EXTENT, _races)
+ONE_ROW: tuple[ValidityCheck, ...] = (*EXTENT, _cancels, _is_noise, _saturates)
+UNTIED: tuple[ValidityCheck, ...] = (_ignores_more, _other_writes, *EXTENT, _cancels, _races)
 WIDE: tuple[ValidityCheck, ...] = (_needs_64_bits,)
 _FOUND: tuple[ValidityCheck, ...] = (
     _more_undefined,

@@ -1,6 +1,8 @@
 """The source's answer to some inputs: its values, which of them count, and how exact they are."""
 
+import contextlib
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,7 +83,7 @@ class ReferenceRun:
         """The run whose outputs a port must match: the GPU's, where there is one."""
         if self.budget is None or not has_gpu():
             return self.first
-        triton_runtime.compile_together([*self.first.launches.calls.values()])
+        compile_together([self])
         return call(self.loaded, self.inputs, Launches(compiled=True))
 
     @functools.cached_property
@@ -161,6 +163,15 @@ class ReferenceRun:
 
     def _host_adds_atomically(self) -> bool:
         return any(name.startswith(("index_", "scatter")) for name in self.first.host_operations)
+
+
+def compile_together(runs: Iterable[ReferenceRun]) -> None:
+    """Have Triton compile side by side what these runs will launch on the GPU, if there is one."""
+    calls: dict[int, triton_runtime.KernelCall] = {}
+    for run in (run for run in runs if run.budget and has_gpu()):
+        with contextlib.suppress(FailureError):  # whoever needs the run meets it again
+            calls |= run.first.launches.calls
+    triton_runtime.compile_together([*calls.values()])
 
 
 def required(loaded: Loaded, inputs: CallInputs) -> ReferenceRun:

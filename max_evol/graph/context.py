@@ -13,6 +13,7 @@ from max_evol.capture.records import Capture, Source
 from max_evol.compiler import stored
 from max_evol.compiler.ir.program import Program
 from max_evol.compiler.schedule import TargetName
+from max_evol.compiler.targets import targets
 from max_evol.failure import Failure, FailureError
 from max_evol.graph.contracts import RepairHistory
 from max_evol.graph.events import Event, Progress
@@ -170,6 +171,7 @@ class RunContext:
                 worker=self.workers.candidate,
                 delivering=self.request.command == "port",
                 chip=self.request.chip,
+                most_workers=self.request.lanes,
             )
         return self._ladders[target]
 
@@ -182,6 +184,12 @@ class RunContext:
                 Bench, self.capture, ladder, self.workers.baseline, cache
             )
         return self._benches[target]
+
+    def prepare_timing(self, target: TargetName) -> None:
+        """Have Triton compile the source's configs meanwhile, if a port will be timed beside it."""
+        on_a_gpu = self.capture.device != "cpu" and targets()[target].platform == "cuda"
+        if on_a_gpu and self.ladder(target).on_hardware:
+            self.bench(target).warm_up()
 
     def update_run(self, status: str, **changes: Any) -> None:
         """Updates the run's row in kernel_db."""

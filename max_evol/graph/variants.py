@@ -142,6 +142,7 @@ class Widening:
             context.folder.work / "ladder",
             worker=context.workers.candidate,
             chip=context.request.chip,
+            most_workers=context.request.lanes,
         )
         known = [case.name for case in (*self._capture.cases, *self._capture.extents)]
         with ladder:

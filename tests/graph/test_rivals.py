@@ -95,6 +95,8 @@ class Card:
     def training_configs(self):
         return {"norm_backward_kernel": "num_warps=2, num_stages=3"}
 
+    def warm_up(self): ...
+
     def shared_memory(self):
         return 1 << 20
 
@@ -112,7 +114,9 @@ def card(world, traced, monkeypatch):
     for name, value in REAL.items():
         monkeypatch.setattr(build, name, value)
     steps = ("syntax", "lint", "compile", "shapes", "numerics", "verify", "recheck")
-    ladder = SimpleNamespace(close=lambda: None, **dict.fromkeys(steps, card.check))
+    ladder = SimpleNamespace(
+        close=lambda: None, on_hardware=True, **dict.fromkeys(steps, card.check)
+    )
     monkeypatch.setattr(context, "Ladder", lambda *a, **k: ladder)
     monkeypatch.setattr(context, "Bench", lambda *a: card)
     timer = SimpleNamespace(workers=1, kernel_times=card.times, interrupt=lambda: None)

@@ -64,7 +64,7 @@ class World:
         workers = SimpleNamespace(source=worker, candidate=worker, baseline=worker)
         workers.executor, workers.close = LocalExecutor(), lambda: None
         workers.start = lambda: workers
-        bench = SimpleNamespace(measure=self._measure, profile=self._profile)
+        bench = SimpleNamespace(measure=self._measure, profile=self._profile, warm_up=lambda: None)
         monkeypatch.setattr(api, "Workers", lambda *a: workers)
         monkeypatch.setattr(context, "Ladder", lambda *a, **k: _Ladder(self))
         monkeypatch.setattr(context, "Bench", lambda *a: bench)
@@ -146,6 +146,8 @@ class _Ladder:
         return self._world.proof(candidate.sha256)
 
     def close(self): ...
+
+    on_hardware = True
 
     def properties(self, candidate, checked):
         return []

@@ -49,6 +49,7 @@ def _definition(run: Callable[..., Any]) -> ast.FunctionDef | None:
     return tree if isinstance(tree, ast.FunctionDef) else None
 
 
+@functools.lru_cache(maxsize=64)
 def _expect_only_tunes(run: Callable[..., Any]) -> None:
     """Refuse a tuner's `run` that may change an argument: neither the checks nor a port run it."""
     tree = _definition(run)

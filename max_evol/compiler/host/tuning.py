@@ -1,6 +1,7 @@
 """An autotuner's configs as symbols, so that one trace stands for all of them."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,9 +31,14 @@ class KernelTuning:
     agreed: bool = True  # whether the cases have any config in common
     rewritten: bool = False  # its `early_config_prune` makes configs of its own
 
+    @functools.cached_property
+    def numbers(self) -> list[dict[str, Number]]:
+        """The values of each config. It is asked for only once there are configs."""
+        return [*map(values, self.configs)]
+
     def symbol(self, name: str) -> Sym:
         """Return the symbol for a tuned parameter."""
-        exact = all(isinstance(values(config)[name], int) for config in self.configs)
+        exact = all(isinstance(each[name], int) for each in self.numbers)
         return Sym(f"{'' if exact else 'float:'}{TUNED}{self.index}:{name}")
 
     def chose(self, name: str, value: Expr) -> bool:
@@ -52,13 +58,13 @@ def symbolic_config(
     recorder = current()
     if not tuning.configs:
         tuning.configs = tuning.kept = _alike(tuning.name, tuner.configs)
-    elif not any(values(config) == values(tuning.configs[0]) for config in tuner.configs):
+    elif tuning.numbers[0] not in map(values, tuner.configs):
         raise user_code.refuse(f"{tuning.name} is launched through two different autotuners")
     prune = tuner.early_config_prune if len(tuner.configs) > 1 else None
     if prune and recorder.case and not tuning.rewritten:
         with recorder.unrecorded():
             left = [*map(_as_traced, prune(list(tuning.configs), dict(named), **kwargs))]
-        tuning.rewritten = any(each not in map(values, tuning.configs) for each in left)
+        tuning.rewritten = any(each not in tuning.numbers for each in left)
         common = [config for config in tuning.kept if values(config) in left]
         tuning.kept, tuning.agreed = common or tuning.kept, tuning.agreed and bool(common)
     config = _in_symbols(tuning)

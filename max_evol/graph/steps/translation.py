@@ -33,6 +33,8 @@ def plan(given: ToPlan, context: RunContext) -> Planned:
 def translate(given: ToTranslate, context: RunContext) -> Drafted:
     """Write a first module, or a fresh one, from the plan."""
     attempts = given.attempts_on(given.plan.target)
+    if not given.attempts:
+        context.prepare_timing(given.plan.target)
     draft = _draft(given, context)
     if draft is None:
         raise FailureError(furthest(attempts).failure)

@@ -1,7 +1,9 @@
 """Times candidates beside their source. It runs in the orchestrator, and drives both workers."""
 
+import contextlib
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -88,6 +90,15 @@ class Bench:
 
     def shared_memory(self) -> int:
         return self.card.shared_memory
+
+    def warm_up(self) -> None:
+        """Begin compiling the source's configs, and return at once. A timing meets any error."""
+
+        def prepare() -> None:
+            with contextlib.suppress(FailureError):
+                self._on_source("source_worker:prepare", None, *self._source_job)
+
+        threading.Thread(target=prepare, daemon=True).start()
 
     def source_configs(self) -> dict[str, str]:
         """Return the configs that Triton's autotuner chooses for the benchmark, by kernel."""

@@ -12,7 +12,7 @@ from max_evol.capture.records import Capture, Case
 from max_evol.compiler.targets import targets
 from max_evol.failure import Failure, FailureError, Step
 from max_evol.tools.executors.worker import Limits, Worker
-from max_evol.tools.verify import lint, outputs
+from max_evol.tools.verify import lint, outputs, pool
 from max_evol.tools.verify.cards import CARDS
 from max_evol.tools.verify.numerics import NumericsCheck
 from max_evol.tools.verify.outputs import bench_cases, without_answers
@@ -55,8 +55,12 @@ class Ladder:
         patience: LadderTimeouts | None = None,
         delivering: bool = True,
         chip: str | None = None,
+        most_workers: int | None = 1,
     ) -> None:
-        """Without `delivering`, a port is excused for faults of Pallas's interpreter alone."""
+        """Without `delivering`, a port is excused for faults of Pallas's interpreter alone.
+
+        Beside a GPU, up to `most_workers` processes share the sizes. None leaves it to the pool.
+        """
         self._capture, self._target, self._delivering = capture, target, delivering
         self._workdir = workdir
         self._platform = targets()[target].platform
@@ -66,7 +70,11 @@ class Ladder:
         timeouts = patience or _TIMEOUTS_BY_PLATFORM[self._platform]
         worker = worker or Worker("candidate", workdir / "candidate", limits=limits)
         self._workers = LadderWorkers(capture, worker, workdir, timeouts)
-        self._declined_by: dict[CandidateJob, dict[str, str]] = {}
+        is_shared = most_workers != 1 and self._platform == "cuda" and capture.device != "cpu"
+        size = pool.affordable_workers(most_workers) if is_shared else 1
+        self._pool = pool.WorkerPool(self._workers, size)
+        # For each case that a candidate has been asked about, why it refuses it, if it does.
+        self._refusals: dict[CandidateJob, dict[str, str | None]] = collections.defaultdict(dict)
         self._settled: dict[CandidateJob, set[str]] = collections.defaultdict(set)
         self._resources: dict[CandidateJob, tuple[KernelResources, ...]] = {}
 
@@ -83,6 +91,7 @@ class Ladder:
 
     def close(self) -> None:
         """End whatever is running, from any thread. A later step starts again."""
+        self._pool.close()
         self._workers.close()
 
     @property
@@ -121,44 +130,34 @@ class Ladder:
 
     def compile(self, candidate: CandidateFile, *, quick: bool = False) -> Compiled:
         """Compile for the target at every size, or with `quick` at the benchmark's alone."""
-        capture = self._capture
         with self._importing(candidate, "compile") as (job, claimed):
-            small = () if quick else self._accepted(job, claimed)
-            cases = without_answers([*bench_cases(claimed), *small])
-            operations = SourceOperations(capture.operations, capture.host_operations)
-            compile_all = functools.partial(
-                self._workers.on_candidate,
-                "lowering:compile_all",
-                Compiled,
-                job,
-                cases,
-                operations,
-                step="compile",
-                seconds=self._workers.timeouts.assembling if self._assembles else None,
-            )
-            try:
-                compiled = compile_all(
-                    _THREADS_BESIDE_A_GPU if self.on_hardware else _THREADS_WITHOUT
-                )
-            except FailureError as error:
-                if error.failure.kind != "crash":
-                    raise
-                compiled = compile_all(1)  # in a new process. Compilers in threads can collide
-        self._resources[job] = compiled.resources
-        return compiled
+            cases = [*bench_cases(claimed), *(() if quick else self._unsettled(job, claimed))]
+            tasks = [
+                (number, functools.partial(self._compile_share, job, claimed, share))
+                for number, share in self._pool.shares(claimed, cases).items()
+            ]
+            at_bench, *others = filter(None, self._pool.run(job, claimed, "compile", tasks))
+        self._resources[job] = at_bench.resources
+        sizes = (size for compiled in (at_bench, *others) for size in compiled.sizes)
+        return replace(at_bench, sizes=tuple(dict.fromkeys(sizes)))
 
     def shapes(self, candidate: CandidateFile) -> None:
         """Check the structure, shapes and dtypes of the outputs at every size."""
         with self._importing(candidate, "shapes") as (job, claimed):
-            cases = without_answers([*self._accepted(job, claimed), *bench_cases(claimed)])
+            small = [case for case in self._unsettled(job, claimed) if case in claimed.cases]
+            declined = self._declined(job, claimed, small, self._workers)
+            accepted = [case for case in small if case.name not in declined]
+            cases = without_answers([*accepted, *bench_cases(claimed)])
             self._workers.on_candidate("lowering:check_shapes", None, job, cases, step="shapes")
 
     def numerics(self, candidate: CandidateFile) -> Numerics:
         """Compare the outputs with the source's on the small cases, and look for hazards."""
         with self._importing(candidate, "numerics") as (job, claimed):
-            skipped = self._declined(job, claimed), self._settled[job]
+            declined = self._declined(job, claimed, self._unsettled(job, claimed), self._workers)
+            skipped = declined, self._settled[job]
             check = NumericsCheck(self._workers, job, self._capture, claimed, self.device, *skipped)
-            check.on_cases(delivering=self._delivering)
+            check.on_cases(self._pool, delivering=self._delivering)
+        self._pool.close()
         only_lowered = self._platform == "cuda" and not (self.on_hardware or self._assembles)
         resources = self._resources.get(job, ())
         return replace(check.report(), only_lowered=only_lowered, resources=resources)
@@ -205,31 +204,58 @@ class Ladder:
             return False
         return self._workers.on_candidate("lowering:can_assemble", bool, self.chip, step="compile")
 
-    def _accepted(self, job: CandidateJob, claimed: Capture) -> list[Case]:
-        """Return the small cases that the port must compile for."""
-        skipped = {*self._declined(job, claimed), *self._settled[job]}
-        return [case for case in claimed.cases if case.outputs and case.name not in skipped]
-
-    def _declined(self, job: CandidateJob, claimed: Capture) -> dict[str, str]:
-        """Return the cases at invented sizes that the port refuses, by name, with its reason."""
-        if job not in self._declined_by:
-            invented = [c for c in outputs.invented(claimed) if c.name not in self._settled[job]]
-            found = self._refusals(job, [case for case in invented if case in claimed.cases])
-            for case in (case for case in invented if case in claimed.extents):
-                try:
-                    found |= self._refusals(job, [case])
-                except FailureError as error:  # a huge tile may take a GPU's compiler minutes
-                    if error.failure.kind not in ("timeout", "memory"):
-                        raise
-                    found[case.name] = error.failure.message
-            self._declined_by[job] = found
-        return self._declined_by[job]
-
-    def _refusals(self, job: CandidateJob, cases: list[Case]) -> dict[str, str]:
-        found = self._workers.on_candidate(
-            "running:declined", dict[str, str], job, without_answers(cases), step="compile"
+    def _compile_share(
+        self, job: CandidateJob, claimed: Capture, share: list[Case], workers: LadderWorkers
+    ) -> Compiled | None:
+        """Compile the cases that the port accepts. To ask about a held-out one compiles that."""
+        declined = self._declined(job, claimed, share, workers)
+        cases = [c for c in share if c.name not in declined and c not in claimed.extents]
+        if not cases:
+            return None
+        compile_all = functools.partial(
+            workers.on_candidate,
+            "lowering:compile_all",
+            Compiled,
+            job,
+            without_answers(cases),
+            SourceOperations(self._capture.operations, self._capture.host_operations),
+            step="compile",
+            seconds=workers.timeouts.assembling if self._assembles else None,
         )
-        return {case.name: found[case.name] for case in cases if case.name in found}
+        try:
+            return compile_all(_THREADS_BESIDE_A_GPU if self.on_hardware else _THREADS_WITHOUT)
+        except FailureError as error:
+            if error.failure.kind != "crash":
+                raise
+            return compile_all(1)  # in a new process. Compilers in threads can collide
+
+    def _unsettled(self, job: CandidateJob, claimed: Capture) -> list[Case]:
+        cases = (*claimed.cases, *claimed.extents)
+        return [case for case in cases if case.outputs and case.name not in self._settled[job]]
+
+    def _declined(
+        self, job: CandidateJob, claimed: Capture, cases: list[Case], workers: LadderWorkers
+    ) -> dict[str, str]:
+        """Return those at invented sizes that the port refuses, by name, with its reason."""
+        known, invented = self._refusals[job], outputs.invented(claimed)
+
+        def ask(asked: list[Case]) -> None:
+            found = workers.on_candidate(
+                "running:declined", dict[str, str], job, without_answers(asked), step="compile"
+            )
+            known.update({case.name: found.get(case.name) for case in asked})
+
+        new = [case for case in cases if case.name not in known and case in invented]
+        if small := [case for case in new if case in claimed.cases]:
+            ask(small)
+        for case in (case for case in new if case in claimed.extents):
+            try:
+                ask([case])
+            except FailureError as error:  # a huge tile may take a GPU's compiler minutes
+                if error.failure.kind not in ("timeout", "memory"):
+                    raise
+                known[case.name] = error.failure.message
+        return {case.name: why for case in cases if (why := known.get(case.name)) is not None}
 
     @contextlib.contextmanager
     def _importing(

@@ -1,17 +1,20 @@
 """The ladder's numerics: where each case runs, and which disagreements count."""
 
 import contextlib
+import copy
+import functools
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from max_evol.capture.records import Capture, Case
 from max_evol.compiler.targets import targets
 from max_evol.failure import Failure, FailureError, Step
 from max_evol.tools.verify import hazard_cases, outputs
 from max_evol.tools.verify.outputs import without_answers
+from max_evol.tools.verify.pool import WorkerPool
 from max_evol.tools.verify.records import (
     Agreement,
     CandidateJob,
@@ -27,6 +30,16 @@ _GPU_ALONE = "inline assembly runs on a GPU alone"
 _GRACE, _HANG = 5.0, 20.0  # seconds
 
 type _Run = Literal["device", "interpreter", "simulator"]
+type _Check = Callable[[NumericsCheck], object]
+
+
+@contextlib.contextmanager
+def _under_small_tiles() -> Iterator[None]:
+    try:
+        yield
+    except FailureError as error:
+        message = f"under SMALL_TILES, {error.failure.message}"
+        raise FailureError(replace(error.failure, message=message)) from None
 
 
 class NumericsCheck:
@@ -60,7 +73,7 @@ class NumericsCheck:
         self._agreements: list[Agreement] = []
         self._notes: list[str] = []
 
-    def on_cases(self, *, delivering: bool) -> None:
+    def on_cases(self, pool: WorkerPool, *, delivering: bool) -> None:
         """Run the small cases on the device if there is one, in the simulator and on a CPU."""
         self._notes += outputs.unclaimed(self._capture, self._claimed)
         self._notes += [
@@ -72,28 +85,13 @@ class NumericsCheck:
         ]
         self._unknown_arguments()
         self._notes += self._on_comparator("prepare", list[str])
+        small_tiles = self._workers.on_candidate(
+            "lowering:has_small_tiles", bool, self._job, step="numerics"
+        )
         if self._on_hardware:
-            cases = list(self._cases.values())
-            arguments = self._job, without_answers(cases), "numerics"
-            runs = self._run("on_device", list[RecordedOutputs], *arguments)
-            self._agreements += self._require(self._compared(runs, len(cases)), "device")
-        began = time.monotonic()
-        too_long = self._simulate()
-        simulated_in = time.monotonic() - began
-        if self._workers.on_candidate("lowering:has_small_tiles", bool, self._job, step="numerics"):
-            with _under_small_tiles():
-                self._simulate_small_tiles()
-                self._run_small_tiles()
-        self._interpret(too_long, delivering)
-        if not self._on_hardware:
-            held_out = [case for case in self._cases.values() if case.held_out]
-            self._simulate_held_out(self._job, held_out, max(_HANG, 2 * simulated_in))
-            self._notes += outputs.short_of(self._capture.bench, self._compared_cases())
-        if lines := ", ".join(map(str, sorted(self._unreached))):
-            self._notes.append(
-                f"No small case reaches the code at line {lines}, so it was not checked on them."
-                " Inputs that do can be given in get_check_inputs()."
-            )
+            self._beside_a_gpu(pool, small_tiles=small_tiles, delivering=delivering)
+        else:
+            self._without_a_gpu(small_tiles=small_tiles, delivering=delivering)
 
     def at_bench_size(self) -> None:
         """Run the benchmark's case on the device, and then its backward pass."""
@@ -117,6 +115,51 @@ class NumericsCheck:
             notes=tuple(self._notes),
             versions=versions,
         )
+
+    def _beside_a_gpu(self, pool: WorkerPool, *, small_tiles: bool, delivering: bool) -> None:
+        """Run each size where it was compiled, and give each further check another worker."""
+        shares = pool.shares(self._claimed, [*self._cases.values()])
+        checks: list[tuple[int, _Check]] = [
+            (number, functools.partial(NumericsCheck._on_device, cases=share))
+            for number, share in shares.items()
+        ]
+        further: list[_Check] = [NumericsCheck._simulate]
+        if small_tiles:
+            further += [NumericsCheck._simulate_small_tiles, NumericsCheck._run_small_tiles]
+        further.append(lambda part: part._interpret((), delivering))
+        checks += enumerate(further)
+        tasks = [(number, functools.partial(self._part, check)) for number, check in checks]
+        for part in pool.run(self._job, self._claimed, "numerics", tasks):
+            self._agreements += part._agreements
+            self._notes += part._notes
+
+    def _part(self, check: _Check, workers: LadderWorkers) -> Self:
+        """Return a copy that has made one check on these workers, and holds only its findings."""
+        part = copy.copy(self)
+        part._workers, part._agreements, part._notes = workers, [], []
+        check(part)
+        return part
+
+    def _without_a_gpu(self, *, small_tiles: bool, delivering: bool) -> None:
+        began = time.monotonic()
+        too_long = self._simulate()
+        simulated_in = time.monotonic() - began
+        if small_tiles:
+            self._simulate_small_tiles()
+        self._interpret(too_long, delivering)
+        held_out = [case for case in self._cases.values() if case.held_out]
+        self._simulate_held_out(self._job, held_out, max(_HANG, 2 * simulated_in))
+        self._notes += outputs.short_of(self._capture.bench, self._compared_cases())
+        if lines := ", ".join(map(str, sorted(self._unreached))):
+            self._notes.append(
+                f"No small case reaches the code at line {lines}, so it was not checked on them."
+                " Inputs that do can be given in get_check_inputs()."
+            )
+
+    def _on_device(self, cases: list[Case]) -> None:
+        arguments = self._job, without_answers(cases), "numerics"
+        runs = self._run("on_device", list[RecordedOutputs], *arguments)
+        self._agreements += self._require(self._compared(runs, len(cases)), "device")
 
     def _compared_cases(self) -> list[Case]:
         compared = {agreement.case for agreement in self._agreements}
@@ -200,6 +243,7 @@ class NumericsCheck:
             self._agreements += agreements
             self._unreached -= set(simulation.entered)
 
+    @_under_small_tiles()
     def _simulate_small_tiles(self) -> None:
         """Simulate each pass at each size under the port's `SMALL_TILES`.
 
@@ -219,10 +263,11 @@ class NumericsCheck:
         self._require(self._compared(runs, count), "simulator")
         self._simulate_held_out(job, [case for case in by_size.values() if case.held_out], math.inf)
 
+    @_under_small_tiles()
     def _run_small_tiles(self) -> None:
-        """Run each pass once on the device, if there is one, under the port's `SMALL_TILES`."""
+        """Run each pass once on the device, under the port's `SMALL_TILES`."""
         passes = {(case.entry, bool(case.gradient)): case for case in reversed(self._small)}
-        if cases := without_answers(passes.values()) if self._on_hardware else []:
+        if cases := without_answers(passes.values()):
             job = replace(self._job, small_tiles=True)
             runs = self._run("on_device", list[RecordedOutputs], job, cases, "numerics")
             self._require(self._compared(runs, len(cases)), "device")
@@ -296,12 +341,3 @@ class NumericsCheck:
         self, function: str, result: Any, *args: object, step: Step = "numerics"
     ) -> Any:
         return self._workers.on_comparator(function, result, self._claimed, *args, step=step)
-
-
-@contextlib.contextmanager
-def _under_small_tiles() -> Iterator[None]:
-    try:
-        yield
-    except FailureError as error:
-        message = f"under SMALL_TILES, {error.failure.message}"
-        raise FailureError(replace(error.failure, message=message)) from None

@@ -1,13 +1,14 @@
 """The two processes behind a ladder: one runs the candidate, the other compares its outputs."""
 
 import contextlib
+import copy
 import functools
 import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from max_evol.capture.records import Capture
 from max_evol.failure import FailureError, Step
@@ -38,7 +39,7 @@ class LadderWorkers:
         self, capture: Capture, candidate: Worker, workdir: Path, timeouts: LadderTimeouts
     ) -> None:
         self.timeouts = timeouts
-        self._candidate = candidate
+        self._candidate, self._workdir = candidate, workdir
         files = [case.reference_file for case in (*capture.cases, capture.bench)]
         self._reference_folders = [Path(file).parent for file in files if file]
         # Its files hold the answers, so they lie where no ladder's candidates can see them.
@@ -54,6 +55,16 @@ class LadderWorkers:
         self._candidate.close()
         self._comparator.close()
         shutil.rmtree(self._comparator.scratch, ignore_errors=True)
+
+    def helper(self, number: int) -> Self:
+        """Return the same comparator with another process for candidates."""
+        other, scratch = copy.copy(self), self._workdir / f"helper{number}"
+        other._candidate = Worker("candidate", scratch, limits=self._candidate.limits)
+        other._hiding = False
+        return other
+
+    def end_candidate(self) -> None:
+        self._candidate.close()
 
     @property
     def candidate(self) -> Worker:

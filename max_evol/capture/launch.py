@@ -16,6 +16,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from max_evol.capture import address_tables, keywords, sparse, tensors
+from max_evol.capture.cuda_shim import has_gpu
 from max_evol.capture.host_guards import HostGuards
 from max_evol.capture.ttir.build import BoundKernel, bind
 from max_evol.capture.ttir.coverage import CoverageRecorder
@@ -131,6 +132,8 @@ def _launch(
         extents = _extents(grid(bound.named) if callable(grid) else grid)
         with tensors.unobserved():
             _evaluate(launches, bound, extents)
+        if has_gpu():
+            triton_runtime.read_globals(function)
         launches.calls.setdefault(id(bound.kernel), KernelCall(function, args, kwargs))
     launches.kernels.append(bound.kernel)
     if launches.coverage:

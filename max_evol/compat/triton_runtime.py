@@ -165,11 +165,16 @@ def tuning_in_parallel(threads: int) -> Iterator[None]:
         yield
 
 
+def read_globals(function: Any) -> None:
+    """Have Triton note the values of a kernel's globals, as it does at the first launch."""
+    _ = function.cache_key
+
+
 def compile_together(calls: list[KernelCall]) -> None:
     """Fill Triton's cache for launches that are about to be made one after another.
 
-    Triton reads a kernel's globals when it first compiles it, so only those are taken that it has
-    compiled before, whose globals are the same now, and that have no hooks.
+    Only kernels are taken whose globals Triton has read, and finds the same now, and that have no
+    hooks.
     """
 
     def is_ready(function: Any) -> bool:

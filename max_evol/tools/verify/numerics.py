@@ -221,12 +221,18 @@ class NumericsCheck:
                 failure, hangs = error.failure, left >= ample and hazard_cases.cost(case) <= largest
                 if failure.kind in ("memory", "unchecked"):
                     why = failure.message
+                elif failure.kind == "exception" and (refusal := self._refusal(job, case)):
+                    why = f"the port refuses it: {refusal.rstrip('.')}"
                 elif failure.kind != "timeout" or hangs:
                     raise
             tiles = " under SMALL_TILES" if job.small_tiles else ""
             self._notes.append(
                 f"{outputs.NOT_CHECKED} the case {case.name} ({outputs.sizes(case)}){tiles}: {why}."
             )
+
+    def _refusal(self, job: CandidateJob, case: Case) -> str | None:
+        """Return why the port refuses a held-out case, as it may under `SMALL_TILES` alone."""
+        return self._run("declined", dict[str, str], job, without_answers([case])).get(case.name)
 
     def _simulate_one(self, job: CandidateJob, case: Case, seconds: float) -> None:
         arguments = job, without_answers([case]), None, seconds

@@ -67,3 +67,16 @@ def test_the_cases_for_hazards_reach_what_all_do_and_come_first(rig, name):
     first = {case.name for case in chosen[:4]}
     assert all(first.intersection(side.cases) for side in capture.sides)
     assert {*map(outputs.sizes, chosen)} == {*map(outputs.sizes, capture.cases)}
+
+
+def test_small_tiles_may_refuse_a_held_out_size(rig):
+    source = VERDICTS / "softmax.py"
+    refused = min(rig.capture(source).extents, key=hazard_cases.cost)
+    wrapper = (
+        "\nSMALL_TILES = 'small'\ndef forward(x, config=None):\n"
+        f"    if config and x.shape == {refused.args[0].shape}:\n        raise ValueError('odd')\n"
+        "    return softmax(x)\n"
+    )
+    report = rig.ladder(source).verify(rig.write(SOFTMAX + wrapper))
+    assert outputs.sizes(refused) in report.sizes
+    assert any("under SMALL_TILES: the port refuses" in note for note in report.notes)

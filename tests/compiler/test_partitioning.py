@@ -6,7 +6,7 @@ import pytest
 
 from max_evol.compiler.analysis.partitioning import splits
 from max_evol.tools.verify import lint, walk
-from tests.compiler.host.harness import ported
+from tests.compiler.host.harness import imported, ported
 from tests.compiler.snippets import LOAD, STORE, TILES
 
 ROW = LOAD.format(0.0)
@@ -95,3 +95,31 @@ def test_sizes_that_only_a_split_reads_are_defined(workbench):
     text = workbench.text(workbench.case_file(ADDED), "gpu")
     assert "x.shape == y.shape" in text
     lint.lint(workbench.write(text))
+
+
+UNFLATTENED = """
+@triton.jit
+def kernel(x_ptr, y_ptr, B, T: tl.constexpr, P: tl.constexpr, D: tl.constexpr):
+    pid = tl.program_id(0)
+    b, part, t = pid % B, pid // B % P, pid // (B * P)
+    at = ((b * T + t) * P + part) * D + tl.arange(0, D)
+    tl.store(y_ptr + at, tl.load(x_ptr + at) + t, t < T)
+
+def run(x):
+    B, T, P, D = x.shape
+    y = torch.zeros_like(x)
+    kernel[(B * P * T,)](x, y, B, T, P, D)
+    return y
+
+def get_inputs():
+    return [torch.randn(4, 3, 2, 64)]
+"""
+
+
+def test_a_program_id_of_three_digits_splits_on_its_last(workbench):
+    port = imported(workbench.text(workbench.case_file(UNFLATTENED), "gpu-triton"))
+    assert "shards for free on axes 0 and 2" in " ".join(port.__doc__.split())
+    x = np.random.default_rng(0).standard_normal((2, 4, 3, 2, 64), np.float32)
+    np.testing.assert_allclose(
+        jax.vmap(port.forward)(x), x + np.arange(3)[:, None, None], atol=1e-6
+    )

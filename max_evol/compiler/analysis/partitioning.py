@@ -135,6 +135,9 @@ class _ItemIndexing(Indexing):
 
     def derived(self, op: str, *operands: Poly) -> Poly:
         """Take the multiples of the divisor out of a quotient or a remainder."""
+        if op == "idiv" and (period := self._period(*operands)):
+            first, then = period
+            return self.derived(op, self.derived(op, operands[0], first), then)
         if op in ("idiv", "rem"):
             (whole, rest), divisor = operands[0].divmod(operands[1]), operands[1]
             if all(map(self.atoms.prover.holds, (whole, rest, divisor - 1))):
@@ -144,6 +147,16 @@ class _ItemIndexing(Indexing):
                     return self._quotient(rest, divisor) + whole
                 return super().derived(op, rest, divisor)
         return super().derived(op, *operands)
+
+    def _period(self, x: Poly, divisor: Poly) -> tuple[Poly, Poly] | None:
+        """Factor a divisor so that `x // (a * b)` is `x // a // b`, and `x // a` has no item."""
+        period = self.atoms.of_expr(Sym(self._cut[0])) * self.atoms.of_expr(self._cut[2])
+        rest = divisor.exact(period)
+        if rest is None or rest.constant == 1:
+            return None
+        return (
+            (period, rest) if all(map(self.atoms.prover.holds, (x, period - 1, rest - 1))) else None
+        )
 
     def _quotient(self, x: Poly, divisor: Poly) -> Poly:
         """What is below `n * divisor` has a quotient below `n`. The prover would round less."""

@@ -21,6 +21,7 @@ from max_evol.compiler.emit.suffixes import Suffixes, flags_of
 from max_evol.compiler.emit.summary import write_summary
 from max_evol.compiler.emit.tidy.hosts import tidy_hosts
 from max_evol.compiler.emit.tidy.kernels import shorten_fills, tidy_kernel
+from max_evol.compiler.emit.tidy.numbered import Renamings
 from max_evol.compiler.emit.trees import reads, variables
 from max_evol.compiler.emit.twins.flags import merge_flags
 from max_evol.compiler.emit.twins.float_types import merge_float_types
@@ -29,6 +30,7 @@ from max_evol.compiler.emit.twins.functions import KernelTraits, PortFunctions
 from max_evol.compiler.emit.twins.platforms import merge_platforms, platform_branches
 from max_evol.compiler.ir.program import Launch, Program, launches
 from max_evol.compiler.ir.static import Number
+from max_evol.compiler.notes import with_new_names
 from max_evol.compiler.refusals import Refusals
 from max_evol.compiler.syntax import call, indented
 
@@ -77,6 +79,7 @@ class ModuleWriter:
     more_helpers: Mapping[str, str] = field(default_factory=dict)  # by name, beside `runtime`'s
     _kernels: dict[str, KernelText] = field(default_factory=dict)
     _traits: dict[str, KernelTraits] = field(default_factory=dict)  # of each of `_kernels`
+    _renamed: Renamings = field(default_factory=dict)  # the host functions' variables
 
     @functools.cached_property
     def host_names(self) -> set[str]:
@@ -216,7 +219,7 @@ class ModuleWriter:
     def _notes(self) -> list[str]:
         wide = ["It computes in 64 bits: call it under `jax.enable_x64(True)`."]
         return [
-            *self.program.notes,
+            *(with_new_names(note, self._renamed) for note in self.program.notes),
             *self.notes,
             *wide * (self.needs_x64 or self.program.needs_x64),
         ]
@@ -239,7 +242,8 @@ class ModuleWriter:
         trees = functions.trees
         for name in (name for name in trees if name in self._kernels):
             tidy_kernel(trees[name])
-        tidy_hosts({n: trees[n] for n in trees if n not in (*self._kernels, *launchers)}, pullbacks)
+        hosts = {name: trees[name] for name in trees if name not in (*self._kernels, *launchers)}
+        self._renamed = tidy_hosts(hosts, pullbacks)
         launch_trees = [trees[name] for name in launchers if name in trees]
         for name in (name for name in served if name in trees and name not in pullbacks):
             self._rename(functions, name, name_for_types(name, served[name]))

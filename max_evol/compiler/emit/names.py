@@ -100,6 +100,7 @@ class Names:
         if value in self._indices and op.fn == "add":
             return "indices" if value.shape else "index"
         source = self._called(op.args[0]) if op.args else None
+        source = "i" if source == "_" else source
         if source and op.fn == "cast":
             return f"{source}_{value.dtype}"
         if source and op.fn == "mul" and "int" in value.dtype and not value.shape:

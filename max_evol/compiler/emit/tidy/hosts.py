@@ -8,7 +8,7 @@ from itertools import takewhile
 from max_evol.compiler.emit.definitions import is_made_up
 from max_evol.compiler.emit.tidy.calls import tidy_calls
 from max_evol.compiler.emit.tidy.conditions import tidy_conditions
-from max_evol.compiler.emit.tidy.launches import rename
+from max_evol.compiler.emit.tidy.numbered import Renamings, name_numbered
 from max_evol.compiler.emit.trees import (
     all_blocks,
     bindings,
@@ -16,7 +16,6 @@ from max_evol.compiler.emit.trees import (
     factors,
     reads,
     replace_nodes,
-    variables,
 )
 
 _FIXED = re.compile(r"raise ValueError\(['\"](\w+) was ported as (None|True|False|'\w*') only.\)")
@@ -24,11 +23,11 @@ _MOST_NONES, _MOST_BLANKS = 3, 2
 _ON_NUMBERS = re.compile(r"(pl|math)\.\w+|min|max|abs|int|float")
 
 
-def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[str]) -> None:
+def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[str]) -> Renamings:
+    """Tidy them, and return the variables' new names."""
     for name in (name for name in functions if name in pullbacks):
         _drop_unused_residuals(functions[name], functions.values())
         _shorten_nones(functions[name])
-        _drop_numbers(functions[name], functions.values())
     for function in functions.values():
         while _drop_unused_numbers(function):
             pass
@@ -40,6 +39,7 @@ def tidy_hosts(functions: Mapping[str, ast.FunctionDef], pullbacks: Collection[s
         tidy_conditions(function)
         _shorten_targets(function)
     tidy_calls(functions)
+    return name_numbered(functions, pullbacks)
 
 
 def _shorten_nones(pullback: ast.FunctionDef) -> None:
@@ -61,15 +61,6 @@ def _shorten_targets(function: ast.FunctionDef) -> None:
                 count = len([*takewhile(lambda item: ast.unparse(item) == "_", items[::-1])])
                 if count > _MOST_BLANKS:
                     items[-count:] = [ast.Starred(ast.Name("_", ast.Store()))]
-
-
-def _drop_numbers(pullback: ast.FunctionDef, functions: Collection[ast.FunctionDef]) -> None:
-    """`BK_2` is `BK`, where only the forward pass has that name."""
-    own, elsewhere = variables(pullback), bindings(*functions)
-    names = sorted(bindings(*pullback.body) - variables(pullback.args))
-    stems = {name: re.sub(r"_[2-9]$", "", name) for name in names}
-    free = elsewhere - own - {name.removesuffix("_1") for name in own}
-    rename(pullback, {name: [stem] for name, stem in stems.items() if stem in free})
 
 
 def _drop_copies(block: list[ast.stmt]) -> None:

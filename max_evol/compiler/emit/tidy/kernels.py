@@ -8,6 +8,7 @@ from collections import Counter
 from max_evol.compiler.emit.comments import is_comment
 from max_evol.compiler.emit.names import free_name
 from max_evol.compiler.emit.tidy.launches import rename
+from max_evol.compiler.emit.tidy.repeats import write_once
 from max_evol.compiler.emit.trees import (
     all_blocks,
     expression,
@@ -28,11 +29,13 @@ _WIDENED = re.compile(r"jnp\.b?float16\((-?(?:[01]\.0|jnp\.inf))\)\.astype\(jnp\
 
 def tidy_kernel(kernel: ast.FunctionDef) -> None:
     replace_nodes(kernel, _without_double_negation)
+    replace_nodes(kernel, _without_unit_factor)
     _drop_copies(kernel)
     for block in reversed(list(all_blocks(kernel))):
         _drop_idle_assignments(block)
         _inline_branches(block)
         _return_directly(block)
+    write_once(kernel)
     _name_roundings(kernel)
     _name_runs(kernel)
     _name_layouts(kernel)
@@ -87,6 +90,19 @@ def _without_double_negation(node: ast.AST) -> ast.AST | None:
         ) if first == second:
             return count
     return None
+
+
+def _without_unit_factor(node: ast.AST) -> ast.AST | None:
+    """`x.astype(INDEX) * 1`, as a stride of 1 leaves, is `x.astype(INDEX)`."""
+    match node:
+        case ast.BinOp(value, ast.Mult(), ast.Constant(int(1))) if _is_index(value):
+            return replace_nodes(value, _without_unit_factor)
+    return None
+
+
+def _is_index(node: ast.expr) -> bool:
+    """Whether it is plainly an integer. A product would turn a boolean into one."""
+    return re.fullmatch(r".*\.astype\(INDEX\)|\w+_int(32|64)(_\d+)?", ast.unparse(node)) is not None
 
 
 def _drop_copies(kernel: ast.FunctionDef) -> None:

@@ -112,7 +112,9 @@ def rename(function: ast.FunctionDef, wishes: Mapping[str, Sequence[str]]) -> di
                 node.id = renamed(node.id)
             case ast.arg():
                 node.arg = renamed(node.arg)
-            case ast.Constant(str(text)) if node in listed or " needs " in text:
+            case ast.Constant(str(text)) if node in listed or re.search(
+                " needs | ported for ", text
+            ):
                 node.value = renamed(text)
             case ast.Call(ast.Name("_expect_nonempty"), _, keywords):
                 for each in keywords:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.atoms import Atoms
+from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.host import CONFIG
 from max_evol.compiler.ir.program import Launch, ScalarArg, TensorArg
@@ -50,11 +51,17 @@ def instance_of(general: Launch, launch: Launch) -> LaunchInstance | None:
 
     if not all(same(*pair) for pair in pairs) or not _was_traced(general, launch, numbers):
         return None
-    facts = (static.substitute(fact, numbers) for fact in general.facts)
+    checked = {static.substitute(guard, numbers) for guard in _guards(general)} & _guards(launch)
+    facts = {static.substitute(fact, numbers) for fact in general.facts} - checked
     if not all(fact is True or fact in launch.facts or _is_trivial(fact) for fact in facts):
         return None
     buffers = dict(zip(_buffers(general), _buffers(launch), strict=True))
     return LaunchInstance(numbers, buffers)
+
+
+def _guards(launch: Launch) -> set[Expr]:
+    """Return what the kernel itself checks, over the host's symbols."""
+    return {*map(Bindings(launch).resolve, launch.kernel.guards)}
 
 
 def _buffers(launch: Launch) -> list[str]:

@@ -1,4 +1,4 @@
-"""The tiles under which a port is also checked are ones that its own guards accept."""
+"""A port's tiles, and the small ones that it is also checked under, pass its own guards."""
 
 import jax
 import pytest
@@ -33,3 +33,31 @@ def test_a_tile_is_no_smaller_than_the_sources_buffer_has_room_for(span):
     assert span == port.SMALL_TILES.BLOCK
     x = jax.ShapeDtypeStruct((8, 2048), "float32")
     assert jax.eval_shape(lambda x: port.forward(x, span, config=port.SMALL_TILES), x).shape == (8,)
+
+
+def _no_longer_than_a_row(configs, named, **_):
+    return [each for each in configs if each.kwargs["BLOCK"] <= named["n"]]
+
+
+@triton.autotune(
+    [triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 64})],
+    key=["n"],
+    prune_configs_by={"early_config_prune": _no_longer_than_a_row},
+)
+@triton.jit
+def doubling(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    col = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + col, 2 * tl.load(x_ptr + col, col < n), col < n)
+
+
+def doubled(x):
+    out = torch.empty_like(x)
+    doubling[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x))
+    return out
+
+
+@pytest.mark.parametrize(("length", "tile"), [(20, 16), (40, 32)])
+def test_a_tile_grows_only_as_far_as_the_sources_pruner_allows(length, tile):
+    port = ported(traced(Source(__name__, "doubled"), [torch.ones(length)]), "tpu")
+    assert tile == port.Config().BLOCK
+    assert (port.forward(jax.numpy.ones(length)) == 2).all()

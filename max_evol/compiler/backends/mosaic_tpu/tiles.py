@@ -3,12 +3,17 @@
 from dataclasses import replace
 
 from max_evol.compiler import ir
-from max_evol.compiler.analysis.autotune_space import is_always_masked, source_knobs, tile_counts
+from max_evol.compiler.analysis.autotune_space import (
+    is_always_masked,
+    source_knobs,
+    takes,
+    tile_counts,
+)
 from max_evol.compiler.analysis.axes import MIXING
 from max_evol.compiler.analysis.bindings import Bindings
 from max_evol.compiler.ir import static
 from max_evol.compiler.ir.program import Launch, Program, ScalarArg, host_reads, launches
-from max_evol.compiler.ir.static import Expr, Sym
+from max_evol.compiler.ir.static import Expr, Number, Sym
 from max_evol.compiler.schedule import Knob
 
 _SIZES = (128, 256, 512, 1024)
@@ -20,19 +25,27 @@ def grown(program: Program, launch: Launch) -> tuple[list[Knob], dict[str, Expr]
 
     Such a tile is used only where it divides its extent. Otherwise the extent is one tile.
     """
-    knobs, fitted = [], {}
+    knobs, fitted, chosen = [], {}, dict[str, Number]()
     for knob in source_knobs(launch):
         symbol, name = Sym(f"config.{knob.name}"), knob.name.removeprefix(launch.prefix)
         peers = [other for other in launches(program) if other.prefix == launch.prefix]
         steps = [_steps(peer, symbol) for peer in peers]
         if knob.kind != "tile" or None in steps or host_reads(program, knob.name):
-            knobs.append(replace(knob, default=knob.choices[-1]) if knob.kind == "tile" else knob)
+            if knob.kind == "tile":
+                allowed = (n for n in knob.choices if _all_take(peers, chosen | {name: n}))
+                chosen[name] = max(allowed, default=knob.default)
+            knobs.append(replace(knob, default=chosen.get(name, knob.default)))
             continue
         knobs.append(replace(knob, default=_USUAL, choices=_SIZES))
         if (extent := _steps(launch, symbol)) is not True and extent is not None:
             divides = static.call("eq", static.call("mod", extent, symbol), 0)
             fitted[name] = static.call("if", divides, symbol, extent)
     return knobs, fitted
+
+
+def _all_take(peers: list[Launch], changes: dict[str, Number]) -> bool:
+    """Whether the source's own checks, such as its pruner's, pass in every traced call."""
+    return all(takes(peer, peer.configs[0] | changes) for peer in peers)
 
 
 def substituted(launch: Launch, fitted: dict[str, Expr]) -> Launch:

@@ -118,7 +118,7 @@ class Settings(BaseSettings):
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     out: _Folder | None = None
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("max-evol"))
-    lanes: Annotated[int, Field(ge=1, le=64)] | None = None  # the workers of a search
+    lanes: Annotated[int, Field(ge=1, le=64)] | None = None  # of a search, or of a check
     narrow: bool = False  # deliver the port for the source's own calls, with no further checks
     keep_data: bool = False  # keep a finished run's inputs and reference outputs
     model: Annotated[_Models, NoDecode] = ()

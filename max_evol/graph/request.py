@@ -31,7 +31,7 @@ class RunRequest(BaseModel):
     seed: int
     out: Path | None
     force: bool
-    lanes: int | None  # the workers of a search
+    lanes: int | None  # the workers of a search, and the most that share a check
     keep_data: bool
     narrow: bool = False
     chip: str | None = None

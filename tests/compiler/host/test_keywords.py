@@ -92,7 +92,10 @@ def test_a_size_from_item_is_a_static_keyword(port):
 
 @pytest.mark.parametrize(
     "owners",
-    ["torch.arange(len(lengths)).repeat_interleave(lengths)", "torch.repeat_interleave(lengths)"],
+    [
+        "torch.arange(len(lengths), device=x.device).repeat_interleave(lengths)",
+        "torch.repeat_interleave(lengths)",
+    ],
 )
 def test_the_sum_of_a_repeats_counts_is_a_static_keyword(port, owners):
     module = port(f"""
@@ -145,10 +148,10 @@ def test_an_item_that_need_not_be_static_is_not_asked_for(port):
         ("y = x * (2 if x.max().item() > 0 else 3)", "branch depends on a tensor's"),
         ("y = sum(torch.rand_like(x) for _ in range(2))", "cannot be reproduced in JAX"),
         ("y = torch.bernoulli(x.sigmoid())", "pass its result as an argument"),
-        ("y = x + torch.normal(0, 1, x.shape)", "cannot be reproduced in JAX"),
+        ("y = x + torch.normal(0, 1, x.shape, device=x.device)", "cannot be reproduced in JAX"),
         ("y = torch.nn.functional.dropout(x)", "cannot be reproduced in JAX"),
         ("y = x * sum(random.randint(1, 99) for _ in range(2))", "cannot be reproduced in JAX"),
-        ("y = x * (torch.arange(40) * random.random())", "Python's or NumPy's"),
+        ("y = x * (torch.arange(40, device=x.device) * random.random())", "Python's or NumPy's"),
     ],
 )
 def test_what_no_keyword_can_replace_is_refused(port, line, message):
@@ -180,7 +183,7 @@ def test_two_reads_around_a_write_share_no_keyword(port, write):
         "torch.randn(len(x), device=x.device)",
         "torch.randint(9, (1,), device=x.device).item()",
         "torch.empty_like(x).uniform_(1, 2)",
-        "torch.randperm(len(x))",
+        "torch.randperm(len(x), device=x.device)",
         "random.randint(1, 9999)",
         "np.random.randint(9999)",
     ],

@@ -85,10 +85,8 @@ class CaseCollector:
             if enough and not heavy:
                 break
             search = SizeSearch(example, family(), kept.next_seed(), self._shapes())
-            lighter = search.lighter() if heavy else None
-            if found := kept.keep_sizes(
-                "size", [("lighter", lighter)] if lighter else [], search.seed
-            ):
+            lighter = [("lighter", run)] if heavy and (run := search.lighter()) else []
+            if found := kept.keep_sizes("size", lighter, search.seed):
                 base, builder, heavy = found[0], search.builder(search.base), False
                 self._sized.append(base)
             taken, others = {case.name for case in kept.cases}, search.others(bench)
@@ -111,10 +109,9 @@ class CaseCollector:
         search = SizeSearch(example, self.examples.family(), kept.next_seed(), self._shapes())
         if not search.axes:
             search = SizeSearch(example, self._stretched(), search.seed, self._shapes())
+        if bench:
+            self._sized += kept.keep_sizes("extent", search.extents(bench), search.seed)
         thresholds = ((f"threshold{n}", run) for n, run in enumerate(search.past_thresholds(), 1))
-        self._sized += kept.keep_sizes(
-            "extent", search.extents(bench) if bench else (), search.seed
-        )
         further = itertools.chain(search.for_guards(kept.reached()), thresholds)
         self._sized += kept.keep_sizes("extent", further, search.seed)
         if single := search.one_row():

@@ -390,7 +390,7 @@ TURNED_ON: tuple[ValidityCheck, ...] = (_other_path, *OTHER_MAGNITUDE)
 MASKED: tuple[ValidityCheck, ...] = (_is_no_mask, *OTHER_MAGNITUDE)
 NOT_FINITE: tuple[ValidityCheck, ...] = (_nothing_to_compare, _is_noise, _disputed)
 _ANY_SIZE: tuple[ValidityCheck, ...] = (_undefined, _overflows, _ignores_input, _depends_on_config)
-# This one needs Triton to compile the size, so it is made of several sizes at once.
+# Triton must compile a size for this one, so it comes last, once several have compiled together.
 SIZE_ON_THE_GPU: tuple[ValidityCheck, ...] = (_cancels,)
 OTHER_SIZE: tuple[ValidityCheck, ...] = (_larger_tiles, *_ANY_SIZE)
 # Its tiles may be of any size, since a port need not compile for it.

@@ -8,6 +8,7 @@ import torch
 
 from max_evol.capture import data, replay
 from max_evol.capture.call import CallInputs
+from max_evol.capture.cases import CaseSet
 from max_evol.capture.cuda_shim import has_gpu
 from max_evol.capture.load import load
 from max_evol.capture.records import Source
@@ -220,6 +221,20 @@ def test_a_precise_run_is_withheld_where_the_gpu_disagrees_with_the_evaluator(wr
     agreed, disputed = (ReferenceRun(loaded, CallInputs((x,), {}), 10**9) for _ in range(2))
     disputed.answer = ReferenceRun(loaded, CallInputs((-x,), {}), 10**9).first
     assert "out.precise" in agreed.arrays() and "out.precise" not in disputed.arrays()
+
+
+def test_an_invented_size_is_left_out_where_the_gpu_disagrees_on_most(write, tmp_path):
+    loaded = load(Source(str(write(rows(), model()))))
+
+    def run(x):
+        return ReferenceRun(loaded, CallInputs((x,), {}), 10**9)
+
+    kept, x = CaseSet(run(torch.randn(6, 40)), tmp_path, 0), torch.randn(3, 50)
+    disputed = run(x)
+    disputed.answer = run(-x).first
+    found = kept.keep_sizes("size", [("bad", disputed), ("good", run(x))], 0)
+    assert [each.case.name for each in found] == [case.name for case in kept.cases] == ["good"]
+    assert "rounding" in kept.dropped["bad"]
 
 
 def test_buffers_that_the_model_updates_are_outputs_and_are_put_back(capture, write):

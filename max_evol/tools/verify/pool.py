@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import psutil
 
@@ -20,7 +20,7 @@ type _Queue[T] = list[tuple[Callable[[LadderWorkers], T], Future[T]]]
 _MOST_WORKERS = 8
 _BYTES_EACH = 3 << 30
 _BACKWARD_COST = 3  # a forward pass is 1
-_SAMPLE_SECONDS = 0.2
+_SAMPLE_SECONDS, _POLL_SECONDS = 0.2, 0.05
 _UNFIT = ("memory", "unavailable")  # failures that say more about a helper than about its port
 
 
@@ -29,9 +29,8 @@ def affordable_workers(most: int | None) -> int:
     busy = psutil.cpu_percent(_SAMPLE_SECONDS) / 100
     cores = len(os.sched_getaffinity(0)) * (1 - busy)
     memory = min(psutil.virtual_memory().available, Limits().memory)
-    return max(
-        1, min(most or _MOST_WORKERS, _MOST_WORKERS, int(cores * 2 / 3), memory // _BYTES_EACH)
-    )
+    limits = most or _MOST_WORKERS, _MOST_WORKERS, int(cores * 2 / 3), memory // _BYTES_EACH
+    return max(1, min(limits))
 
 
 class WorkerPool:
@@ -79,13 +78,14 @@ class WorkerPool:
                 helper.end_candidate()
 
         with ThreadPoolExecutor(_MOST_WORKERS) as threads:
+            helping = [threads.submit(assist, self._helpers[n], q) for n, q in queues.items()]
             try:
-                helping = [threads.submit(assist, self._helpers[n], q) for n, q in queues.items()]
                 _work_off(self._lead, own)  # on this thread, so that Ctrl-C reaches it
                 for each in helping:
                     each.result()
             except BaseException:
-                self.close()
+                while wait(helping, _POLL_SECONDS).not_done:  # a task may start its helper again
+                    self.close()
                 raise
         return [
             future.result() if future.done() else task(self._lead)

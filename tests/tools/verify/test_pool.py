@@ -1,5 +1,6 @@
 """Several workers give the verdict that one would. With no GPU, the interpreter stands in."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -84,3 +85,26 @@ def test_a_helper_has_called_the_port_before(rig, ladder):
         task = 1, lambda workers: workers.on_candidate(*arguments, step="shapes") or workers
         (used,) = ladder._pool.run(job, claimed, "shapes", [task])
     assert used.candidate.scratch.name == "helper1"
+
+
+def test_an_interrupt_ends_a_helper_whose_task_tries_again(rig, ladder):
+    hanging = rig.write(f"{RIGHT}\nimport time\ntime.sleep(600)\n")
+    began, endings = threading.Event(), []
+
+    def retrying(workers):
+        for _ in range(2):
+            began.set()
+            arguments = "lowering:import_module", None, ladder.job(hanging)
+            ended = failure_of(lambda a: workers.on_candidate(*a, step="compile"), arguments)
+            endings.append(ended.kind)
+
+    def interrupted(workers):
+        assert began.wait(120)
+        raise KeyboardInterrupt
+
+    with (
+        ladder._importing(rig.write(RIGHT), "compile") as (job, claimed),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        ladder._pool.run(job, claimed, "compile", [(0, interrupted), (1, retrying)])
+    assert endings == ["crash", "crash"]

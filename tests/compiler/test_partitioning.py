@@ -12,6 +12,11 @@ from tests.compiler.snippets import LOAD, STORE, TILES
 ROW = LOAD.format(0.0)
 
 
+def next_column(test):
+    store = "        tl.store(y + row * N + k, tl.load(x + row * N + k + 1))"
+    return ["for k in range(N):", f"    if {test}:", store]
+
+
 @pytest.mark.parametrize(
     "lines",
     [
@@ -19,6 +24,7 @@ ROW = LOAD.format(0.0)
         ["if row >= M:", "    return", ROW, STORE.format("v")],
         [ROW, "tl.atomic_add(y + row * N, tl.sum(v))"],
         ["p = y + row * N", "for k in range(N):", "    tl.store(p, 1.0)", "    p += 1"],
+        next_column("k != N - 1"),
     ],
 )
 def test_rows_that_are_independent_split(launch, lines):
@@ -47,6 +53,7 @@ def test_rows_that_are_independent_split(launch, lines):
         [ROW, STORE.format("tl.load(x + row * N + v.to(tl.int32), j < N)")],
         [ROW, "tl.store(y + row * N + j, row * N + j, j < N)"],
         [ROW, STORE.format("v + tl.sum(tl.zeros([B], tl.int32) + row)")],
+        *map(next_column, ["k != 0", "k != N - 2", "k == N - 1 and row < M - 1"]),
     ],
 )
 def test_a_kernel_that_can_tell_its_row_or_leaves_it_does_not(launch, lines):

@@ -168,9 +168,13 @@ class Indexing:
             return tuple(comparison_facts(op.name, *(self.polys[arg] for arg in op.args)))
         return (None,)
 
+    def sides(self, op: ir.If, facts: Inequalities) -> tuple[Condition, Condition]:
+        """Return what else holds in each side of a branch, around which `facts` hold."""
+        test = self.conditions[op.test]
+        return test, _negated(test)
+
     def _branch(self, op: ir.If, facts: Inequalities) -> None:
-        test = self.conditions[op.args[0]]
-        for block, parts in zip(op.blocks, (test, _negated(test)), strict=True):
+        for block, parts in zip(op.blocks, self.sides(op, facts), strict=True):
             self._block(block, (*facts, *(part for part in parts if part is not None)))
         for i, result in enumerate(op.results):
             known = result.dtype in INDEX_TYPES

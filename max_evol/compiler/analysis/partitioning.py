@@ -15,7 +15,7 @@ from max_evol.compiler import ir
 from max_evol.compiler.analysis import poly as polys
 from max_evol.compiler.analysis.atoms import Atom
 from max_evol.compiler.analysis.bindings import Bindings
-from max_evol.compiler.analysis.indexing import Indexing, Inequalities
+from max_evol.compiler.analysis.indexing import Condition, Indexing, Inequalities
 from max_evol.compiler.analysis.poly import ZERO, Poly
 from max_evol.compiler.ir import Op, Value, static
 from max_evol.compiler.ir.program import Launch, TensorArg
@@ -113,7 +113,7 @@ class _ItemIndexing(Indexing):
     """The index analysis, with one axis's program number written in terms of its item."""
 
     def __init__(self, launch: Launch, size: str, axis: int, inner: Expr) -> None:
-        self._cut = size, axis, inner
+        self._cut, self._defs = (size, axis, inner), ir.defining_ops(launch.kernel.body)
         self._lengths: dict[Poly, Poly] = {}  # a number that each of these is below
         super().__init__(launch, launch.kernel.body)
 
@@ -147,6 +147,15 @@ class _ItemIndexing(Indexing):
                     return self._quotient(rest, divisor) + whole
                 return super().derived(op, rest, divisor)
         return super().derived(op, *operands)
+
+    def sides(self, op: ir.If, facts: Inequalities) -> tuple[Condition, Condition]:
+        """Where `tile != last`, and `tile <= last` anyway, there is a next tile."""
+        sides, test = [*super().sides(op, facts)], self._defs.get(op.test)
+        if test and test.fn in ("eq", "ne") and test.args[0] in self.polys:
+            gap = self.polys[test.args[0]] - self.polys[test.args[1]]
+            ordered = (each for each in (gap, -gap) if self.atoms.prover.holds(each, facts))
+            sides[test.fn == "eq"] += tuple(each - 1 for each in ordered)
+        return sides[0], sides[1]
 
     def _period(self, x: Poly, divisor: Poly) -> tuple[Poly, Poly] | None:
         """Factor a divisor so that `x // (a * b)` is `x // a // b`, and `x // a` has no item."""

@@ -196,6 +196,8 @@ class _Bench:
     def __init__(self, shop):
         self._shop = shop
 
+    def warm_up(self): ...
+
     def measure(self, path, work, *, sha256):
         return self._shop.timing("benchmark", path)
 

@@ -67,7 +67,7 @@ def test_an_option_that_only_an_annotation_names_is_tried(capture, write):
     assert {c.args[1].value for c in captured.extents if c.args[1:]} == {"mean", "sum"}
 
 
-@pytest.mark.parametrize("checks", ["EXTENT", "OTHER_GRADIENT", "EXTENT_GRADIENT"])
+@pytest.mark.parametrize("checks", ["SIZE_ON_THE_GPU", "OTHER_GRADIENT", "EXTENT_GRADIENT"])
 def test_an_output_that_is_only_a_gpus_rounding_is_no_case(write, monkeypatch, checks):
     def with_noise(run):
         outputs = {key: value + 1e-7 for key, value in run.first.outputs.items()}

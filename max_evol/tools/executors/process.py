@@ -133,15 +133,14 @@ class Process:
                 member.kill()
 
     def _send(self, channel: socket.socket, line: bytes, timeout: float) -> None:
-        channel.settimeout(max(timeout, _POLL_SECONDS))
         try:
+            channel.settimeout(max(timeout, _POLL_SECONDS))
             channel.sendall(line + b"\n")
         except OSError:
             raise self._cause_of_death() from None
 
     def _receive(self, channel: socket.socket, timeout: float) -> bytes:
         deadline = time.monotonic() + timeout
-        channel.settimeout(_RESCAN_SECONDS / 2)
         data = bytearray()
         while not data.endswith(b"\n"):
             if time.monotonic() > deadline:
@@ -149,6 +148,7 @@ class Process:
             if len(data) > self.limits.reply:
                 raise LostError("limit", f"answered with over {self.limits.reply:,} bytes")
             try:
+                channel.settimeout(_RESCAN_SECONDS / 2)  # it raises if another thread has closed it
                 chunk = channel.recv(1 << 20)
             except TimeoutError:
                 if self.alive:  # a child of a dead worker may still hold the socket open

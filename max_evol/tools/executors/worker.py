@@ -117,19 +117,20 @@ class Worker:
         return self.call(target, Any, *args, step=step, timeout=timeout)
 
     def _running(self) -> Process:
-        if self._process and self._process.alive:
-            return self._process
+        """Return the live process, or a new one. Another thread may close either at any time."""
+        if (process := self._process) and process.alive:
+            return process
         self.close()
         try:
             self.scratch.mkdir(parents=True, exist_ok=True)
-            self._process = Process(self.role, self.scratch, self.limits)
+            process = self._process = Process(self.role, self.scratch, self.limits)
         except OSError as error:
             message = f"cannot start a worker in {self.scratch}: {error.strerror}"
             step: Step = "capture" if self.role == "source" else "compile"
             raise FailureError(Failure(step, "unavailable", message)) from None
         if self._hidden:
-            self._process.hide(self._hidden, _START_SECONDS)
-        return self._process
+            process.hide(self._hidden, _START_SECONDS)
+        return process
 
     def _lose(self, lost: LostError, step: Step) -> FailureError:
         process = self._process

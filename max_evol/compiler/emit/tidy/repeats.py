@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from max_evol.compiler.emit.tidy.sizes import unnumbered
 from max_evol.compiler.emit.trees import expression, reads, replace_nodes, variables
 
 _PURE = re.compile(r"lax\.(rem|div)|jnp\.(int32|asarray)|pl\.cdiv|min|max|_arange|.*\.astype")
@@ -21,10 +22,6 @@ def write_once(kernel: ast.FunctionDef) -> None:
         _drop_repeats(scope)
         if has_room:
             _define_index_functions(scope)
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"_\d+$", "", name)
 
 
 def _bound(node: ast.AST) -> Iterator[str]:
@@ -87,7 +84,7 @@ def _drop_repeats(scope: ast.FunctionDef) -> None:
     """`slot = f(i); slot_2 = f(i); g(slot_2)` is `slot = f(i); g(slot)`."""
     firsts: dict[tuple[str, str], str] = {}
     for name, statement in _lasting(scope).items():
-        first = firsts.setdefault((_stem(name), ast.unparse(statement.value)), name)
+        first = firsts.setdefault((unnumbered(name), ast.unparse(statement.value)), name)
         if first != name and _can_stand_for(scope, name, first):
             scope.body.remove(statement)
             _substitute(scope, {name: first})
@@ -112,7 +109,7 @@ def _define_index_functions(scope: ast.FunctionDef) -> None:
     vectors = _index_vectors(scope)
     families: dict[tuple[str, str], list[str]] = {}
     for name, vector in vectors.items():
-        families.setdefault((_stem(name), vector.formula), []).append(name)
+        families.setdefault((unnumbered(name), vector.formula), []).append(name)
     defined: dict[str, str] = {}  # the functions so far, by formula
     for (stem, formula), own in families.items():
         calls = {name: f"{stem}({vectors[name].place})" for name in own}
@@ -144,11 +141,7 @@ def _index_vectors(scope: ast.FunctionDef) -> dict[str, _IndexVector]:
         def general(node: ast.AST, places: set[str] = places) -> ast.AST | None:
             match node:
                 case ast.Call(ast.Name("_arange"), [shape, *axis]):
-                    places.add(
-                        ", ".join(
-                            [ast.unparse(shape), *map(ast.unparse, axis or [ast.Constant(0)])]
-                        )
-                    )
+                    places.add(f"{ast.unparse(shape)}, {ast.unparse(axis[0]) if axis else 0}")
                     return expression(f"_arange({', '.join(_PLACE)})")
                 case ast.Name(other) if other in found:
                     places.add(found[other].place)

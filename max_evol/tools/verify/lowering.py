@@ -2,7 +2,7 @@
 
 import functools
 import re
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from max_evol.compiler.targets import targets
 from max_evol.failure import Failure, FailureError, Kind
 from max_evol.tools.verify import machine_code, outputs, port, structure, walk
 from max_evol.tools.verify.cards import CARDS, card_of
+from max_evol.tools.verify.compile_pool import compile_pool
 from max_evol.tools.verify.records import CandidateJob, Compiled, SourceOperations
 from max_evol.tools.verify.targets import TargetChecks, backend, compute_capability
 
@@ -207,7 +208,7 @@ def _trace(candidate: port.Port, case: Case) -> Any:
 
 
 def _compiled(lowered: list[Any], threads: int) -> list[Future[Any]]:
-    with ThreadPoolExecutor(threads) as pool:  # XLA releases the interpreter's lock
+    with compile_pool(threads) as pool:
         return [pool.submit(module.compile) for module in lowered]
 
 

@@ -4,7 +4,7 @@ import functools
 import re
 import time
 import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from max_evol.capture.records import UNKNOWN, Array, Case, Group, Scalar, Tree
 from max_evol.compat import jax_callbacks
 from max_evol.failure import Failure, FailureError, Step
 from max_evol.tools.verify import lowering, outputs, port, structure, targets, walk
+from max_evol.tools.verify.compile_pool import compile_pool
 from max_evol.tools.verify.op_families import host_is_idle
 from max_evol.tools.verify.records import (
     CandidateJob,
@@ -132,7 +133,7 @@ def in_interpreter(
         candidate = port.load(job, None if jax.default_backend() == "cpu" else "cpu")
     compiled: dict[str, Future[Any]] = {}
     runs = []
-    with ThreadPoolExecutor(2) as pool:  # XLA compiles one size while the next is traced
+    with compile_pool(2) as pool:  # XLA compiles one size while the next is traced
         for case in lowering.distinct(cases):
             with outputs.naming(case), candidate.running(), port.reporting_errors(job, "numerics"):
                 traced = candidate.trace(case)

@@ -12,7 +12,8 @@ ROOT = Path(__file__).parent.parent
 COMPAT = ROOT / "max_evol" / "compat"
 # Mosaic GPU's inline code is MLIR, and a port must run without this package.
 COPIED_INTO_PORTS = [
-    ROOT / f"max_evol/compiler/emit/runtime/gpu_{n}.py" for n in ("ptx", "mma", "tile_ptx")
+    ROOT / f"max_evol/compiler/emit/runtime/gpu_{n}.py"
+    for n in ("ptx", "mma", "tile_ptx", "tile_edges", "thread_copies")
 ]
 # JAX has no other way for a port to tell a traced number from a known one.
 NEEDED_BY_PORTS = ("max_evol/compiler/emit/runtime/arguments.py", "jax.core.Tracer")

@@ -48,13 +48,28 @@ def matmul_at(workbench, m, k, n):
         pytest.param((4096, 4095, 4096), False, marks=pytest.mark.slow),
     ],
 )
-def test_an_unaligned_benchmark_is_never_padded(workbench, sizes, by_tile):
-    path, (m, k, n) = matmul_at(workbench, *sizes), sizes
+def test_an_unaligned_benchmark_goes_by_tile_if_tma_can_load_it(workbench, sizes, by_tile):
+    path = matmul_at(workbench, *sizes)
     text = workbench.text(path, "gpu", **changes(workbench, path))
-    assert ("plgpu.wgmma(" in text) == by_tile
-    arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(m, k), (k, n), (n,)]]
+    assert ("plgpu.copy_gmem_to_smem(" in text) == by_tile
+    assert "_copy_rows(" not in text
+
+
+@pytest.mark.parametrize(
+    ("path", "dtype", "shapes"),
+    [
+        ("examples/matmul.py", "bfloat16", [(1001, 72), (72, 200), (200,)]),
+        ("examples/matmul.py", "bfloat16", [(3, 77), (77, 1001), (1001,)]),
+        (ATTENTION, "float16", [(3, 577, 64)] * 3),
+    ],
+)
+def test_no_array_is_padded_at_any_size(workbench, path, dtype, shapes):
+    text = workbench.text(path, "gpu", **changes(workbench, path))
+    assert "plgpu.copy_gmem_to_smem(" in text
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     lowered = jax.jit(imported(text).forward).trace(*arrays).lower(lowering_platforms=("cuda",))
-    assert not re.search(r"stablehlo\.(pad|slice)", lowered.as_text())
+    assert "mosaic_gpu" in lowered.as_text()
+    assert not re.search(r"stablehlo\.(pad|slice|concatenate)", lowered.as_text())
 
 
 @pytest.mark.parametrize(
@@ -69,13 +84,6 @@ def test_an_unaligned_benchmark_is_never_padded(workbench, sizes, by_tile):
 def test_a_thin_matmul_fills_the_cores_with_small_tiles_before_shares(workbench, sizes, wanted):
     values = build.first_schedule(workbench.program(matmul_at(workbench, *sizes)), "gpu").values
     assert tuple(values[name] for name in ("BM", "BN", "split_k", "num_stages")) == wanted
-
-
-@pytest.mark.slow
-def test_a_port_that_avoids_padding_passes_the_ladder(workbench):
-    path = matmul_at(workbench, 4095, 4096, 4096)
-    text = workbench.port(path, "gpu", **changes(workbench, path))
-    assert "_copy_rows(" in text and "plgpu.copy_gmem_to_smem(" in text  # the weights stay on TMA
 
 
 def test_attention_overlaps_its_products_on_a_longer_tile(workbench):

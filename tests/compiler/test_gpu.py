@@ -65,7 +65,7 @@ CHANGES = [
         "_keep_wait_below",
         slow,
     ),
-    (STYLES + "row_blocks.py", {"warpgroups": 2}, "_every_slot", slow),
+    (STYLES + "row_blocks.py", {"warpgroups": 2}, "lax.cond(warpgroup == 1", slow),
     (STYLES + "looped_norm.py", {"programs_per_block": 2, "num_stages": 1}, "first_program", slow),
     (ATTENTION, TWO | {"grid_order": 1}, "num_programs_0 - 1", slow),
     (ATTENTION, CHEAP | {"grid_order": 2}, "lax.cond", slow),

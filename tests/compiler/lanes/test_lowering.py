@@ -37,7 +37,6 @@ def by_lane(workbench, path, **values):
 def test_a_kernel_ports_without_repair(workbench, path):
     text = by_lane(workbench, path)
     workbench.ladder(path, "gpu").verify(workbench.write(text))
-    assert "_padded" not in text
 
 
 @pytest.mark.parametrize(

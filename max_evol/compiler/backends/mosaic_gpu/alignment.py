@@ -1,4 +1,4 @@
-"""Requires what the copy engine needs of each tile's start, and of the array around it."""
+"""Requires what the copy engine needs of each tile's start and length."""
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.poly import Poly
@@ -16,7 +16,7 @@ _WARP_ROWS = 16
 
 
 def align_copies(kernel: GpuKernel) -> None:
-    """Note each copy's requirements, and the multiples that the host pads each dimension to."""
+    """Note each copy's requirements."""
     for op in ir.walk(kernel.body):
         if isinstance(op, TileIn | TileOut) and len(op.buffer.shape) == 2:
             least = _LEAST_SWIZZLE_BYTES // dtypes.size(op.buffer.dtype)
@@ -44,7 +44,7 @@ def starts_anywhere(kernel: GpuKernel, access: Access) -> bool:
 
 
 def _align(kernel: GpuKernel, op: TileIn | TileOut) -> None:
-    buffer, multiples = op.buffer, kernel.multiples[kernel.refs[op.ref]]
+    buffer = op.buffer
     places = [d for d, dim in enumerate(op.dims) if dim.lanes]
     size = dtypes.size(buffer.dtype)
     steps: list[Expr] = [COPY_BYTES // size]
@@ -57,10 +57,6 @@ def _align(kernel: GpuKernel, op: TileIn | TileOut) -> None:
         if not is_columns:
             kernel.require_multiple(length, step, "copies move whole rows of a tile", op.line)
         _check_start(kernel, op, op.dims[d], step)
-        if is_columns and isinstance(op, TileIn) and op.may_leave:
-            # Mosaic drops a dimension of one tile, and would read that tile for any start.
-            step = call("mul", step, call("if", call("le", op.may_leave, step), 2, 1))
-        multiples[d] = step if multiples[d] in (1, step) else call("max", multiples[d], step)
 
 
 def _check_start(kernel: GpuKernel, op: ir.RefAccess, dim: Dim, step: Expr) -> None:

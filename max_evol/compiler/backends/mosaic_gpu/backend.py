@@ -12,7 +12,6 @@ from max_evol.compiler.analysis.autotune_space import config_seeds, source_knobs
 from max_evol.compiler.backends.mosaic_gpu import split_k
 from max_evol.compiler.backends.mosaic_gpu.choice import (
     is_by_lane,
-    may_avoid_padding,
     needs_x64,
     prefers_lanes,
     tile_obstacles,
@@ -64,12 +63,13 @@ _LANE_KNOBS = "drop_fill", "num_stages", "warps", "prefetch", split_k.KNOB
 
 RUNTIME = (
     *("gpu", "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_lanes", "gpu_moves", "gpu_functions"),
-    *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_tile_helpers", "gpu_fitting"),
-    *("arithmetic", "host"),
+    *("gpu_products", "gpu_swaps", "gpu_tile_ptx", "gpu_thread_copies", "gpu_tile_edges"),
+    *("gpu_tile_helpers", "gpu_fitting", "arithmetic", "host"),
 )
 IMPORTS = {
     "plgpu": "from jax.experimental.pallas import mosaic_gpu as plgpu",
     "mgpu": "from jax.experimental.mosaic import gpu as mgpu",
+    "mgpu_launch": "from jax.experimental.mosaic.gpu import launch_context as mgpu_launch",
     "mgpu_utils": "from jax.experimental.mosaic.gpu import utils as mgpu_utils",
     "jaxprs_in_params": "from jax.extend.core import jaxprs_in_params",
     "mlir": "from jaxlib.mlir import ir as mlir",
@@ -264,7 +264,6 @@ def _knobs(launch: Launch) -> list[Knob]:
         (True, Knob("warps", "warps", 0, (0, *few, 4, 8, 16, *[32] * (not products)), "layout")),
         (bool(loops), Knob("prefetch", "option", prefetch_depth(launch), _DEPTHS, "pipelining")),
         (approximable, Knob("approx_math", "option", False, _FLAG, "layout")),
-        (may_avoid_padding(launch), Knob("avoid_padding", "option", False, _FLAG, "layout", True)),
         (True, Knob("by_lane", "option", prefers_lanes(launch), _FLAG, "layout", True)),
     )
     own = (

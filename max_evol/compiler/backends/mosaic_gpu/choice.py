@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from max_evol.compiler import ir
 from max_evol.compiler.analysis.autotune_space import source_knobs
+from max_evol.compiler.backends.mosaic_gpu.edges import tile_shape
 from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import bench_symbols
 from max_evol.compiler.backends.mosaic_gpu.lanes.launch import lowered_by_lane
 from max_evol.compiler.backends.mosaic_gpu.lanes.state import LaneOptions
@@ -14,6 +15,7 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
     lowered_by_tile,
     smem_bytes,
 )
+from max_evol.compiler.backends.mosaic_gpu.smem import COPY_BYTES
 from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuKernel, GpuOptions
 from max_evol.compiler.ir import dtypes, static
 from max_evol.compiler.ir.program import Launch, Program, TensorArg, launches
@@ -47,35 +49,23 @@ def _has_64_bits(launch: Launch, schedule: Schedule) -> bool:
 def prefers_lanes(launch: Launch) -> bool:
     """Whether the plain port is by lane: data that no product takes needs no shared memory.
 
-    Nor does it pad or transpose an array outside its kernel, at the benchmark's size, or take one
-    off TMA.
+    Nor does it transpose an array outside its kernel, or take one off TMA at the benchmark's size.
     """
     if not ir.find(launch.kernel.body, ir.Dot) or tile_obstacles(launch):
         return True
     kernel = lowered_by_tile(launch, GpuOptions())
     symbols = bench_symbols(launch, next(iter(launch.configs), {}) | PLAIN)
-    return bool(kernel.turned or kernel.flat) or pads(kernel, symbols)
+    return bool(kernel.turned or kernel.flat) or loads_by_threads(kernel, symbols)
 
 
-def may_avoid_padding(launch: Launch) -> bool:
-    """Whether the benchmark has an unaligned array, which a kernel of products can take flat."""
-    if not ir.find(launch.kernel.body, ir.Dot) or tile_obstacles(launch):
-        return False
-    symbols = bench_symbols(launch, next(iter(launch.configs), {}) | PLAIN)
-    with contextlib.suppress(RefusedError, ZeroDivisionError):
-        if pads(lowered_by_tile(launch, GpuOptions()), symbols):
-            return not pads(lowered_by_tile(launch, GpuOptions(avoid_padding=True)), symbols)
-    return False
-
-
-def pads(kernel: GpuKernel, symbols: Mapping[str, Number]) -> bool:
-    """Whether the host copies an array into a padded one, at these sizes."""
+def loads_by_threads(kernel: GpuKernel, symbols: Mapping[str, Number]) -> bool:
+    """Whether, at these sizes, a matrix that TMA should load has rows that start off 16 bytes."""
     return any(
-        static.evaluate(size, symbols) % static.evaluate(kernel.on_host(multiple), symbols)
-        for ref, multiples in kernel.multiples.items()
-        for size, multiple in zip(
-            ref.sizes(kernel.indexing.atoms, from_array=False), multiples, strict=True
-        )
+        static.evaluate(ref.sizes(kernel.indexing.atoms, from_array=False)[-1], symbols)
+        % (COPY_BYTES // dtypes.size(ref.arg.dtype))
+        for ref in kernel.refs
+        for access in ref.accesses
+        if ref not in kernel.flat and access.is_load and len(tile_shape(access)[0]) == 2
     )
 
 

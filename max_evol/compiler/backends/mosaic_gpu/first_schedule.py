@@ -14,7 +14,7 @@ from max_evol.compiler.backends.mosaic_gpu import split_k
 from max_evol.compiler.backends.mosaic_gpu.choice import (
     SMEM_BYTES,
     is_by_lane,
-    pads,
+    loads_by_threads,
     tile_obstacles,
 )
 from max_evol.compiler.backends.mosaic_gpu.first_split import first_split
@@ -48,7 +48,6 @@ CHEAP: KnobChanges = {
     "fold_scales": True,
     "drop_fill": True,
     "approx_math": True,
-    "avoid_padding": True,
 }
 
 _SPARE_BYTES = 2 << 10  # of shared memory, for barriers and alignment
@@ -190,7 +189,7 @@ def _coarsenings(launch: Launch, sizes: BenchSizes, products: int) -> Iterator[i
 
 
 def _fits(launch: Launch, own: KnobChanges) -> bool:
-    """Whether every traced call can run so, and the benchmark's needs no padded copy."""
+    """Whether every traced call can run so, and TMA can load the benchmark's matrices."""
     values = {launch.prefix + name: value for name, value in _completed(launch, own).items()}
     try:
         kernel = lowered_by_tile(launch, GpuOptions.of(values, launch.prefix))
@@ -202,5 +201,6 @@ def _fits(launch: Launch, own: KnobChanges) -> bool:
         return False
     symbols = functools.partial(kernel.indexing.bindings.symbols, tuned=values)
     needed = max(smem_bytes(kernel, symbols(case) or {}) for case in launch.hints)
-    padded = any(pads(kernel, symbols(case) or {}) for case in launch.hints if is_benchmark(case))
-    return needed + _SPARE_BYTES <= SMEM_BYTES and not padded
+    timed = (symbols(case) or {} for case in launch.hints if is_benchmark(case))
+    is_slow = any(loads_by_threads(kernel, sizes) for sizes in timed)
+    return needed + _SPARE_BYTES <= SMEM_BYTES and not is_slow

@@ -1,9 +1,6 @@
 """Chooses the arrays of a kernel with products that TMA cannot serve, and leaves them flat."""
 
 from max_evol.compiler import ir
-from max_evol.compiler.backends.mosaic_gpu import edges
-from max_evol.compiler.backends.mosaic_gpu.lanes.defaults import BenchSizes
-from max_evol.compiler.backends.mosaic_gpu.smem import COPY_BYTES, SWIZZLE_BYTES, TILE_ROWS
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel
 from max_evol.compiler.backends.mosaic_gpu.strategies import tma_obstacle
 from max_evol.compiler.ir import dtypes
@@ -22,8 +19,6 @@ def choose_flat_refs(kernel: GpuKernel) -> None:
         tiles = (access for access in ref.accesses if access.pattern is not Pattern.SCALAR)
         if obstacle := next(filter(None, (tma_obstacle(kernel, each) for each in tiles)), None):
             kernel.flat[ref] = obstacle
-        elif kernel.options.avoid_padding and _is_ragged(kernel, ref):
-            kernel.flat[ref] = f"TMA would need a padded copy of `{ref.name}`"
     if any(not ref.written and 2 in _ranks(kernel, ref) for ref in kernel.flat):
         for ref in (ref for ref in kernel.refs if _is_table(kernel, ref)):
             kernel.flat.setdefault(ref, f"`{ref.name}` may pick the rows of a copy")
@@ -36,31 +31,9 @@ def flatten_refs(kernel: GpuKernel) -> None:
     """
     for ref in kernel.flat:
         kernel.turned.pop(ref, None)
-        kernel.multiples[ref] = [1]
         guards = ref.guards if ref.written else []  # its stores were proved apart under these
         shape_ref(ref, kernel.indexing, "flat")
         ref.guards = guards
-
-
-def _is_ragged(kernel: GpuKernel, ref: Ref) -> bool:
-    """Whether, at the benchmark's size, an array ends within one of the units that TMA copies.
-
-    A loaded matrix whose rows start off 16 bytes does not count: `cp.async` is too slow for it.
-    """
-    atoms, launch, size = kernel.indexing.atoms, kernel.launch, dtypes.size(ref.arg.dtype)
-    bench = BenchSizes(launch, next(iter(launch.configs), {}))
-    extents = [bench.of((extent,)) for extent in ref.sizes(atoms, from_array=False)]
-    for access in ref.accesses:
-        tiled = [extent for extent, dim in zip(extents, access.dims, strict=True) if dim.lanes]
-        steps = [COPY_BYTES // size]
-        if len(tiled) == 2:
-            if access.is_load and tiled[-1] % steps[0]:
-                return False
-            columns = bench.of((edges.tile_shape(access)[1][-1],))
-            steps = [TILE_ROWS, min(SWIZZLE_BYTES // size, columns)]
-        if any(extent % step for extent, step in zip(tiled, steps, strict=False)):
-            return True
-    return False
 
 
 def _ranks(kernel: GpuKernel, ref: Ref) -> set[int]:

@@ -14,7 +14,6 @@ from max_evol.compiler.backends.mosaic_gpu.kernel import (
 from max_evol.compiler.backends.mosaic_gpu.passes import run_passes
 from max_evol.compiler.backends.mosaic_gpu.smem import SmemBuffer
 from max_evol.compiler.backends.mosaic_gpu.state import GpuKernel, GpuOptions
-from max_evol.compiler.emit.kernel import without_ptr
 from max_evol.compiler.emit.launch import LaunchWriter
 from max_evol.compiler.emit.module import ModuleWriter
 from max_evol.compiler.emit.names import free_name
@@ -29,10 +28,6 @@ from max_evol.compiler.syntax import Code, call, conditional, indented, tuple_of
 
 PLAIN_KERNEL = "plain_kernel"  # a field of the Config, after a kernel's prefix
 
-_PADDING_NOTE = (
-    "At sizes that the copy engine cannot tile, a slower, padded copy is made of `{}`: "
-    "the launch gives the multiples that avoid this."
-)
 _CPU_NOTE = "The interpreter cannot run the tuned kernel, so on a CPU the plain one runs."
 _PTXAS_NOTE = 'It needs a ptxas newer than 13.0. With an older one: "Pass pipeline failed".'
 
@@ -50,8 +45,7 @@ def plain_twin(launch: Launch, options: GpuOptions) -> GpuKernel | None:
     # With several warpgroups, the interpreter's threads can wait for each other without end.
     if lowered_by_tile(launch, options).is_interpretable and options.warpgroups == 1:
         return None
-    same_arrays = GpuOptions(drop_fill=options.drop_fill, avoid_padding=options.avoid_padding)
-    return lowered_by_tile(launch, same_arrays)
+    return lowered_by_tile(launch, GpuOptions(drop_fill=options.drop_fill))
 
 
 def write_tile_launch(
@@ -84,37 +78,28 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     grid = [host.code(size) for size in reversed(_grid(kernel))]
     if kernel.mapping.is_linear:
         grid = [_block_count(module, kernel, host, lines)]
-    multiples = {
-        ref: host.shape(map(kernel.on_host, sizes))
-        for ref, sizes in kernel.multiples.items()
-        if set(sizes) != {1}
-    }
-    module.notes += [_PADDING_NOTE.format(without_ptr(ref.name)) for ref in multiples]
     if kernel.keeps_operand:
         module.notes.append(_PTXAS_NOTE)
 
-    def padded(ref: Ref, code: object, helper: str = "_padded") -> object:
-        return call(helper, code, multiples[ref]) if ref in multiples else code
-
     def operand(ref: Ref) -> object:
         if ref not in kernel.turned:
-            return padded(ref, host.operand(ref))
+            return host.operand(ref)
         given, d = kernel.turned[ref]
-        return padded(ref, call("jnp.moveaxis", host.operand(given), d, -1))
+        return call("jnp.moveaxis", host.operand(given), d, -1)
 
     fresh = [ref for ref in written if ref.arg.fresh]
     updated = [ref for ref in written if not ref.arg.fresh]
     operands = [operand(ref) for ref in kernel.refs if not ref.written]
     held = {ref: free_name(f"{ref.arg.buffer}_ref", module.host_names) for ref in updated}
     lines += [f"{held[ref]} = _in_place({refilled(ref.arg, operand(ref))})" for ref in updated]
-    types = [padded(ref, host.out_shape(ref), "_padded_type") for ref in fresh]
+    types = [host.out_shape(ref) for ref in fresh]
     several, text = kernel.options.warpgroups > 1, write_kernel(kernel)
     name = module.add_kernel(launch, text)
     bound = host.kernel(name, text, len(operands), module.host_names)
     lines += bound.lines
     code = call(
         "plgpu.kernel",
-        call("_in_32_bits", bound.code),
+        call("_tile_kernel", bound.code),
         out_type=types[0] if len(types) == 1 else tuple_of(types) if types else None,
         scratch_types=f"[{', '.join(_scratch(kernel, host))}]",
         grid=tuple_of(grid),
@@ -132,13 +117,6 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
     lines.append(f"{', '.join(ref.arg.buffer for ref in fresh)} = {code}" if fresh else str(code))
     for ref in written:
         result = Code(ref.arg.buffer) if ref.arg.fresh else call("_updated", held[ref])
-        if ref in multiples:
-            steps = kernel.multiples[ref]
-            kept = (
-                ":" if n == 1 else f":{host.code(s)}"
-                for n, s in zip(steps, host.sizes(ref), strict=True)
-            )
-            result = result.then(f"[{', '.join(kept)}]")
         given, d = kernel.turned.get(ref, (ref, None))
         lines += host.restore(given, result if d is None else call("jnp.moveaxis", result, -1, d))
     return lines

@@ -43,7 +43,6 @@ class TileIn(TileCopy):
     NAME = "tile_in"
     dims: list[Dim] = field(repr=False)
     in_turn: bool = False  # it may not be issued ahead of its place
-    may_leave: Expr | None = None  # the array's width, if the tile may start past it
     in_flight: bool = False  # a wgmma still reads it when the loop's pass ends
 
 

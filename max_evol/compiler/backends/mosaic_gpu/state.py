@@ -32,7 +32,6 @@ class GpuOptions:
     fold_scales: bool = False
     drop_fill: bool = False
     approx_math: bool = False
-    avoid_padding: bool = False  # arrays that are unaligned at the benchmark's size leave TMA
     grid_order: int = 0
     programs_per_block: bool = False
     blocks_per_core: bool = False
@@ -93,8 +92,6 @@ class GpuKernel(KernelLowering):
         self.orderings = dict.fromkeys(self.refs, Ordering(stores=True, loads=True))
         self.lengths: dict[Poly, Expr] = {}  # of one-dimensional tiles, in registers
         self.fitted: dict[Poly, Expr] = {}  # the row that each of some lengths was cut to
-        # The host pads each dimension of each ref to a multiple of these.
-        self.multiples: dict[Ref, list[Expr]] = {ref: [1] * len(ref.shape) for ref in self.refs}
         # The host moves one dimension of these last: each ref as it was, and that dimension.
         self.turned: dict[Ref, tuple[Ref, int]] = {}
         self.flat: dict[Ref, str] = {}  # those that TMA cannot serve, and why not

@@ -30,19 +30,11 @@ def load_tile(kernel: GpuKernel, access: Access) -> None:
         **edges.place(access),
     )
     tile = builder.add(copy, ref.arg.dtype, tuple(shape))
-    width = edges.sizes(kernel, ref)[-1]
-    if op.mask and not holds(width - 1 - last.start, facts):
-        copy.may_leave = builder.expr(width)
     if len(axes) == 1:
         copy.copied = _copied_length(kernel, access, shape[0])
     masked = False
-    # Only a matrix is filled with zeros, and an output's padding may hold anything.
-    if (
-        op.mask
-        and ir.constant_of(op.args[2], kernel.defs) == 0
-        and len(axes) == 2
-        and not ref.written
-    ):
+    # Only a matrix is filled with zeros.
+    if op.mask and ir.constant_of(op.args[2], kernel.defs) == 0 and len(axes) == 2:
         masked = bool(edges.beyond(kernel, access))
     elif op.mask:
         masked = not all(p is not None and holds(p, facts) for p in indexing.conditions[op.mask])

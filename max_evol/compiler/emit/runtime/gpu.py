@@ -1,6 +1,5 @@
 """The building blocks of a Mosaic GPU port."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +15,6 @@ from max_evol.compiler.emit.runtime.platforms import _on_cpu
 def _core_count() -> int:
     """The card's multiprocessors. An export from a host with no card takes an H100's."""
     return 1 if _on_cpu() else getattr(jax.devices()[0], "core_count", 132)
-
-
-def _in_32_bits(kernel: Callable) -> Callable:
-    """The kernel, with 32 bits for Python's numbers even where its caller has x64 on."""
-
-    @functools.wraps(kernel)
-    def narrow(*refs: Any) -> None:
-        with jax.enable_x64(False):
-            kernel(*refs)
-
-    return narrow
 
 
 def _in_place(array: jax.Array) -> Any:
@@ -48,17 +36,6 @@ def _as_words(zeros: jax.Array) -> jax.Array:
 
 def _updated(ref: Any) -> jax.Array:
     return lax.optimization_barrier(jax.freeze(ref))
-
-
-def _padded_type(array: Any, multiples: tuple) -> jax.ShapeDtypeStruct:
-    shape = (pl.cdiv(size, step) * step for size, step in zip(array.shape, multiples, strict=True))
-    return jax.ShapeDtypeStruct(tuple(shape), array.dtype)
-
-
-def _padded(array: jax.Array, multiples: tuple) -> jax.Array:
-    """The array itself if each dimension is such a multiple. Otherwise a copy that is."""
-    extra = [(0, -size % step) for size, step in zip(array.shape, multiples, strict=True)]
-    return jnp.pad(array, extra) if any(after for _, after in extra) else array
 
 
 def _swizzled(shape: tuple, dtype: Any, width: int) -> Any:

@@ -1,6 +1,7 @@
 """The helpers of a kernel of whole tiles that hold inline code, mostly for flat arrays."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from max_evol.compiler.emit.runtime.gpu import _swizzle
+from max_evol.compiler.emit.runtime.gpu_tile_edges import _issue_clipping
 from max_evol.compiler.emit.runtime.gpu_tile_ptx import (
     _issue_barriers,
     _issue_loads,
@@ -20,6 +22,22 @@ from max_evol.compiler.emit.runtime.gpu_tile_ptx import (
     _issue_wait,
 )
 from max_evol.compiler.emit.runtime.platforms import _on_cpu
+
+
+def _tile_kernel(kernel: Callable) -> Callable:
+    """The kernel, with copies that take arrays of any shape, and 32 bits for Python's numbers.
+
+    A copy is fastest if its matrix has a multiple of 8 rows, of a multiple of 128 bytes.
+    """
+
+    @functools.wraps(kernel)
+    def prepared(*refs: Any) -> None:
+        with jax.enable_x64(False):
+            if not _on_cpu():
+                plgpu.inline_mgpu()(functools.partial(_issue_clipping))()
+            kernel(*refs)
+
+    return prepared
 
 
 def _load_lanes(ref: Any, offsets: jax.Array, layout: Any, run: int = 1) -> jax.Array:

@@ -108,6 +108,6 @@ def _one_call(branch: ast.If, taken: set[str]) -> list[ast.stmt]:
 
 
 def _operand_name(operand: ast.expr) -> str:
-    """Name it after its array, as in `_padded(jnp.moveaxis(q, 1, -1), ...)`."""
+    """Name it after its array, as in `jnp.moveaxis(q, 1, -1)`."""
     array = re.match(r"(?:(?:_|jnp\.)\w+\()*(\w*)", ast.unparse(operand))
     return f"{array[1] if array else ''}_operand"

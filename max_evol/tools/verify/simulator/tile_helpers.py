@@ -66,6 +66,11 @@ def _stores(warpgroup: Warpgroup, ref: SimulatedRef, offsets: Any, x: Any, run: 
     return ()
 
 
+def _clipping(warpgroup: Warpgroup) -> tuple:
+    warpgroup.program.takes_any_shape = True
+    return ()
+
+
 def _barriers(warpgroup: Warpgroup, ref: SimulatedRef, arrivals: int) -> tuple:
     program = warpgroup.program
     threads = 128 * (count := program.mesh.num_threads or 1)
@@ -111,6 +116,7 @@ def _rows(warpgroup: Warpgroup, ref: SimulatedRef, *args: Any, run: int) -> tupl
 
 
 _RULES: dict[str, Any] = {
+    "_issue_clipping": _clipping,
     "_issue_loads": _loads,
     "_issue_stores": _stores,
     "_issue_new_ptx": lambda _: (),

@@ -98,17 +98,21 @@ class RefView:
         whole = RefView.whole(self.offsets().reshape(shape))
         return replace(whole, swizzled=self.swizzled, tiling=self.tiling)
 
-    def check_copy(self, tiling: tuple[int, ...], itemsize: int) -> None:
-        """Raise if a copy starts badly in global memory, which Mosaic GPU takes on trust."""
+    def check_copy(self, tiling: tuple[int, ...], itemsize: int, *, any_shape: bool) -> None:
+        """Raise if a copy starts badly in global memory, which Mosaic GPU takes on trust.
+
+        With `any_shape`, a tiled axis is always clipped, and a row may start anywhere.
+        """
         flat = 0
         tiles = dict(zip(reversed(self.order), reversed(tiling), strict=False))
         for number, (axis, size) in enumerate(zip(self.axes, self.table.shape, strict=True)):
-            flat = flat * size + axis.start
+            flat = axis.start + (0 if any_shape else flat * size)
             if axis.start % tiles.get(number, 1):
                 message = f"a copy of {self} does not start on a tile of {list(tiling)}"
                 raise HazardError("out_of_bounds", message)
             tile = tiles.get(number, 1) if tiling else axis.size
-            if max(size, axis.size) <= tile and not 0 <= axis.start < size:
+            is_clipped = (any_shape and number in tiles) or max(size, axis.size) > tile
+            if not is_clipped and not 0 <= axis.start < size:
                 message = f"a copy of {self} is not clipped along an axis that has only one tile"
                 raise HazardError("out_of_bounds", message)
         if flat * itemsize % 16:

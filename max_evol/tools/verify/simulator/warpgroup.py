@@ -77,6 +77,7 @@ class BlockProgram:
     collective: dict[tuple[int, int], list[SimulatedRef]] = field(default_factory=dict)
     row_barriers: dict[SharedBuffer, list[Any]] = field(default_factory=dict)  # of inline code
     scratch: SharedBuffer = field(default_factory=ReductionScratch)
+    takes_any_shape: bool = False  # its copies are those of `_tile_kernel`
 
 
 class Warpgroup:
@@ -253,6 +254,10 @@ class Warpgroup:
         lanes = np.broadcast_to(value, offsets.shape).reshape(-1)
         self._update(ref.memory, offsets.reshape(-1), lanes, eqn.params["atomic_type"].name.lower())
 
+    def _check_copy(self, in_global: SimulatedRef, in_shared: SimulatedRef) -> None:
+        tiling, size = in_shared.view.tiling, in_global.memory.dtype.itemsize
+        in_global.view.check_copy(tiling, size, any_shape=self.program.takes_any_shape)
+
     def _copy_in(self, eqn: Any, source: SimulatedRef, target: SimulatedRef, *rest: Any) -> None:
         params, leaves = eqn.params, iter(rest)
         if params["leader_tracked"] is not None or not params["has_barrier"]:
@@ -267,10 +272,11 @@ class Warpgroup:
             )
         if next(leaves, True):
             self._run.copies += 1
-            source.view.check_copy(target.view.tiling, source.memory.dtype.itemsize)
+            self._check_copy(source, target)
             mode = "ZEROS" if params["oob_mode"] is None else params["oob_mode"].name
             # A plain copy stops at the array's end, which must then fall on 16 bytes.
-            stops = _is_tiled_copy(source, target) or source.memory.data.nbytes % 16 == 0
+            stops = self.program.takes_any_shape or source.memory.data.nbytes % 16 == 0
+            stops |= _is_tiled_copy(source, target)
             clips = mode == "ZEROS" or (mode == "UNDEFINED" and stops)
             offsets = source.view.offsets() if clips else source.offsets("copies from")
             inside, dtype = offsets != OUTSIDE, source.memory.dtype
@@ -297,7 +303,7 @@ class Warpgroup:
         target = target.at(params["dst_transforms_treedef"], leaves)
         if next(leaves, True):
             self._run.copies += 1
-            target.view.check_copy(source.view.tiling, target.memory.dtype.itemsize)
+            self._check_copy(target, source)
             epoch = self._issued[self._stores] + 1
             tile = self._read(
                 source, SharedAccess(self._stores, epoch, "a copy to GMEM", False, True)

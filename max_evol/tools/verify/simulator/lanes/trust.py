@@ -9,7 +9,14 @@ from typing import Any
 from max_evol.compiler.emit.definitions import runtime_definitions
 
 UNKNOWN_CODE = "the simulator knows no inline code but the compiler's own helpers, unchanged"
-_MODULES = "gpu_layouts", "gpu_ptx", "gpu_mma", "gpu_tile_ptx"
+_MODULES = (
+    "gpu_layouts",
+    "gpu_ptx",
+    "gpu_mma",
+    "gpu_tile_ptx",
+    "gpu_thread_copies",
+    "gpu_tile_edges",
+)
 
 
 def is_tile_helper(body: Any) -> bool:

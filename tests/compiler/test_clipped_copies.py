@@ -164,6 +164,16 @@ def test_rows_of_any_length_are_copied(dtype, shape, length, adds):
     np.testing.assert_array_equal(got, x.astype(float) + adds * before.astype(float))
 
 
+def test_a_reduction_other_than_a_sum_keeps_mosaics_limits():
+    def kernel(x_ref, out_ref, smem):
+        plgpu.copy_smem_to_gmem(smem, out_ref.at[*corner((16, 32))], reduction_op="max")
+        plgpu.wait_smem_to_gmem(0)
+
+    x = drawn((9, 31), "int32")
+    with pytest.raises(ValueError, match="not supported by the TMA"):
+        launched(kernel, [x], x, (1, 1), [gpu._swizzled((16, 32), x.dtype, 32)])
+
+
 @pytest.mark.parametrize(
     ("width", "row", "column", "is_right"),
     [(31, 8, 0, True), (32, 8, 32, True), (31, 4, 0, False), (67, 0, 2, False)],

@@ -37,7 +37,7 @@ def _copy_by_threads(array: Any, smem: Any, starts: list, axes: list, call: dict
     if barrier:
         ptx = _loading_ptx(cuts, math.gcd(16, shape[-1] * size))
     else:
-        ptx = _storing_ptx(cuts, kind, call["reduction_op"])
+        ptx = _storing_ptx(cuts, kind, adds=call["reduction_op"] == "add")
     # Only one thread has the copy's predicate. A branch on it would make ptxas serialise wgmmas.
     vote = "bar.red.or.pred $0, $1, 128, $2;", mgpu_utils.warpgroup_barrier_idx(sync=False)
     options: dict = {"result_types": _integer(1), "has_side_effects": True, "convergent": True}
@@ -63,7 +63,7 @@ def _copy_by_threads(array: Any, smem: Any, starts: list, axes: list, call: dict
 
     if barrier:
         mgpu_utils.inline_ptx("cp.async.wait_all;")
-    elif len(shape) == 1:  # TMA serves its other tiles
+    elif len(shape) == 1 or shape[-1] * size % 16 == 0:  # TMA may serve its other tiles
         mgpu_utils.inline_ptx("fence.proxy.async;")
     mgpu.commit_shared()
     if barrier:
@@ -98,11 +98,11 @@ def _loading_ptx(cuts: list, alignment: int) -> str:
     return f"{{ {ptx} cp.async.wait_all; {shifts} }}" if alignment < 4 else f"{{ {ptx} }}"
 
 
-def _storing_ptx(cuts: list, kind: Any, reduction: str | None) -> str:
+def _storing_ptx(cuts: list, kind: Any, *, adds: bool) -> str:
     """If $5, move one element from $0 to $1. That is row $3 of $4."""
     bits = mgpu.bitwidth(kind)
-    suffix = {"f16": "noftz.f16", "bf16": "noftz.bf16", "i32": "s32"}.get(str(kind), str(kind))
-    store = f"red.global.{reduction}.{suffix}" if reduction else f"st.global.b{bits}"
+    suffix = {"f16": "noftz.f16", "bf16": "noftz.bf16"}.get(str(kind), str(kind).replace("i", "u"))
+    store = f"red.global.add.{suffix}" if adds else f"st.global.b{bits}"
     loads, stores = f".reg .pred p; .reg .b{max(bits, 16)} x<8>; .reg .b32 row; .reg .b64 to;", ""
     for n, (row, target, source) in enumerate(cuts):
         loads += f"mov.b{max(bits, 16)} x{n}, 0; @$5 ld.shared.b{bits} x{n}, [$0+{source}];"

@@ -12,6 +12,7 @@ from typing import Any
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import launch_context as mgpu_launch
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import arith as mlir_arith
 
 from max_evol.compiler.emit.runtime.gpu_ptx import _integer
@@ -25,6 +26,9 @@ def _issue_clipping(context: Any) -> None:
 
 def _copy_clipped(copy: Callable, **call: Any) -> None:
     """Mosaic's own copy where the array's whole tiles hold it. Otherwise a slower one."""
+    if not _is_box(call):
+        copy(**call)
+        return
     loads = call.get("barrier") is not None
     array, smem = (call["src_ref"], call["dst_ref"])[:: 1 if loads else -1]
     shape, unit = array.type.shape, 128 // mgpu.bitwidth(array.type.element_type)
@@ -59,12 +63,23 @@ def _copy_clipped(copy: Callable, **call: Any) -> None:
             mgpu_utils.inline_ptx("cp.async.bulk.commit_group;")
 
 
+def _is_box(call: dict) -> bool:
+    """Whether it is a kind of copy that the compiler makes. Others keep Mosaic's limits."""
+    starts = [getattr(index, "base", index) for index in call.get("gmem_slice", [None])]
+    return (
+        all(isinstance(start, mlir.Value) for start in starts)
+        and [*map(type, call.get("gmem_transform", [None]))] in ([], [mgpu.TileTransform])
+        and call.get("reduction_op") in (None, "add")
+    )
+
+
 def _copy_strips(copy: Callable, shared: str, starts: list, axes: list, call: dict) -> None:
     """Copy a matrix in strips as wide as its swizzle. Untiled, TMA clips them anywhere."""
     (groups, panels, rows, width), index = call[shared].type.shape, starts[0].type
     joined = math.gcd(groups, 256 // rows) if panels == 1 else 1
     strips = mgpu.memref_reshape(call[shared], (groups // joined, panels, joined * rows, width))
     alone = call | {"collective": (), "gmem_transform": (), "arrive": False}
+    alone["oob_mode"] = mgpu.OOBFillMode.ZEROS  # or a contiguous strip would go unclipped
 
     @mgpu.fori(mgpu.c(groups // joined, index), None)
     def _(n: Any, _: None) -> None:

@@ -54,10 +54,12 @@ class LaunchWriter:
     def sizes(self, ref: Ref) -> list[Expr]:
         return ref.sizes(self._atoms, from_array=not ref.arg.fresh)
 
-    def operand(self, ref: Ref) -> str:
+    def operand(self, ref: Ref, through: str | None = None) -> str:
+        """Write an array in its ref's shape. `through` names a helper that takes it before that."""
+        array = str(call(through, ref.arg.buffer)) if through else ref.arg.buffer
         if ref.keeps_shape(self._atoms):
-            return ref.arg.buffer
-        return f"{ref.arg.buffer}.{call('reshape', -1, *map(self.code, self.sizes(ref)[1:]))}"
+            return array
+        return f"{array}.{call('reshape', -1, *map(self.code, self.sizes(ref)[1:]))}"
 
     def out_shape(self, ref: Ref) -> Code:
         dtype = self.dtype(ref.arg.dtype) if ref.arg.fresh else f"{ref.arg.buffer}.dtype"

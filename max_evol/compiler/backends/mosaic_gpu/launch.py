@@ -82,10 +82,9 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
         module.notes.append(_PTXAS_NOTE)
 
     def operand(ref: Ref) -> object:
-        if ref not in kernel.turned:
-            return host.operand(ref)
-        given, d = kernel.turned[ref]
-        return call("jnp.moveaxis", host.operand(given), d, -1)
+        given, d = kernel.turned.get(ref, (ref, None))
+        array = host.operand(given, through=None if ref.written else "_aligned")
+        return array if d is None else call("jnp.moveaxis", array, d, -1)
 
     fresh = [ref for ref in written if ref.arg.fresh]
     updated = [ref for ref in written if not ref.arg.fresh]
@@ -119,7 +118,7 @@ def _launch(module: ModuleWriter, schedule: Schedule, kernel: GpuKernel) -> list
         result = Code(ref.arg.buffer) if ref.arg.fresh else call("_updated", held[ref])
         given, d = kernel.turned.get(ref, (ref, None))
         lines += host.restore(given, result if d is None else call("jnp.moveaxis", result, -1, d))
-    return lines
+    return lines + [f"{ref.arg.buffer} = _aligned({ref.arg.buffer})" for ref in fresh]
 
 
 def refilled(arg: TensorArg, array: object) -> object:

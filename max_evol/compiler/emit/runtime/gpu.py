@@ -1,5 +1,6 @@
 """The building blocks of a Mosaic GPU port."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,15 @@ from max_evol.compiler.emit.runtime.platforms import _on_cpu
 def _core_count() -> int:
     """The card's multiprocessors. An export from a host with no card takes an H100's."""
     return 1 if _on_cpu() else getattr(jax.devices()[0], "core_count", 132)
+
+
+def _aligned(array: jax.Array) -> jax.Array:
+    """The array, kept out of XLA's fusion of slices if a slice of its rows may be misaligned.
+
+    XLA would hand a kernel `x[1:]` where it lies, and Mosaic takes only multiples of 256 bytes.
+    """
+    row = math.prod([size for size in array.shape if size > 1][1:]) * array.dtype.itemsize
+    return lax.optimization_barrier(array) if row % 256 and not _on_cpu() else array
 
 
 def _in_place(array: jax.Array) -> Any:

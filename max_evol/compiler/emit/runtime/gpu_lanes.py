@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from max_evol.compiler.emit.runtime.gpu import _in_place, _updated
+from max_evol.compiler.emit.runtime.gpu import _aligned, _in_place, _updated
 from max_evol.compiler.emit.runtime.gpu_layouts import (
     _Block,
     _lay_out,
@@ -53,7 +53,8 @@ def _launch(
         return [x if isinstance(x, jax.Array) else jnp.zeros(x.shape, x.dtype) for x in outputs]
     types = [jax.ShapeDtypeStruct((max(x.size, 1),), x.dtype) for x in outputs]  # no ref is empty
     updated = [x for x in outputs if isinstance(x, jax.Array)]
-    args = [x.reshape(-1) if x.size else jnp.zeros(1, x.dtype) for x in (*inputs, *updated)]
+    given = *map(_aligned, inputs), *updated
+    args = [x.reshape(-1) if x.size else jnp.zeros(1, x.dtype) for x in given]
 
     def program(block: _Block | None, ids: list, *refs: Any) -> None:
         _BLOCK.set(block)
@@ -99,7 +100,8 @@ def _launch(
             **(several if block.warps > 4 else {}),
         )(*args[: len(inputs)], *held)
         results = [*map(_updated, held), *made]
-    return [x[: like.size].reshape(like.shape) for x, like in zip(results, outputs, strict=True)]
+    pairs = zip(results, outputs, strict=True)
+    return [_aligned(x[: like.size].reshape(like.shape)) for x, like in pairs]
 
 
 def _block(warps: int, threads: int, vector: int, matrices: bool = False) -> _Block:

@@ -38,12 +38,12 @@ def test_each_program_has_its_own_loops_and_branches(launch):
 def test_a_helper_returns_early_for_some_programs(launch, options):
     helpers = f"""
     @triton.jit{options}
-    def clipped(p):
-        if tl.load(p) > 2:
-            return 2
+    def clipped(p, MOST: tl.constexpr):  # which puts a comma into the function's name
+        if tl.load(p) > MOST:
+            return MOST
         return tl.load(p)
     """
-    body = "p = x + tl.program_id(0); tl.store(p, 10 * clipped(p))"
+    body = "p = x + tl.program_id(0); tl.store(p, 10 * clipped(p, 2))"
     assert launch(body, (3,), helpers, x=integers(1, 5, 0))["x"].tolist() == [10, 20, 0]
 
 

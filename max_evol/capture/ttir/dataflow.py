@@ -51,7 +51,7 @@ def _flows(op: TtirOp, functions: dict[str, Region]) -> Iterator[tuple[list[int]
             (targets, test.ops[-1].operands[1:]) for targets in (op.results, body.arguments)
         )
     elif op.name == "tt.call":
-        callee = functions[op.attributes["callee"].lstrip("@").strip('"')]
+        callee = functions[op.callee]
         yield entry(callee).arguments, op.operands
         yield from (
             (op.results, last.operands) for last in walk(callee) if last.name == "tt.return"

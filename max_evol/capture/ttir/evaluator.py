@@ -202,7 +202,7 @@ class TtirEvaluator:
         return [np.array([self._grid[op.integer("axis")]], np.int32)]
 
     def _call(self, op: TtirOp, frame: Frame, *operands: np.ndarray) -> Values:
-        callee = self.kernel.functions[op.attributes["callee"].lstrip("@").strip('"')]
+        callee = self.kernel.functions[op.callee]
         return self._region(callee, Frame(frame.count, frame), list(operands))
 
     def _fork(self, test: np.ndarray, frame: Frame, *arms: Callable[[Frame], Values]) -> Values:

@@ -16,7 +16,7 @@ _HEAD = re.compile(r'(?:(%[^\s:]+)(?::(\d+))? = )?"([\w.]+)"\(([^)]*)\)(?:\[([^\
 _TAIL = re.compile(r".* : \([^()]*\) -> (.*) loc\((.*)\)")
 _LABEL = re.compile(r"(\^\w+)(.*)")
 _ARGUMENT = re.compile(r"(%[^\s:]+): (.*?) loc\(")
-_ATTRIBUTE = re.compile(rf"(\w+) = ({_STRING}|array<[^>]*>|dense<[^>]*>|[^\s,}}]+)")
+_ATTRIBUTE = re.compile(rf"(\w+) = (@?{_STRING}|array<[^>]*>|dense<[^>]*>|[^\s,}}]+)")
 _LOCATION = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
 _PLACE = re.compile(rf"({_STRING}):(\d+):(\d+)|(#loc\d*)")
 
@@ -69,6 +69,12 @@ class TtirOp:
 
     def text(self, name: str) -> str:
         return _unquote(self.attributes[name])
+
+    @property
+    def callee(self) -> str:
+        """The name of the function that a call runs. MLIR quotes it only if it has to."""
+        symbol = self.attributes["callee"].removeprefix("@")
+        return _unquote(symbol) if symbol.startswith('"') else symbol
 
 
 def parse(text: str) -> dict[str, Region]:

@@ -3,6 +3,7 @@
 from max_evol.compiler.host.ops import (
     allocation,
     complex_numbers,
+    convolution,
     elementwise,
     indexing,
     joining,
@@ -20,6 +21,7 @@ from max_evol.compiler.host.ops.spellings import with_spellings
 MODULES = (
     allocation,
     complex_numbers,
+    convolution,
     elementwise,
     indexing,
     joining,

@@ -112,8 +112,23 @@ class Patches(contextlib.ExitStack):
                 self._seen.add(code)
                 for name in code.co_names:
                     self._replace_global(frame.f_globals, name)
+                named = (frame.f_globals.get(name) for name in code.co_names)
+                self._uncache_attributes([*named, *frame.f_locals.values()], code.co_names)
             if RUNNING and user_code.tests_identity(code):
                 scalars.decide_flags(frame)
+
+    def _uncache_attributes(self, owners: list[Any], names: tuple[str, ...]) -> None:
+        """Bypass the cache of each function that code can reach as an attribute of these."""
+        for owner in owners:
+            is_module = type(owner) is types.ModuleType
+            kind = owner if issubclass(type(owner), type) else type(owner)
+            for scope in [owner] if is_module else kind.__mro__:
+                for name in vars(scope).keys() & names:
+                    value = vars(scope)[name]
+                    if (plain := _uncached_method(value)) is not value:
+                        self.replace(scope, name, plain)
+                    elif issubclass(type(value), type | types.ModuleType):
+                        owners += [] if any(value is each for each in owners) else [value]
 
     def _replace_global(self, scope: dict[str, Any], name: str) -> None:
         if (id(scope), name) in self._names:
@@ -219,6 +234,18 @@ def _undecorated(value: Any) -> Any:
     if type(value) is types.FunctionType:
         return torch_tracing.without_compile(value)
     return value
+
+
+def _uncached_method(value: Any) -> Any:
+    """Return an attribute without the `lru_cache` that the user gave it, if it has one."""
+    is_wrapped = type(value) in (classmethod, staticmethod)
+    function = value.__func__ if is_wrapped else value
+    if type(function) is not functools._lru_cache_wrapper:
+        return value
+    code = getattr(function.__wrapped__, "__code__", None)
+    if not (code and user_code.is_user_file(code.co_filename)):
+        return value
+    return type(value)(function.__wrapped__) if is_wrapped else function.__wrapped__
 
 
 @functools.cache

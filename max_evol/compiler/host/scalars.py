@@ -1,6 +1,7 @@
 """Stand-ins for Python numbers. Whatever cannot stay symbolic pins the value, with a guard."""
 
 import dis
+import functools
 import operator
 import sys
 from collections.abc import Callable
@@ -79,11 +80,20 @@ class SymbolicNumber(TracedValue):
         return getattr(ufunc, method)(*(pinned(a) if is_scalar(a) else a for a in args), **kwargs)
 
     def __hash__(self) -> int:
-        members = _literal_set()
+        members = _literal_members()
         if members is None:
             return hash(pinned(self))
-        # The set goes on to compare with the member that has this hash, which is decided by now.
-        return next((hash(member) for member in members if self == member), hash(None))
+        # The set goes on to compare with the member that has this hash.
+        return hash(members[0] if self._is_among(members) else None)
+
+    def __eq__(self, other: Any) -> Any:
+        members = _literal_members()
+        return _equal(self, other) if members is None else self._is_among(members)
+
+    def _is_among(self, members: list[int]) -> bool:
+        """Decide a whole `in` at once. A test for each member would fork the trace for each."""
+        tests = (algebra.build("eq", unwrap(self), member) for member in members)
+        return bool(wrap(functools.reduce(functools.partial(call, "or"), tests)))
 
     def __format__(self, spec: str) -> str:
         # Text that is raised, printed or logged steers nothing. Other text may be a key.
@@ -214,15 +224,16 @@ def _is_flag(value: Any) -> bool:
     return is_scalar(value) and value._type is bool
 
 
-def _literal_set() -> list[Any] | None:
-    """Return the numbers of `{16, 32, 64}`, if the user's code is testing for one of them."""
+def _literal_members() -> list[int] | None:
+    """Return the numbers of `{16, 32, 64}` or `(16, 32)`, if the code tests for one of them."""
     frame = sys._getframe(2)
     if dis.opname[frame.f_code.co_code[frame.f_lasti]] != "CONTAINS_OP":
         return None
-    *_, last = (i for i in dis.get_instructions(frame.f_code) if i.offset < frame.f_lasti)
-    if last.opname != "LOAD_CONST" or not isinstance(last.argval, frozenset):
+    *_, last, test = (i for i in dis.get_instructions(frame.f_code) if i.offset <= frame.f_lasti)
+    is_literal = last.opname == "LOAD_CONST" and not test.is_jump_target
+    if not is_literal or not isinstance(last.argval, frozenset | tuple):
         return None
-    return sorted(last.argval) if all(type(item) is int for item in last.argval) else None
+    return sorted(last.argval) if {*map(type, last.argval)} == {int} else None
 
 
 def _binary(name: str, op: str, reflected: bool) -> Callable[[SymbolicNumber, Any], Any]:
@@ -240,7 +251,8 @@ def _binary(name: str, op: str, reflected: bool) -> Callable[[SymbolicNumber, An
 for _name, _op in _ARITHMETIC.items():
     setattr(SymbolicNumber, f"__{_name}__", _binary(_name, _op, reflected=False))
     setattr(SymbolicNumber, f"__r{_name}__", _binary(_name, _op, reflected=True))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+_equal = _binary("eq", "eq", reflected=False)
+for _name in ("lt", "le", "gt", "ge", "ne"):
     setattr(SymbolicNumber, f"__{_name}__", _binary(_name, _name, reflected=False))
 for _name in _UNARY:
     setattr(SymbolicNumber, f"__{_name}__", lambda self, op=_name: compute(op, self))

@@ -99,3 +99,40 @@ def test_the_delivered_test_covers_gradients_and_a_fault_on_a_mesh_is_found(tmp_
     wrong = max_evol.verify(NORM, result.module, **options)
     assert wrong.status == "failed" and "a plain call is right, but under" in wrong.failure.message
     assert "vmap" in holding(wrong) and "automatic mesh" not in holding(wrong)
+
+
+NARROWER_IN_FLOAT32 = """
+import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(a, b, c, K, ROWS: tl.constexpr):
+    rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 64)
+    total = tl.zeros((ROWS, 64), tl.float32)
+    for k in range(0, K, 64):
+        left = tl.load(a + rows[:, None] * K + k + cols[None, :])
+        total += tl.dot(left, tl.load(b + (k + cols)[:, None] * 64 + cols[None, :]))
+    tl.store(c + rows[:, None] * 64 + cols[None, :], total)
+
+class Model(torch.nn.Module):
+    def forward(self, a, b):
+        assert len(a) % 128 == 0 and len(b) % 64 == 0
+        c, rows = a.new_empty(len(a), 64), 32 if a.dtype == torch.float32 else 128
+        kernel[(len(a) // rows,)](a, b, c, len(b), rows)
+        return c
+
+def get_inputs():
+    return [torch.randn(256, 128).bfloat16(), torch.randn(128, 64).bfloat16()]
+
+def get_bench_inputs():
+    return [torch.randn(32768, 2048).bfloat16(), torch.randn(2048, 64).bfloat16()]
+"""
+
+
+def test_a_type_whose_tiles_do_not_suit_the_schedule_goes_by_lane(tmp_path):
+    (source := tmp_path / "narrower.py").write_text(NARROWER_IN_FLOAT32)
+    result = max_evol.port(source, target="gpu", out=tmp_path / "port", **OPTIONS)
+    text = result.module.read_text()
+    assert "num_threads=3" in text and "_launch(" in text
+    assert holding(result) >= {"float16", "float32"}

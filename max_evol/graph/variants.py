@@ -102,14 +102,19 @@ class Widening:
         return kept
 
     def _compiles(self, variant: CallVariant) -> bool:
-        """Whether a variant can be ported by itself, which is quickly known."""
+        """Whether a variant can be ported. By itself, that is quickly known."""
         alone = replace(self._capture, cases=variant.cases, bench=variant.cases[0])
-        try:
-            self._written(trace_source(self.context.workers.source, alone), variant.cases)
-        except FailureError as error:
-            self._note_failure([variant], error.failure)
-            return False
-        return True
+        # Only beside the source's own call may a back end give it another lowering.
+        for capture in (alone, _with_cases(self._capture, [variant])):
+            try:
+                self._written(trace_source(self.context.workers.source, capture), variant.cases)
+                return True
+            except FailureError as error:
+                failure = error.failure
+            if failure.kind != "illegal_tile":
+                break
+        self._note_failure([variant], failure)
+        return False
 
     def _written(self, program: Program, cases: Sequence[Case]) -> str:
         lost = build.lost_gradients(program, self._schedule, self.module.target)

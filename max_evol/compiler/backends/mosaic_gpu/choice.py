@@ -17,6 +17,7 @@ from max_evol.compiler.backends.mosaic_gpu.launch import (
 )
 from max_evol.compiler.backends.mosaic_gpu.smem import COPY_BYTES
 from max_evol.compiler.backends.mosaic_gpu.state import PLAIN, GpuKernel, GpuOptions
+from max_evol.compiler.host.shared_sizes import is_variant
 from max_evol.compiler.ir import dtypes, static
 from max_evol.compiler.ir.program import Launch, Program, TensorArg, launches
 from max_evol.compiler.ir.static import Number
@@ -37,7 +38,18 @@ def is_by_lane(launch: Launch, schedule: Schedule, x64: bool) -> bool:
     options = GpuOptions.of(schedule.values, launch.prefix)
     asks_for_tiles = options != GpuOptions(drop_fill=options.drop_fill)
     asked = schedule.values.get(f"{launch.prefix}by_lane") and not asks_for_tiles
-    return bool(asked or tile_obstacles(launch))
+    return bool(asked or tile_obstacles(launch)) or _is_unfit_variant(launch, options, schedule)
+
+
+def _is_unfit_variant(launch: Launch, options: GpuOptions, schedule: Schedule) -> bool:
+    """Whether another type or flag has tiles that do not suit the source's schedule."""
+    if not is_variant(launch):
+        return False
+    try:
+        check_requirements(lowered_by_tile(launch, options), _plain(launch) | schedule.values)
+    except RefusedError:
+        return True
+    return False
 
 
 def _has_64_bits(launch: Launch, schedule: Schedule) -> bool:

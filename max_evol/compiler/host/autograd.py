@@ -6,13 +6,23 @@ on with the backward code. So `ctx` may hold anything, and views and sizes stay 
 
 import contextlib
 import inspect
+import linecache
+import traceback
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from max_evol.compiler.host import arguments, arrays, calls, results, tensors, user_code
+from max_evol.compiler.host import (
+    arguments,
+    arrays,
+    calls,
+    results,
+    tensors,
+    user_code,
+    user_raises,
+)
 from max_evol.compiler.host.arguments import NotPortable, flatten
 from max_evol.compiler.host.naming import function_names, unique
 from max_evol.compiler.host.passes import PAUSE
@@ -21,6 +31,20 @@ from max_evol.compiler.host.traced_function import FunctionRun, TracedFunction
 from max_evol.compiler.ir.host import NONE, HostConstant, Subscript, apply
 
 BACKWARD = "/backward"  # ends the name of the case in which a backward pass is traced
+
+
+class _GradientNeeds(tuple[bool, ...]):
+    """Stands in for `ctx.needs_input_grad`, and remembers the entry that was read last."""
+
+    asked: int | None = None
+
+    def __getitem__(self, index: Any) -> Any:
+        self.asked = range(len(self))[index] if type(index) is int else None
+        return super().__getitem__(index)
+
+
+class _NoGradientError(Exception):
+    """A Function has raised on learning that the argument at a position needs a gradient."""
 
 
 class AutogradContext:
@@ -121,6 +145,8 @@ class AutogradFunctions:
         try:
             run = FunctionRun(case, forward.given, forward.positional)
             traced.keep(traced.run(self.trace_state, run))
+        except _NoGradientError:  # that argument is now left out
+            self._trace_backward(traced, forward, case)
         except (NotPortable, InlineRequest):
             raise user_code.refuse(f"{traced.name} uses a tensor that it is not given") from None
 
@@ -164,11 +190,12 @@ def _backward(
     asked = list(current().keywords.values())
     given = arguments.describe(forward.signature.bind(*asked, *args).arguments)
     primal = forward.variants[arguments.specs(arguments.with_defaults(forward.signature, given))][0]
-    for arg in filter(_is_float, args):
-        tensors.view_of(arg).requires_grad = True
+    for position, arg in enumerate(args, len(asked)):
+        if _is_float(arg) and position not in forward.undifferentiated:
+            tensors.view_of(arg).requires_grad = True
     ctx = AutogradContext(args)
-    ctx.needs_input_grad += (False,) * len(kwargs)
-    with _within(trace_state, "backward"):
+    ctx.needs_input_grad = needs = _GradientNeeds(ctx.needs_input_grad + (False,) * len(kwargs))
+    with _within(trace_state, "backward"), _noticing_refusals(forward, needs, len(asked)):
         returned = _forward(trace_state, cls, ctx, args, kwargs)
         if not takes_context(cls):
             cls.setup_context(ctx, (*args, *kwargs.values()), returned)
@@ -176,6 +203,27 @@ def _backward(
         pairs = zip(args, _as_tuple(found), strict=False)
         grads = (_fitted(grad, arg) if _is_float(arg) else None for arg, grad in pairs)
         return (*[None] * len(asked), *grads)
+
+
+@contextlib.contextmanager
+def _noticing_refusals(
+    forward: TracedFunction, needs: _GradientNeeds, first: int
+) -> Iterator[None]:
+    """Note the argument that `assert not ctx.needs_input_grad[3]`, or the like, is about."""
+    try:
+        yield
+    except Exception as error:
+        if needs.asked is None or not needs[needs.asked] or not _is_about_needs(error):
+            raise
+        forward.undifferentiated.add(first + needs.asked)
+        raise _NoGradientError from error
+
+
+def _is_about_needs(error: Exception) -> bool:
+    """Whether it is from an `assert` on `needs_input_grad`, or a `raise` under such an `if`."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    lines = (linecache.getline(last.filename, (last.lineno or 0) - n) for n in (0, 1))
+    return bool(user_raises.raised(error, ())) and any("needs_input_grad" in each for each in lines)
 
 
 def _pause(ctx: AutogradContext, returned: Any, primal: FunctionRun) -> list[Any]:

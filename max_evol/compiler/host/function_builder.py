@@ -69,6 +69,7 @@ def build_function(
         body=tuple(argument_checks.dispatch(variants, body)),
         backward=traced.backward,
         former_name=traced.former_name,
+        undifferentiated=tuple(sorted(traced.undifferentiated)),
     )
 
 

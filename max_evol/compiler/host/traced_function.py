@@ -51,6 +51,7 @@ class TracedFunction:
     last: FunctionRun | None = None
     keywords: tuple[str, ...] = ()  # the parameters for host values, which the source lacks
     former_name: str | None = None
+    undifferentiated: set[int] = field(default_factory=set)  # its backward pass refuses these
 
     def run(
         self, trace_state: TraceState, run: FunctionRun, forced: tuple[bool, ...] = ()

@@ -64,7 +64,8 @@ def format_function(
     parameters = ast.unparse(signature_tree(function))
     head = [f"def {function.name}({parameters}) -> {_annotation(function.returns)}:"]
     if function.backward:
-        head.insert(0, f"@{function.decorator}({function.backward})")
+        refused = f", without={function.undifferentiated}" * bool(function.undifferentiated)
+        head.insert(0, f"@{function.decorator}({function.backward}{refused})")
     return "\n".join([*head, *syntax.indented(lines)])
 
 

@@ -179,6 +179,7 @@ class Function:
     # Without, as in a program that an earlier release stored, it takes the cotangents itself.
     pullbacks: tuple[str, ...] = ()
     former_name: str | None = None  # the one that release 009786a gave it, which the port keeps
+    undifferentiated: tuple[int, ...] = ()  # the positions for which the source refuses a gradient
 
     @property
     def decorator(self) -> str | None:

@@ -70,17 +70,21 @@ def _with_gradient(backward: Callable) -> Callable:
     return lambda function: functools.wraps(function)(functools.partial(call, function))
 
 
-def _with_vjp(vjp: Callable) -> Callable:
-    """`jax.custom_vjp` over the arguments that are arrays. `vjp` gives results and a pullback."""
+def _with_vjp(vjp: Callable, without: tuple = ()) -> Callable:
+    """`jax.custom_vjp` over the arguments that are arrays. `vjp` gives results and a pullback.
+
+    The source refuses a gradient for the positions in `without`.
+    """
 
     def call(function: Callable, *args: Any, config: Any = None) -> Any:
-        return _call_with_vjp(function, vjp, args, config)
+        return _call_with_vjp(function, vjp, _arrays_among(function, args, without), args, config)
 
     return lambda function: functools.wraps(function)(functools.partial(call, function))
 
 
-def _call_with_vjp(function: Callable, vjp: Callable, args: tuple, config: Any) -> Any:
-    arrays = _arrays_among(function, args)
+def _call_with_vjp(
+    function: Callable, vjp: Callable, arrays: dict, args: tuple, config: Any
+) -> Any:
     types = {position: jax.typeof(x) for position, x in arrays.items()}
     others = [None if position in arrays else arg for position, arg in enumerate(args)]
 
@@ -113,28 +117,29 @@ def _saving(backward: Callable, /, **saved: Any) -> Callable:
     return jax.tree_util.Partial(pullback, arrays)
 
 
-def _arrays_among(function: Callable, args: tuple) -> dict:
+def _arrays_among(function: Callable, args: tuple, without: tuple = ()) -> dict:
     """By position. In `shard_map` all are made to vary, so a shared weight's gradient is summed."""
     arrays = {position: arg for position, arg in enumerate(args) if hasattr(arg, "ndim")}
     for position, name in enumerate(function.__code__.co_varnames[: len(args)]):
-        if position in arrays and function.__annotations__.get(name) in (float, float | None):
-            arrays[position] = _without_gradient(name, arrays[position])
+        is_float = function.__annotations__.get(name) in (float, float | None)
+        if position in arrays and (is_float or position in without):
+            arrays[position] = _without_gradient(name, arrays[position], is_float)
     types = [jax.typeof(x) for x in arrays.values()]
     return {position: _varying(x, types) for position, x in arrays.items()}
 
 
-def _without_gradient(name: str, number: Any) -> Any:
-    """A traced float, which raises if it is differentiated: the source gives it no gradient."""
+def _without_gradient(name: str, value: Any, is_float: bool) -> Any:
+    """The value, which raises if it is differentiated: the source gives it no gradient."""
 
     def refuse(*_: Any) -> None:
         raise NotImplementedError(
-            f"the source has no gradient for the float `{name}`: pass it through"
-            " `jax.lax.stop_gradient`, or make it a tensor in the source"
+            f"the source has no gradient for {'the float ' * is_float}`{name}`: pass it through"
+            f" `jax.lax.stop_gradient`{', or make it a tensor in the source' * is_float}"
         )
 
     same = jax.custom_jvp(lambda x: x)
     same.defjvp(refuse)
-    return same(number)
+    return same(value)
 
 
 def _varying(x: Any, types: list) -> Any:

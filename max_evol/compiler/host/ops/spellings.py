@@ -20,7 +20,7 @@ _SYNONYMS = {
     "p": "ord",
     "dims": "repeats",
     "data": "obj s",
-    "src": "other",
+    "src": "other x2",
     "training": "train",
     "split_size_or_sections": "split_size split_sizes",
 }

@@ -60,6 +60,6 @@ def test_tiles_that_no_size_changes_have_no_fallback(workbench):
 @pytest.mark.slow
 def test_the_ladder_finds_a_hazard_in_the_kernel_that_only_a_larger_size_runs(workbench):
     tuned, heading, plain = first_port(workbench, ATTENTION).partition("_kernel_plain(\n")
-    faulty = tuned + heading + re.sub(r"plgpu\.commit_smem\(\)", "pass", plain, count=1)
+    faulty = tuned + heading + re.sub(r"plgpu\.barrier_wait\(.*\)", "pass", plain, count=1)
     with pytest.raises(FailureError, match="SMALL_TILES"):
         workbench.ladder(ATTENTION, "gpu").verify(workbench.write(faulty))

@@ -60,7 +60,7 @@ def test_a_command_runs(line):
 
 def test_the_wrong_port_fails_as_shown():
     page = ROOT / "docs/verification.md"
-    (line,), (shown,) = shell_lines(page), fences(page, "text")
+    line, shown = shell_lines(page)[0], fences(page, "text")[0]
     printed = python("-m", "max_evol", *shlex.split(line)[1:], exit_code=1)
     assert " ".join(shown.split()) in " ".join(printed.split())
 

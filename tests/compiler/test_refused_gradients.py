@@ -47,3 +47,10 @@ def test_only_that_argument_is_refused(workbench, refusal):
     np.testing.assert_array_equal(jax.grad(lambda x: port.scaling(x, scale).sum())(x), scale)
     with pytest.raises(NotImplementedError, match="no gradient for `scale`"):
         jax.grad(lambda scale: port.scaling(x, scale).sum())(scale)
+
+
+def test_a_check_of_sizes_under_such_a_test_refuses_no_gradient(workbench):
+    check = "if ctx.needs_input_grad[0]:\n            assert len(dy) < 100_000"
+    port = imported(workbench.text(workbench.case_file(SOURCE.format(check)), "gpu-triton"))
+    x, scale = np.ones(200, "f"), np.arange(200, dtype="f")
+    np.testing.assert_array_equal(jax.grad(lambda x: port.scaling(x, scale).sum())(x), scale)

@@ -209,11 +209,16 @@ def _backward(
 def _noticing_refusals(
     forward: TracedFunction, needs: _GradientNeeds, first: int
 ) -> Iterator[None]:
-    """Note the argument that `assert not ctx.needs_input_grad[3]`, or the like, is about."""
+    """Note the argument that `assert not ctx.needs_input_grad[3]`, or the like, is about.
+
+    On a path that no case takes, the error is a check of the sizes that lead there.
+    """
     try:
         yield
     except Exception as error:
-        if needs.asked is None or not needs[needs.asked] or not _is_about_needs(error):
+        if current().case is None or needs.asked is None:
+            raise
+        if not needs[needs.asked] or not _is_about_needs(error):
             raise
         forward.undifferentiated.add(first + needs.asked)
         raise _NoGradientError from error
